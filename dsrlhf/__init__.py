@@ -1,0 +1,9 @@
+"""SFT, reward modelling and PPO on one DeepSpeed ZeRO-3 engine."""
+
+import os
+
+# These libraries report usage unless told not to before they are imported.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")

@@ -1,0 +1,38 @@
+"""Per-token estimates of the KL to the reference, and the coefficient that weighs them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: str) -> Tensor:
+    log_ratio = log_probs - ref_log_probs
+    match estimator:
+        case "kl" | "k1":
+            return log_ratio
+        case "abs":
+            return log_ratio.abs()
+        case "mse" | "k2":
+            return log_ratio.square() / 2
+        case "low_var_kl" | "k3":
+            log_ratio = log_ratio.clamp(-20, 20)
+            return (torch.expm1(-log_ratio) + log_ratio).clamp(-10, 10)
+    raise ValueError(f"unknown KL estimator {estimator!r}")
+
+
+@dataclass
+class KLController:
+    """Fixed without a target; with one, the proportional controller of Ziegler et al. (2019)."""
+
+    coef: float
+    target: float | None = None  # per token
+    horizon: int | None = None  # in sequences
+
+    def update(self, kl: Tensor, mask: Tensor) -> None:
+        """`kl` and `mask` are [sequences, actions]. Each sequence counts alike, whatever its length."""
+        if self.target is None or self.horizon is None:
+            return
+        per_sequence = torch.where(mask, kl, 0).sum(1) / mask.sum(1).clamp(min=1)
+        error = min(max(per_sequence.mean().item() / self.target - 1, -0.2), 0.2)
+        self.coef *= 1 + error * len(kl) / self.horizon

@@ -1,0 +1,13 @@
+"""Learning-rate warm-up and decay, as a function of the step alone."""
+
+import math
+
+
+def lr_factor(step: int, total_steps: int, schedule: str, warmup_ratio: float, floor: float) -> float:
+    """The share of the peak rate at `step` (from 1). No step has a rate of 0: a decay reaches `floor` after the last."""
+    warmup = math.floor(warmup_ratio * total_steps + 1e-9)
+    if step <= warmup:
+        return step / (warmup + 1)
+    progress = (step - warmup - 1) / (total_steps - warmup)
+    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
+    return floor + (1 - floor) * left

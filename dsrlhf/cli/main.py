@@ -1,0 +1,122 @@
+"""The `dsrlhf` command."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dsrlhf.errors import DsrlhfError
+
+# DeepSpeed's launcher passes this, before the command's name with --module and after it with a script.
+_local_rank = click.option("--local_rank", "--local-rank", type=int, hidden=True, expose_value=False)
+_dry_run = click.option("--dry-run", is_flag=True, help="Check the settings and print them resolved, as YAML.")
+_overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+
+
+def _is_main_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except DsrlhfError as error:
+            from dsrlhf.runs.console import printable
+
+            if not _is_main_rank():
+                # Usually rank 0 has the same error. It then reports it once, and the launcher ends this process.
+                time.sleep(3)
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            ctx.exit(error.exit_code)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@_local_rank
+def main() -> None:
+    """Align a language model: supervised fine-tuning, a reward model, then PPO.
+
+    To see it work: dsrlhf pipeline --recipe demo --out outputs/demo
+    """
+
+
+def _stage_command(name: str, stage: str, summary: str, example: str) -> None:
+    @main.command(
+        name,
+        short_help=summary,
+        help=f"{summary}\n\nSettings are the defaults, then --config, then KEY=VALUE. --dry-run lists them all.",
+        epilog=f"\b\nExample:\n  dsrlhf {name} {example}",
+    )
+    @click.option("--config", type=click.Path(path_type=Path), metavar="FILE.yaml", help="Settings as YAML.")
+    @_dry_run
+    @_local_rank
+    @_overrides
+    def command(config: Path | None, dry_run: bool, overrides: tuple[str, ...]) -> None:
+        from dsrlhf.config.loading import load_settings, to_yaml
+        from dsrlhf.config.stages import STAGES
+
+        settings = load_settings(STAGES[stage], config, overrides)
+        if dry_run:
+            if _is_main_rank():
+                click.echo(to_yaml(settings.model_dump(mode="json")), nl=False)
+            return
+
+        from dsrlhf.cli.next_step import next_step
+        from dsrlhf.runs.console import Console
+        from dsrlhf.trainers.dispatch import run_stage
+
+        console = Console(enabled=_is_main_rank())
+        run_stage(settings, console)
+        console.say(f"\n{next_step(settings)}")
+
+
+_stage_command(
+    "sft",
+    "sft",
+    "Fine-tune a model on the assistant's turns of conversations.",
+    "model.path=HuggingFaceTB/SmolLM2-135M data.train_files=chats.parquet",
+)
+_stage_command(
+    "train-rm",
+    "rm",
+    "Train a Bradley-Terry reward model on preference pairs.",
+    "model.path=outputs/sft/final data.train_files=pairs.parquet",
+)
+_stage_command(
+    "ppo",
+    "ppo",
+    "Optimise a model against a reward model, rule or function.",
+    "model.path=outputs/sft/final reward.model=outputs/rm/final data.train_files=prompts.parquet",
+)
+
+
+@main.command(short_help="Run a recipe's stages in turn, skipping finished ones.")
+@click.option("--recipe", required=True, metavar="NAME_OR_FILE", help="`demo`, or a YAML file.")
+@click.option("--out", type=click.Path(path_type=Path), help="Holds sft/, rm/ and ppo/. Default: outputs/NAME.")
+@click.option("--until", type=click.Choice(["sft", "rm", "ppo"]), help="Stop after this stage.")
+@_dry_run
+@_local_rank
+@_overrides
+def pipeline(recipe: str, out: Path | None, until: str | None, dry_run: bool, overrides: tuple[str, ...]) -> None:
+    """Run a recipe's stages in turn, each on the models of the ones before, skipping those that are finished.
+
+    A KEY starts with its section: sft.optim.lr=1e-4, or common.model.lora_rank=16 for every stage.
+    """
+    from dsrlhf.config.loading import to_yaml
+    from dsrlhf.config.recipe import load_recipe
+
+    stages = load_recipe(recipe, (out or Path("outputs", Path(recipe).stem)).expanduser(), overrides, until)
+    if dry_run:
+        if _is_main_rank():
+            click.echo(to_yaml({settings.stage: settings.model_dump(mode="json") for settings in stages}), nl=False)
+        return
+
+    from dsrlhf.cli.next_step import next_step
+    from dsrlhf.runs.console import Console
+    from dsrlhf.trainers.dispatch import run_pipeline
+
+    console = Console(enabled=_is_main_rank())
+    run_pipeline(stages, console)
+    console.say(next_step(stages[-1]))

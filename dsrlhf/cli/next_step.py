@@ -1,0 +1,28 @@
+"""The command to suggest when a stage has finished."""
+
+import shlex
+
+from dsrlhf.config.stages import RewardModelSettings, StageSettings
+
+_TRY = (
+    "import sys; from transformers import pipeline; "
+    'print(pipeline("text-generation", sys.argv[1])([dict(role="user", content=sys.argv[2])])[0]["generated_text"][-1])'
+)
+
+
+def next_step(settings: StageSettings) -> str:
+    final = str(settings.output_dir / "final")
+    if not settings.trainer.export_merged:
+        return f"Next, load the adapter over {settings.model.path} with peft: {settings.output_dir / 'adapter'}"
+    if settings.stage == "sft":
+        purpose = "train a reward model on your preference pairs"
+        words = ["dsrlhf", "train-rm", f"model.path={final}", "data.train_files=PAIRS.parquet"]
+    elif isinstance(settings, RewardModelSettings):
+        purpose = "optimise your SFT model against it"
+        from_sft = settings.model.path.rstrip("/").endswith("/final")
+        policy = settings.model.path if from_sft else "SFT_MODEL"
+        words = ["dsrlhf", "ppo", f"model.path={policy}", f"reward.model={final}", "data.train_files=PROMPTS.parquet"]
+    else:
+        purpose = "try the model"
+        words = ["python", "-c", _TRY, final, "YOUR PROMPT"]
+    return f"Next, {purpose}:\n  {shlex.join(words)}"

@@ -1,0 +1,73 @@
+"""Reads a ZeRO preset or a user's DeepSpeed JSON, and refuses what contradicts the run's settings."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from dsrlhf.config import shipped
+from dsrlhf.config.stages import StageSettings
+from dsrlhf.errors import InputError
+
+_SET_ELSEWHERE = {
+    "train_batch_size": "data.train_batch_size",
+    "train_micro_batch_size_per_gpu": "engine.max_tokens_per_rank",
+    "gradient_accumulation_steps": "engine.max_tokens_per_rank",
+    "managed_gradient_accumulation": "engine.max_tokens_per_rank",
+    "gradient_clipping": "optim.clip_grad",
+    "optimizer": "the optim.* settings",
+    "scheduler": "optim.schedule and optim.warmup_ratio",
+    "fp16": "engine.dtype (bf16 or fp32)",
+    "amp": "engine.dtype (bf16 or fp32)",
+    "torch_autocast": "engine.dtype (bf16 or fp32)",
+    "activation_checkpointing": "model.gradient_checkpointing",
+}
+# These change which ranks see which data, and the engine would then average the wrong gradients.
+_UNSUPPORTED = ("tensor_parallel", "sequence_parallel_size", "pipeline", "expert_parallel", "hybrid_engine")
+
+
+def read_deepspeed_json(settings: StageSettings) -> dict[str, Any]:
+    """The file's content without the keys that the engine fills in. Values of "auto" are left to it too."""
+    name, presets = settings.engine.ds_config, shipped.presets()
+    try:
+        config = json.loads(presets.get(name, Path(name)).read_bytes(), object_hook=_without_auto)
+    except OSError:
+        raise InputError(f"engine.ds_config={name} is neither a file nor one of {', '.join(presets)}.") from None
+    except ValueError as error:
+        raise InputError(f"engine.ds_config: {name} is not valid JSON: {error}.") from None
+
+    zero = config.get("zero_optimization") if isinstance(config, dict) else None
+    if not isinstance(zero, dict) or zero.get("stage") not in (0, 1, 2, 3):
+        raise InputError(f'{name} must name a ZeRO stage from 0 to 3: {{"zero_optimization": {{"stage": 3}}}}.')
+    for key in _UNSUPPORTED:
+        if key in config:
+            raise InputError(f'{name}: "{key}" is not supported. Remove it.')
+    for key, setting in _SET_ELSEWHERE.items():
+        if key in config and not _agrees(key, config.pop(key), settings):
+            raise InputError(f'{name}: dsrlhf sets "{key}" itself. Remove it, and use {setting}.')
+
+    bf16 = config.get("bf16", {})
+    if not isinstance(bf16, dict):
+        raise InputError(f'{name}: "bf16" must be an object, such as {{"enabled": true}}.')
+    if "enabled" in bf16 and settings.engine.dtype not in ("auto", "bf16" if bf16["enabled"] else "fp32"):
+        raise InputError(f'{name}: "bf16" contradicts engine.dtype={settings.engine.dtype}. Remove one.')
+    return config
+
+
+def _without_auto(entries: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in entries.items() if value != "auto"}
+
+
+def _agrees(key: str, value: Any, settings: StageSettings) -> bool:
+    """Whether the run does what this entry asks for anyway."""
+    match key:
+        case "train_batch_size":
+            return value == settings.data.train_batch_size
+        case "train_micro_batch_size_per_gpu" | "gradient_accumulation_steps":
+            return value == 1  # a micro-batch is one packed row
+        case "gradient_clipping":
+            return all(value == optim.clip_grad for optim in settings.optimizers())
+        case "fp16" | "amp" | "torch_autocast":
+            return isinstance(value, dict) and not value.get("enabled")
+        case "optimizer":
+            return value in ({"type": "AdamW"}, {"type": "AdamW", "params": {}})
+    return not value

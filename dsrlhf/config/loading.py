@@ -1,0 +1,143 @@
+"""Defaults, then YAML, then `key=value`, into a stage's typed settings.
+
+Values stay text until pydantic reads them by their field's type, so that `1e-4` is a number and a folder named
+`007` or `no` keeps its name.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from dsrlhf.config.deepspeed_json import read_deepspeed_json
+from dsrlhf.config.sections import Section
+from dsrlhf.config.stages import STAGES, StageSettings
+from dsrlhf.errors import InputError, nearest
+
+S = TypeVar("S", bound=StageSettings)
+Flat = dict[str, Any]  # by dotted key
+
+_NULLS = ("", "~", "null", "Null", "NULL", "None")
+
+
+def load_settings(kind: type[S], config: Path | None = None, overrides: Iterable[str] = ()) -> S:
+    return build_settings(kind, (read_yaml(config) if config else {}) | parse_overrides(overrides))
+
+
+def to_yaml(tree: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(tree), sort_keys=False, allow_unicode=True)
+
+
+def fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
+    """Every setting of a section, by dotted key."""
+    found: dict[str, FieldInfo] = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            found |= fields(field.annotation, f"{prefix}{name}.")
+        else:
+            found[prefix + name] = field
+    return found
+
+
+def read_yaml(path: Path) -> Flat:
+    try:
+        with path.expanduser().open("rb") as file:
+            root = yaml.compose(file, yaml.SafeLoader)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} must hold lines of `key: value`, with a space after the colon.")
+    try:
+        return dict(_flatten(root, "", path))
+    except RecursionError:
+        raise InputError(f"{path} holds an alias that contains itself. Write the values out.") from None
+
+
+def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tuple[str, Any]]:
+    merged: Flat = {}
+    own: Flat = {}
+    for name, node in mapping.value:
+        if name.value == "<<":
+            for source in reversed(node.value) if isinstance(node, yaml.SequenceNode) else [node]:
+                merged |= _flatten(source, prefix, path) if isinstance(source, yaml.MappingNode) else {}
+            continue
+        key = f"{prefix}{name.value}"
+        entries = _flatten(node, f"{key}.", path) if isinstance(node, yaml.MappingNode) else [(key, _value(node))]
+        for leaf, value in entries:
+            if leaf in own:
+                raise InputError(f"{path}, line {name.start_mark.line + 1}: {leaf} is set twice. Keep one.")
+            own[leaf] = value
+    yield from (merged | own).items()
+
+
+def _value(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.style is None and node.value in _NULLS else node.value
+    return [_value(item) for item in node.value] if isinstance(node, yaml.SequenceNode) else {}
+
+
+def parse_overrides(overrides: Iterable[str]) -> Flat:
+    flat: Flat = {}
+    for override in overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not equals or not key:
+            hint = f"--config {override}" if override.endswith((".yaml", ".yml")) else "key=value, without spaces"
+            raise InputError(f"{override!r} is not a setting. Write {hint}.")
+        try:
+            flat[key] = _value(yaml.compose(text)) if text.startswith("[") else None if text in _NULLS else text
+        except yaml.YAMLError:
+            raise InputError(f"{key}: {text!r} is not a list. Write it as [a,b], in quotes if it has spaces.") from None
+    return flat
+
+
+def build_settings(kind: type[S], flat: Mapping[str, Any]) -> S:
+    known = fields(kind)
+    tree: dict[str, Any] = {}
+    for key in known:
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        if key in flat:
+            branch[name] = flat[key]
+
+    # A YAML section whose lines are all commented out reads as null.
+    unknown = [key for key in flat if key not in known and not (flat[key] is None and _below(key, known))]
+    if unknown:
+        raise InputError("\n".join(_explain_unknown(key, kind, known) for key in unknown))
+    try:
+        settings = kind.model_validate(tree)
+    except ValidationError as error:
+        raise InputError("\n".join(_explain_invalid(detail, known) for detail in error.errors())) from None
+    read_deepspeed_json(settings)
+    return settings
+
+
+def _below(section: str, known: Iterable[str]) -> list[str]:
+    return [key for key in known if key.startswith(f"{section}.")]
+
+
+def _explain_unknown(key: str, kind: type[StageSettings], known: Mapping[str, FieldInfo]) -> str:
+    if inner := _below(key, known):
+        return f"{key} is a group of settings. Set one of them, such as {inner[0]}."
+    same_ending = [name for name in known if name.endswith(f".{key}")]
+    owners = [f"`{stage.command}`" for stage in STAGES.values() if key in fields(stage)]
+    elsewhere = f" (it belongs to {' and '.join(owners)})" if owners else ""
+    guess = " or ".join(same_ending) or nearest(key, known)
+    return f"`{kind.command}` has no setting {key}{elsewhere}. Did you mean {guess}?"
+
+
+def _explain_invalid(detail: Mapping[str, Any], known: Mapping[str, FieldInfo]) -> str:
+    if detail["type"] == "value_error":
+        return str(detail["ctx"]["error"])
+    key = ".".join(part for part in detail["loc"] if isinstance(part, str))
+    if detail["type"] == "missing" and isinstance(detail["input"], dict):
+        return f"{key} is required. {known[key].description}."
+    return f"{key}={detail['input']!r}: {detail['msg']}."

@@ -1,0 +1,115 @@
+"""The groups of settings that only PPO has."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from dsrlhf.config.sections import Location, OptimSettings, Section, Share, TrainerSettings
+
+KLEstimator = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3"]
+
+
+class PPOOptimSettings(OptimSettings):
+    schedule: Literal["constant", "linear", "cosine"] = Field("constant", description="Decay after the warm-up")
+    warmup_ratio: Share = Field(0.0, description="Share of the steps over which the rate rises, rounded down")
+
+
+class ActorSettings(Section):
+    optim: PPOOptimSettings
+    ppo_mini_batch_size: PositiveInt | None = Field(
+        None, description="Prompts per update, for the critic too. Default: the whole batch"
+    )
+    ppo_epochs: PositiveInt = Field(1, description="Passes over each batch")
+    clip_ratio: PositiveFloat = Field(0.2, description="How far the probability ratio may move from 1")
+    clip_ratio_low: PositiveFloat | None = Field(None, description="Replaces `clip_ratio` below 1")
+    clip_ratio_high: PositiveFloat | None = Field(None, description="Replaces `clip_ratio` above 1")
+    clip_ratio_c: Annotated[float, Field(gt=1)] = Field(3.0, description="The dual clip, for negative advantages")
+    entropy_coeff: NonNegativeFloat = Field(0.0, description="Weight of the entropy bonus")
+
+
+class CriticModelSettings(Section):
+    path: Location | None = Field(None, description="Where the critic starts. Default: the reward model, else the actor")
+
+
+class CriticSettings(Section):
+    model: CriticModelSettings
+    optim: PPOOptimSettings
+    ppo_epochs: PositiveInt | None = Field(None, description="Passes over each batch. Default: the actor's")
+    cliprange_value: PositiveFloat = Field(0.5, description="How far a value may move in one step")
+    vf_coef: PositiveFloat = Field(1.0, description="Scales the value loss; matters little, as the critic has its own Adam")
+
+
+class RolloutSettings(Section):
+    name: Literal["auto", "builtin"] = Field("auto", description="The sampler; both mean the built-in one")
+    n: PositiveInt = Field(1, description="Responses per prompt")
+    max_new_tokens: PositiveInt = Field(256, description="Longest response, its end-of-turn token included")
+    temperature: PositiveFloat = Field(1.0, description="Applies to sampling and to all log-probs")
+    val_temperature: NonNegativeFloat | None = Field(
+        None, description="For validation; 0 is greedy. Default: `rollout.temperature`"
+    )
+    max_num_seqs: PositiveInt = Field(128, description="Responses decoded at once on each rank")
+
+
+class RewardWeights(Section):
+    model: float = Field(1.0, description="Weight of the reward model in the score")
+    rule: float = Field(1.0, description="Weight of the rule")
+    function: float = Field(1.0, description="Weight of the function")
+
+
+class RewardSettings(Section):
+    model: Location | None = Field(None, description="A sequence classifier with one label")
+    rule: Literal["gsm8k"] | None = Field(None, description="Checks the response against the row's ground truth")
+    function: Location | None = Field(None, description="`FILE.py:NAME`")
+    weights: RewardWeights
+    mean: float | None = Field(None, description="Replaces the score mean stored with the reward model")
+    std: PositiveFloat | None = Field(None, description="Replaces the stored deviation")
+    clip: PositiveFloat | None = Field(2.0, description="Bound on the standardised model score; `null` for none")
+    missing_eos_penalty: NonNegativeFloat = Field(0.0, description="Taken off a response that hits the length limit")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not (self.model or self.rule or self.function):
+            raise ValueError("PPO needs a reward: set reward.model, reward.rule or reward.function.")
+        if self.function and not re.fullmatch(r".+\.py:\w+", self.function):
+            raise ValueError(f"reward.function must look like FILE.py:NAME, not {self.function!r}.")
+        for source, weight in self.weights:
+            if weight != 1 and not getattr(self, source):
+                raise ValueError(f"reward.weights.{source} does nothing without reward.{source}. Remove it.")
+        if (self.mean is None) != (self.std is None):
+            raise ValueError("reward.mean and reward.std go together. Set both or neither.")
+        if not self.model and (self.std or self.clip not in (2.0, None)):
+            raise ValueError("reward.mean, reward.std and reward.clip apply to reward.model only. Remove them.")
+        return self
+
+
+class KLControlSettings(Section):
+    type: Literal["fixed", "adaptive"] = Field("fixed", description="`adaptive` steers the coefficient to a target")
+    kl_coef: NonNegativeFloat | None = Field(None, description="Default: 0.05 with a reward model, else 0.001")
+    target_kl: PositiveFloat | None = Field(None, description="Per token, for `adaptive`. Default: 0.1")
+    horizon: PositiveInt | None = Field(None, description="In sequences, for `adaptive`. Default: 10000")
+
+    @model_validator(mode="after")
+    def _adaptive_keys(self) -> Self:
+        if self.type == "adaptive":
+            if self.kl_coef == 0:
+                raise ValueError("An adaptive coefficient cannot grow from 0. Raise algorithm.kl_ctrl.kl_coef.")
+            self.target_kl = self.target_kl or 0.1
+            self.horizon = self.horizon or 10_000
+        elif self.target_kl or self.horizon:
+            raise ValueError("algorithm.kl_ctrl.target_kl and horizon need algorithm.kl_ctrl.type=adaptive.")
+        return self
+
+
+class AlgorithmSettings(Section):
+    adv_estimator: Literal["gae"] = Field("gae", description="Generalised advantage estimation")
+    gamma: Share = Field(1.0, description="Discount per token")
+    lam: Share = Field(0.95, description="GAE's lambda")
+    normalize_advantages: bool = Field(True, description="Whiten advantages over the whole batch")
+    kl_penalty: KLEstimator = Field("kl", description="The estimator that is taken off each token's reward")
+    kl_ctrl: KLControlSettings
+
+
+class PPOTrainerSettings(TrainerSettings):
+    val_freq: NonNegativeInt = Field(5, description="Validate every so many steps, besides at the start and the end")
+    critic_warmup: NonNegativeInt = Field(0, description="First steps in which only the critic trains")

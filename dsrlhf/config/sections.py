@@ -1,0 +1,101 @@
+"""The groups of settings that all stages share."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+def _expand_home(path: str) -> str:
+    return str(Path(path).expanduser()) if path.startswith("~/") else path
+
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(_expand_home)]
+Locations = Annotated[list[Location], BeforeValidator(_as_list)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class ModelSettings(Section):
+    path: Location = Field(description="Hub name or folder of the model to train")
+    lora_rank: NonNegativeInt = Field(32, description="0 means full fine-tuning")
+    lora_alpha: PositiveFloat | None = Field(None, description="Adapters are scaled by alpha / rank. Default: the rank")
+    lora_targets: Locations = Field([], description="Layer names to adapt. Default: every linear layer in the blocks")
+    gradient_checkpointing: bool = Field(True, description="Recompute each block in the backward pass to save memory")
+    chat_template: Location | None = Field(None, description="A Jinja file that replaces the model's chat template")
+    trust_remote_code: bool = Field(False, description="Let the run's models execute code from their repositories")
+
+    @model_validator(mode="after")
+    def _lora_keys_need_lora(self) -> Self:
+        if self.lora_rank == 0 and (self.lora_alpha or self.lora_targets):
+            raise ValueError("model.lora_alpha and model.lora_targets do nothing with model.lora_rank=0. Remove them.")
+        return self
+
+
+class DataSettings(Section):
+    train_files: Locations = Field(min_length=1, description="Parquet files: a path, a glob or a list of them")
+    val_files: Locations = Field([], description="Held-out Parquet files")
+    train_batch_size: PositiveInt = Field(32, description="Examples, pairs or prompts per step, over all ranks")
+    max_length: Annotated[int, Field(ge=2)] = Field(2048, description="Longest prompt plus response, in tokens")
+    shuffle: bool = Field(True, description="Shuffle the rows anew in each epoch")
+
+
+class SupervisedDataSettings(DataSettings):
+    overlong: Literal["truncate", "drop"] = Field("truncate", description="What becomes of a row over the limit")
+
+
+class OptimSettings(Section):
+    lr: NonNegativeFloat | None = Field(None, description="Peak learning rate. Default: by stage and `model.lora_rank`")
+    schedule: Literal["constant", "linear", "cosine"] = Field("cosine", description="Decay after the warm-up")
+    warmup_ratio: Share = Field(0.03, description="Share of the steps over which the rate rises, rounded down")
+    min_lr_ratio: Share = Field(0.1, description="Share of the peak rate that a decay ends at")
+    weight_decay: NonNegativeFloat = Field(0.0, description="AdamW's decay, on matrices only")
+    betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="AdamW's moment decays")
+    eps: PositiveFloat = Field(1e-8, description="AdamW's epsilon")
+    clip_grad: NonNegativeFloat = Field(1.0, description="Largest global gradient norm; 0 means no clipping")
+
+    @property
+    def peak_lr(self) -> float:
+        assert self.lr is not None, "a stage's settings fill in the default"
+        return self.lr
+
+    def default_lr(self, model: ModelSettings, *, lora: float, full: float) -> None:
+        if self.lr is None:
+            self.lr = lora if model.lora_rank else full
+
+
+class EngineSettings(Section):
+    dtype: Literal["auto", "bf16", "fp32"] = Field("auto", description="`auto` is bf16 where the hardware has it")
+    max_tokens_per_rank: PositiveInt | None = Field(
+        None, description="Tokens per micro-batch. Default: 16384 on a GPU, 1024 on a CPU"
+    )
+    ds_config: Location = Field("zero3", description="`zero0` to `zero3`, or a DeepSpeed JSON file")
+    timeout_minutes: PositiveFloat = Field(60, description="How long a rank waits for the others")
+
+
+class TrainerSettings(Section):
+    output_dir: Location | None = Field(None, description="The run folder. Default: `outputs/sft`, `rm` or `ppo`")
+    max_steps: PositiveInt | None = Field(None, description="End after this many steps")
+    total_epochs: PositiveInt | None = Field(None, description="End after this many epochs. With neither limit: 1")
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = Field(0, description="Seeds new weights, data order and sampling")
+    val_freq: NonNegativeInt = Field(50, description="Validate every so many steps, besides at the start and the end")
+    export_merged: bool = Field(True, description="Write `final/`. A LoRA run may make do with `adapter/`")

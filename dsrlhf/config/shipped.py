@@ -1,0 +1,18 @@
+"""Where the presets, recipes and demo data that come with the package lie."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds them inside the package; a checkout holds them beside it.
+_ROOT = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
+
+DATA = _ROOT / "data"
+DATA_PREFIX = "package:"
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_ROOT / "ds_configs").glob("*.json"))}
+
+
+def recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_ROOT / "recipes").glob("*.yaml"))}

@@ -1,0 +1,130 @@
+"""The settings of each stage: its sections, its defaults and the combinations that it refuses."""
+
+from pathlib import Path
+from typing import ClassVar, Self
+
+from pydantic import model_validator
+
+from dsrlhf.config.ppo_sections import (
+    ActorSettings,
+    AlgorithmSettings,
+    CriticSettings,
+    PPOTrainerSettings,
+    RewardSettings,
+    RolloutSettings,
+)
+from dsrlhf.config.sections import (
+    DataSettings,
+    EngineSettings,
+    ModelSettings,
+    OptimSettings,
+    Section,
+    SupervisedDataSettings,
+    TrainerSettings,
+)
+
+
+class StageSettings(Section):
+    stage: ClassVar[str]  # names the section of a recipe and the folder in a pipeline
+    command: ClassVar[str]
+    data_kind: ClassVar[str]
+
+    model: ModelSettings
+    data: DataSettings
+    engine: EngineSettings
+    trainer: TrainerSettings
+
+    @model_validator(mode="after")
+    def _shared_defaults(self) -> Self:
+        self.trainer.output_dir = self.trainer.output_dir or f"outputs/{self.stage}"
+        if self.trainer.max_steps is None and self.trainer.total_epochs is None:
+            self.trainer.total_epochs = 1
+        if not self.trainer.export_merged and not self.model.lora_rank:
+            raise ValueError("trainer.export_merged=false with model.lora_rank=0 would save nothing. Remove one.")
+        return self
+
+    @property
+    def output_dir(self) -> Path:
+        return Path(str(self.trainer.output_dir))
+
+    def model_paths(self) -> dict[str, str]:
+        """Every model that the stage loads, by the key that names it."""
+        return {"model.path": self.model.path}
+
+    def optimizers(self) -> list[OptimSettings]:
+        raise NotImplementedError
+
+
+class SupervisedSettings(StageSettings):
+    data: SupervisedDataSettings
+    optim: OptimSettings
+
+    @model_validator(mode="after")
+    def _default_lr(self) -> Self:
+        self.optim.default_lr(self.model, lora=2e-4, full=1e-5)
+        return self
+
+    def optimizers(self) -> list[OptimSettings]:
+        return [self.optim]
+
+
+class SFTSettings(SupervisedSettings):
+    stage = "sft"
+    command = "sft"
+    data_kind = "sft"
+
+
+class RewardModelSettings(SupervisedSettings):
+    stage = "rm"
+    command = "train-rm"
+    data_kind = "preference"
+
+
+class PPOSettings(StageSettings):
+    stage = "ppo"
+    command = "ppo"
+    data_kind = "prompt"
+
+    trainer: PPOTrainerSettings
+    actor: ActorSettings
+    critic: CriticSettings
+    rollout: RolloutSettings
+    reward: RewardSettings
+    algorithm: AlgorithmSettings
+
+    @model_validator(mode="after")
+    def _ppo_defaults(self) -> Self:
+        self.actor.optim.default_lr(self.model, lora=1e-5, full=1e-6)
+        self.critic.optim.default_lr(self.model, lora=1e-4, full=1e-5)
+        if self.algorithm.kl_ctrl.kl_coef is None:
+            # A learned reward can be exploited far from the reference; a rule or a program mostly cannot.
+            self.algorithm.kl_ctrl.kl_coef = 0.05 if self.reward.model else 0.001
+        return self
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        batch, mini_batch = self.data.train_batch_size, self.actor.ppo_mini_batch_size
+        if mini_batch and mini_batch > batch:
+            raise ValueError(f"actor.ppo_mini_batch_size={mini_batch} is over data.train_batch_size={batch}. Lower it.")
+        if self.rollout.max_new_tokens >= self.data.max_length:
+            raise ValueError(
+                f"rollout.max_new_tokens={self.rollout.max_new_tokens} leaves no room for a prompt in "
+                f"data.max_length={self.data.max_length}. Lower the first or raise the second."
+            )
+        horizon, responses = self.algorithm.kl_ctrl.horizon, batch * self.rollout.n
+        if horizon and 0.2 * responses >= horizon:
+            raise ValueError(
+                f"With {responses} responses a step, algorithm.kl_ctrl.horizon={horizon} could take the KL "
+                f"coefficient to zero or below. Raise it to {responses} or more."
+            )
+        return self
+
+    def model_paths(self) -> dict[str, str]:
+        others = {"reward.model": self.reward.model, "critic.model.path": self.critic.model.path}
+        return super().model_paths() | {key: path for key, path in others.items() if path}
+
+    def optimizers(self) -> list[OptimSettings]:
+        return [self.actor.optim, self.critic.optim]
+
+
+STAGES: dict[str, type[StageSettings]] = {"sft": SFTSettings, "rm": RewardModelSettings, "ppo": PPOSettings}

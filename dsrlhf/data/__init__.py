@@ -1,0 +1,1 @@
+"""Parquet schemas, chat tokenising, packing and batch order."""

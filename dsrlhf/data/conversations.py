@@ -1,0 +1,86 @@
+"""A table cell as a conversation in the form that chat templates expect."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from dsrlhf.errors import InputError
+
+Message = dict[str, Any]
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+
+    def followed_by(self, messages: list[Message]) -> "Conversation":
+        return Conversation(self.messages + messages, self.tools)
+
+    @property
+    def last_user_text(self) -> str:
+        asked = [message for message in self.messages if message["role"] == "user"]
+        return str((asked or self.messages)[-1]["content"])
+
+
+def parse_conversation(values: dict[str, Any], column: str, plain_role: str) -> Conversation:
+    """The conversation in a row's `column`, with the row's tools. A plain string is one turn by `plain_role`."""
+    cell = values[column]
+    if isinstance(cell, str):
+        cell = _saved_as_json(cell) or [{"role": plain_role, "content": cell}]
+    if not isinstance(cell, list) or not cell:
+        raise InputError(f"`{column}` must be text or a list of {{role, content}}, but is {cell!r:.60}.")
+    tools = _json_field(values.get("tools") or [], "tools")
+    if not isinstance(tools, list):
+        raise InputError("`tools` must be a list of function schemas.")
+    return Conversation(
+        [_message(turn, column) for turn in cell], [_json_field(tool, "tools") for tool in tools] or None
+    )
+
+
+def _saved_as_json(text: str) -> list[Any] | None:
+    """Messages that were stored as JSON text, which would otherwise be trained on as if someone had said them."""
+    try:
+        turns = json.loads(text) if text.startswith("[") else None
+    except (ValueError, RecursionError):
+        return None
+    return turns if turns and all(isinstance(turn, dict) and "role" in turn for turn in turns) else None
+
+
+def _message(turn: Any, column: str) -> Message:
+    if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
+        raise InputError(f"each turn in `{column}` needs `role` and `content`, but one is {turn!r:.80}.")
+    message = _without_nulls(turn) | {"role": turn["role"].strip().lower()}
+    if message["role"] not in _ROLES:
+        raise InputError(f"`{column}` has the role {turn['role']!r}. Rename it to system, user, assistant or tool.")
+    if calls := _json_field(message.pop("tool_calls", None) or [], "tool_calls"):
+        message["tool_calls"] = [_tool_call(call) for call in calls]
+        message.setdefault("content", "")
+    if not isinstance(message.get("content"), str):
+        raise InputError(f"a turn's `content` in `{column}` must be text, but is {message.get('content')!r:.60}.")
+    return message
+
+
+def _tool_call(call: Any) -> Any:
+    """Templates expect arguments as an object; OpenAI's format has them as JSON text."""
+    if not isinstance(call, dict):
+        raise InputError(f"each of `tool_calls` must be an object, but one is {call!r:.60}.")
+    function = call.get("function", call)
+    if isinstance(function, dict) and isinstance(function.get("arguments"), str):
+        function["arguments"] = _json_field(function["arguments"] or "{}", "arguments")
+    return call
+
+
+def _json_field(value: Any, name: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else _without_nulls(value)
+    except ValueError as error:
+        raise InputError(f"`{name}` is text but not valid JSON: {error}.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each struct every field that any row has, and templates would print the nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

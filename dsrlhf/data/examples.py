@@ -1,0 +1,84 @@
+"""A row of each schema as what its stage trains on, or the reason why it cannot be used."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from dsrlhf.data.chat import ChatFormat
+from dsrlhf.data.conversations import Conversation, parse_conversation
+from dsrlhf.data.tables import Row
+from dsrlhf.data.tokens import Tokens
+from dsrlhf.errors import InputError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Kept(Generic[T]):
+    example: T
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class Dropped:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Tokens
+    conversation: Conversation
+    columns: dict[str, Any]  # those that the rewards read
+
+
+def sft_example(row: Row, chat: ChatFormat, limit: int, truncate: bool) -> Kept[Tokens] | Dropped:
+    tokens = chat.encode_with_replies(parse_conversation(row.values, "messages", plain_role="assistant"))
+    if not tokens.loss_count:
+        return Dropped("no assistant turn")
+    # What follows the last loss token cannot change the loss.
+    tokens = tokens.first(int(np.flatnonzero(tokens.loss_mask)[-1]) + 1)
+    if len(tokens) <= limit:
+        return Kept(tokens)
+    if not tokens.first(limit).loss_count:
+        return Dropped(f"no answer within {limit} tokens (data.max_length)")
+    return Kept(tokens.first(limit), truncated=True) if truncate else _too_long(limit)
+
+
+def preference_example(row: Row, chat: ChatFormat, limit: int, truncate: bool) -> Kept[tuple[Tokens, Tokens]] | Dropped:
+    prompt = parse_conversation(row.values, "prompt", plain_role="user")
+    chosen, rejected = (chat.encode(_answered(prompt, row, column)) for column in ("chosen", "rejected"))
+    if chosen == rejected:
+        return Dropped("chosen and rejected are identical")
+    if chosen[:limit] == rejected[:limit]:
+        return Dropped(f"chosen and rejected are identical within {limit} tokens (data.max_length)")
+    overlong = max(len(chosen), len(rejected)) > limit
+    if overlong and not truncate:
+        return _too_long(limit)
+    return Kept((Tokens.of(chosen[:limit]), Tokens.of(rejected[:limit])), truncated=overlong)
+
+
+def prompt_example(row: Row, chat: ChatFormat, limit: int, columns: frozenset[str]) -> Kept[Prompt] | Dropped:
+    conversation = parse_conversation(row.values, "prompt", plain_role="user")
+    if conversation.messages[-1]["role"] == "assistant":
+        raise InputError("`prompt` ends with an assistant turn. Remove it: the policy writes that turn.")
+    ids = chat.encode(conversation, add_generation_prompt=True)
+    if not ids:
+        return Dropped("empty prompt")
+    if len(ids) > limit:
+        return Dropped(f"prompt over {limit} tokens (data.max_length less rollout.max_new_tokens)")
+    return Kept(Prompt(Tokens.of(ids), conversation, {name: row.values[name] for name in columns & set(row.values)}))
+
+
+def _answered(prompt: Conversation, row: Row, column: str) -> Conversation:
+    answer = parse_conversation(row.values, column, plain_role="assistant").messages
+    # Many data sets repeat the prompt at the start of both answers.
+    if answer[: len(prompt.messages)] == prompt.messages:
+        answer = answer[len(prompt.messages) :]
+    if not answer or answer[0]["role"] != "assistant":
+        raise InputError(f"`{column}` must start with the assistant's reply, or with the turns of `prompt`.")
+    return prompt.followed_by(answer)
+
+
+def _too_long(limit: int) -> Dropped:
+    return Dropped(f"over {limit} tokens (data.max_length)")

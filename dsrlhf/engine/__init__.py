@@ -1,0 +1,1 @@
+"""DeepSpeed: launch, collectives, training steps and export."""

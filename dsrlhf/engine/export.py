@@ -1,0 +1,107 @@
+"""Weights out of the shards: as a stream for a sampler, and as folders that transformers and peft load.
+
+Every function here is collective: all ranks call it.
+"""
+
+import copy
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from deepspeed import zero
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from dsrlhf.engine.engine import Engine
+from dsrlhf.models import lora
+from dsrlhf.models.network import Network
+from dsrlhf.models.policy import Policy
+
+
+def merged_tensors(engine: Engine[Any]) -> Iterator[tuple[str, Tensor]]:
+    """The state of the plain model with any adapter merged in. Only one block at a time is gathered."""
+    model = engine.network.model
+    for names_of in _gathered_groups(engine, lambda _: True):
+        for parameter, names in names_of.items():
+            if not lora.is_adapter(names[0]):
+                tensor = lora.merged_weight(model, names[0], parameter)
+                yield from ((lora.plain_name(name), tensor) for name in names)  # tied weights stay one tensor
+    saved = model.state_dict().keys()
+    yield from ((name, buffer) for name, buffer in model.named_buffers(remove_duplicate=False) if name in saved)
+
+
+def _gathered_groups(
+    engine: Engine[Any], wanted: Callable[[nn.Parameter], bool]
+) -> Iterator[dict[nn.Parameter, list[str]]]:
+    """Each block's parameters, or another module's, with their names. They are whole until the next is asked for."""
+    engine.release()
+    network: Network = engine.network
+    names_of: dict[nn.Parameter, list[str]] = defaultdict(list)
+    for name, parameter in network.model.named_parameters(remove_duplicate=False):
+        if wanted(parameter):
+            names_of[parameter].append(name)
+    owners = {parameter: name for name, block in network.blocks.items() for parameter in block.parameters()}
+    groups: dict[str, dict[nn.Parameter, list[str]]] = defaultdict(dict)
+    for parameter, names in names_of.items():
+        groups[owners.get(parameter, names[0])][parameter] = names
+    for group in groups.values():
+        with zero.GatheredParameters(list(group)):
+            yield group
+
+
+def export(engine: Engine[Any], folder: Path, merged: bool = True) -> None:
+    """Write `adapter/` for a LoRA run, and `final/` unless `merged` is off. Each is whole or absent."""
+    network, world = engine.network, engine.world
+    if network.lora:
+        trained = {
+            lora.saved_adapter_name(names[0]): parameter.detach().to("cpu", copy=True)
+            for group in _gathered_groups(engine, lambda parameter: parameter.requires_grad)
+            for parameter, names in group.items()
+            if world.is_main
+        }
+        world.on_main(lambda: _publish(folder / "adapter", network, lambda to: _save_adapter(network, trained, to)))
+    if merged:
+        state: dict[str, Tensor] = {}
+        previous = on_host = None
+        for name, tensor in merged_tensors(engine):
+            if world.is_main:
+                if on_host is None or tensor is not previous:
+                    # A copy, since the parameters of ZeRO-1 and 2 are views of one buffer and would look tied.
+                    previous, on_host = tensor, tensor.to("cpu", copy=True)
+                state[name] = on_host
+        world.on_main(lambda: _publish(folder / "final", network, lambda to: _save_model(network, state, to)))
+
+
+def _publish(target: Path, network: Network, save: Callable[[Path], None]) -> None:
+    partial = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    save(partial)
+    network.source.chat.tokenizer.save_pretrained(partial)
+    partial.rename(target)
+
+
+def _save_adapter(network: Network, tensors: dict[str, Tensor], folder: Path) -> None:
+    config = copy.deepcopy(network.lora)
+    base = Path(network.source.path)
+    config.base_model_name_or_path = str(base.resolve()) if base.is_dir() else network.source.path
+    config.task_type = "CAUSAL_LM" if isinstance(network, Policy) else "SEQ_CLS"
+    config.modules_to_save = network.heads_to_train or None
+    config.inference_mode = True
+    config.save_pretrained(folder)
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def _save_model(network: Network, state: dict[str, Tensor], folder: Path) -> None:
+    model = network.model
+    generation = model.generation_config if model.can_generate() else None
+    if generation is not None:
+        # transformers loads generation configs that it refuses to save, such as a temperature without do_sample.
+        model.generation_config = GenerationConfig()
+    model.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
+    if generation is not None:
+        model.generation_config = generation
+        generation.to_json_file(folder / "generation_config.json")

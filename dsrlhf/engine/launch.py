@@ -1,0 +1,83 @@
+"""Joins the job that a launcher started, or starts a job of one rank."""
+
+import atexit
+import ctypes
+import logging
+import os
+import platform
+from datetime import timedelta
+from functools import cache
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from dsrlhf.engine.world import World
+
+# DeepSpeed logs to standard output, and calls running on a CPU a warning as soon as it is imported.
+logging.getLogger("DeepSpeed").addFilter(
+    lambda record: record.levelno >= logging.WARNING and "Setting accelerator to CPU" not in record.getMessage()
+)
+
+import deepspeed  # noqa: E402
+
+
+def start(timeout_minutes: float = 60) -> World:
+    """Safe to call again: the stages of a pipeline share one process group."""
+    if not dist.is_initialized():
+        _join(timedelta(minutes=timeout_minutes))
+    return _world()
+
+
+def _join(timeout: timedelta) -> None:
+    accelerator = deepspeed.get_accelerator()
+    alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+    if alone:
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    ranks, local_ranks = int(os.environ["WORLD_SIZE"]), _local_ranks()
+    if ranks == local_ranks and platform.system() == "Linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+    on_cpu = accelerator.device_name() == "cpu"
+    if on_cpu:
+        _tune_cpu(local_ranks)
+    else:
+        accelerator.set_device(int(os.environ["LOCAL_RANK"]))
+    backend = "gloo" if on_cpu else accelerator.communication_backend_name()
+    # A lone rank meets nobody, so it needs no port.
+    rendezvous = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if alone else {}
+    dist.init_process_group(backend, timeout=timeout, **rendezvous)  # type: ignore[arg-type]
+    atexit.register(dist.destroy_process_group)
+
+
+@cache
+def _world() -> World:
+    skip_shared_memory_op()
+    deepspeed.init_distributed(dist_backend=dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    # Loading reports list the heads that a stage adds on purpose; the real problems among them become errors.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    device = torch.device(deepspeed.get_accelerator().current_device_name())
+    return World(dist.get_rank(), dist.get_world_size(), device)
+
+
+def _local_ranks() -> int:
+    """torchrun and DeepSpeed's launcher name this differently."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or os.environ["WORLD_SIZE"])
+
+
+def skip_shared_memory_op() -> None:
+    """On a CPU, DeepSpeed would compile an optional op for over a minute. Only this private table turns that off."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def _tune_cpu(local_ranks: int) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+    if platform.libc_ver()[0] == "glibc":
+        # By default every large tensor is mapped afresh and returned when freed, and the page faults can take
+        # 40% of a step.
+        m_trim_threshold, m_mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(m_mmap_threshold, 2**30)
+        libc.mallopt(m_trim_threshold, 2**31 - 1)

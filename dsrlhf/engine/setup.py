@@ -1,0 +1,97 @@
+"""From settings and hardware to the configuration that DeepSpeed is given."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from deepspeed.runtime.config import DeepSpeedConfig
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from dsrlhf.config.deepspeed_json import read_deepspeed_json
+from dsrlhf.config.sections import ModelSettings, OptimSettings
+from dsrlhf.config.stages import StageSettings
+from dsrlhf.engine.world import World
+from dsrlhf.errors import InputError
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    """What all the engines of a run have in common."""
+
+    world: World
+    dtype: torch.dtype
+    token_budget: int
+    base_config: dict[str, Any]
+    model: ModelSettings
+    seed: int
+
+    @classmethod
+    def of(cls, settings: StageSettings, world: World) -> Self:
+        base = read_deepspeed_json(settings)
+        bf16 = base.get("bf16", {}).get("enabled", {"bf16": True, "fp32": False}.get(settings.engine.dtype))
+        if bf16 is None:
+            bf16 = all(world.gather(_has_fast_bf16(world.device)))
+        budget = settings.engine.max_tokens_per_rank or (1024 if world.device.type == "cpu" else 16384)
+        setup = cls(world, torch.bfloat16 if bf16 else torch.float32, budget, base, settings.model, settings.trainer.seed)
+        try:
+            DeepSpeedConfig(setup.config(settings.optimizers()[0]))
+        except (ValueError, AssertionError) as error:
+            raise InputError(f"DeepSpeed refuses engine.ds_config={settings.engine.ds_config}: {error}") from None
+        return setup
+
+    @property
+    def zero_stage(self) -> int:
+        return int(self.base_config["zero_optimization"]["stage"])
+
+    @property
+    def clips_itself(self) -> bool:
+        """Without ZeRO and in fp32, DeepSpeed does not report the gradient norm, so the engine clips and measures."""
+        return self.zero_stage == 0 and self.dtype == torch.float32
+
+    def config(self, optim: OptimSettings | None) -> dict[str, Any]:
+        """For an engine that trains with `optim`, or for a frozen one."""
+        config = copy.deepcopy(self.base_config)
+        config |= {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 1,
+            "managed_gradient_accumulation": False,  # the number of micro-batches changes from step to step
+            "gradient_clipping": optim.clip_grad if optim and not self.clips_itself else 0.0,
+            "bf16": config.get("bf16", {}) | {"enabled": self.dtype == torch.bfloat16},
+        }
+        config.setdefault("zero_force_ds_cpu_optimizer", False)  # DeepSpeed's own optimizers need a compiler
+        zero = config["zero_optimization"]
+        if optim is None:
+            # Stages 1 and 2 shard only what training adds.
+            zero = config["zero_optimization"] = zero if self.zero_stage == 3 else {"stage": 0}
+            zero.pop("offload_optimizer", None)
+        elif self.dtype == torch.bfloat16 and self.zero_stage > 0:
+            # Summing micro-batches and ranks in bf16 loses about 1% of the gradient.
+            config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+            config.setdefault("communication_data_type", "fp32")
+        if self.zero_stage == 3:
+            # This swaps torch's linear for a slower one that lets go of gathered weights. A recomputed block holds
+            # none, and a lone rank without offload has nothing to let go of.
+            sharded = self.world.size > 1 or "offload_param" in zero
+            zero.setdefault("memory_efficient_linear", sharded and not self.model.gradient_checkpointing)
+        return config
+
+    @contextmanager
+    def sharded_loading(self, optim: OptimSettings | None) -> Iterator[None]:
+        """Under ZeRO-3, `from_pretrained` then shards each layer as it is built."""
+        held = HfDeepSpeedConfig(self.config(optim))  # transformers keeps only a weak reference
+        try:
+            yield
+        finally:
+            unset_hf_deepspeed_config()
+            del held
+
+
+def _has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # Without these instructions bf16 is several times slower than fp32; with them, several times faster.
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

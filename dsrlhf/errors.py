@@ -1,0 +1,26 @@
+"""Errors that the command line reports as a message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DsrlhfError(Exception):
+    """A run cannot go on, for a reason that the message explains."""
+
+    exit_code = 1
+
+
+class InputError(DsrlhfError):
+    """Bad settings, data or model. The message names the file, row or key, and the fix."""
+
+    exit_code = 2
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The known name that `word` most resembles."""
+    return difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in a message."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -1,0 +1,1 @@
+"""The policy, the scalar head, LoRA and the packed forward pass."""

@@ -1,0 +1,100 @@
+"""Causal attention over a packed row, each sequence attending to itself alone.
+
+Stock attention would build a mask for the whole row and take time quadratic in it.
+"""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from dsrlhf.data.tokens import PackedBatch
+
+PACKED = "dsrlhf_packed"
+
+
+@dataclass(frozen=True)
+class Window:
+    """Stands in for a layer's mask. A token sees this many tokens, itself included; None means all before it."""
+
+    size: int | None
+
+
+def _describe_mask(*, local_size: int | None = None, config: Any = None, **_: Any) -> Window:
+    # Taking the window from the mask covers the models that do not pass it to their attention function.
+    if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
+        raise NotImplementedError("chunked attention")
+    return Window(local_size)
+
+
+def packed_attention(
+    module: torch.nn.Module,
+    query: Tensor,  # [1, heads, tokens, head size]
+    key: Tensor,  # [1, key heads, tokens, head size]
+    value: Tensor,
+    attention_mask: Window,
+    *,
+    packed_batch: PackedBatch,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Returns [1, tokens, heads, head size]. What it cannot do raises, and the start-up check then falls back."""
+    if s_aux is not None:
+        raise NotImplementedError("attention sinks")
+    window = attention_mask.size
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))  # [tokens, heads, head size]
+    if softcap is None and _flash_applies(query, value):
+        return flash_attention(query, key, value, packed_batch, scale, window)[None], None
+
+    # Neighbours of equal length share one call.
+    runs = [(length, len(list(same))) for length, same in groupby(packed_batch.lengths)]
+    sizes = [length * count for length, count in runs]
+    outputs = []
+    for (length, count), *parts in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
+        q, k, v = (part.unflatten(0, (count, length)).transpose(1, 2) for part in parts)
+        outputs.append(_attend(q, k, v, scale, window, softcap).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)[None], None
+
+
+def _flash_applies(query: Tensor, value: Tensor) -> bool:
+    size = query.shape[-1]
+    return query.is_cuda and query.dtype == torch.bfloat16 and size == value.shape[-1] and size % 8 == 0 and size <= 256
+
+
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float, window: int | None
+) -> Tensor:
+    """The whole row in one CUDA kernel. Tensors are [tokens, heads, head size]."""
+    # torch 2.11's kernel has no enable_gqa.
+    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+    longest, bounds = max(batch.lengths), batch.boundaries
+    reach = (-1 if window is None else window - 1, 0)
+    output = varlen_attn(query.contiguous(), key, value, bounds, bounds, longest, longest, scale=scale, window_size=reach)
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
+    """Tensors are [sequences, heads, length, head size]."""
+    length, repeats = query.shape[2], query.shape[1] // key.shape[1]
+    if repeats > 1:
+        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+    if cap is None and (window is None or length <= window):
+        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+    visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
+    if cap is None:
+        return scaled_dot_product_attention(query, key, value, attn_mask=visible, scale=scale)
+    scores = torch.tanh(query @ key.mT * (scale / cap)) * cap
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+AttentionInterface.register(PACKED, packed_attention)
+AttentionMaskInterface.register(PACKED, _describe_mask)

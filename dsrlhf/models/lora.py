@@ -1,0 +1,95 @@
+"""LoRA adapters: adding them, switching them off, and merging them into plain weights."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from dsrlhf.config.sections import ModelSettings
+from dsrlhf.errors import InputError, first_line, nearest
+from dsrlhf.models.network import Network
+
+_ADAPTER = "default"
+
+
+def add_lora(network: Network, settings: ModelSettings, dtype: torch.dtype, seed: int) -> None:
+    """Freeze the model but for its adapters and its scalar head."""
+    linear = {
+        name: module
+        for prefix, block in network.blocks.items()
+        for name, module in block.named_modules(prefix=prefix)
+        if isinstance(module, nn.Linear | Conv1D)
+    }
+    kinds = sorted({name.rpartition(".")[2] for name in linear})
+    for target in settings.lora_targets:
+        if not any(name.endswith(f".{target}") for name in linear):
+            hint = f"Did you mean {nearest(target, kinds)}? It has: {', '.join(kinds)}." if kinds else ""
+            raise InputError(f"model.lora_targets: {network.source} has no linear layer named {target}. {hint}")
+    endings = tuple(f".{target}" for target in settings.lora_targets or kinds)
+    targets = [name for name in linear if name.endswith(endings)]
+
+    config = LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha or settings.lora_rank,
+        target_modules=targets,
+        fan_in_fan_out=any(isinstance(linear[name], Conv1D) for name in targets),
+    )
+    torch.manual_seed(seed)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            inject_adapter_in_model(config, network.model, adapter_name=_ADAPTER)
+    except ValueError as error:
+        raise InputError(
+            f"Cannot add LoRA to {network.source}: {first_line(error)} Set model.lora_targets, or model.lora_rank=0."
+        ) from None
+    for name, parameter in network.model.named_parameters():
+        if is_adapter(name):
+            # Computing adapters in bf16 is twice as fast as in fp32; the optimizer keeps fp32 master weights.
+            parameter.data = parameter.data.to(dtype)
+    for name in network.heads_to_train:
+        network.model.get_submodule(name).requires_grad_(True)
+    network.model.eval()
+    network.lora = config
+
+
+@contextmanager
+def adapters_off(network: Network) -> Iterator[None]:
+    layers = [module for module in network.model.modules() if isinstance(module, LoraLayer)]
+    for layer in layers:
+        layer.enable_adapters(False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_A." in name or ".lora_B." in name
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name in the model without adapters."""
+    return name.replace(".base_layer.", ".")
+
+
+def saved_adapter_name(name: str) -> str:
+    """A trained parameter's name in peft's adapter file."""
+    return "base_model.model." + name.replace(f".{_ADAPTER}.", ".")
+
+
+def merged_weight(model: nn.Module, name: str, weight: Tensor) -> Tensor:
+    """The parameter with its layer's adapter added, if it has one. Both must be gathered."""
+    layer_name, adapted, leaf = name.partition(".base_layer.")
+    if not adapted or leaf != "weight":
+        return weight.detach()
+    layer = model.get_submodule(layer_name)
+    assert isinstance(layer, LoraLayer)
+    down, up = (side[_ADAPTER].weight.detach().float() for side in (layer.lora_A, layer.lora_B))
+    left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
+    return torch.addmm(weight.detach().float(), left, right, alpha=layer.scaling[_ADAPTER]).to(weight.dtype)

@@ -1,0 +1,102 @@
+"""What the policy and the scalar models share: a transformers model that is run on packed batches."""
+
+import inspect
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from dsrlhf.data.tokens import PackedBatch
+from dsrlhf.errors import InputError
+from dsrlhf.models.attention import PACKED
+from dsrlhf.models.source import ModelSource
+
+
+class ForwardPath(Enum):
+    """Ways to run a model, fastest first. The start-up check picks the first that matches the model's own forward."""
+
+    PACKED = "packed sequences"
+    PADDED = "padded batches"
+    OWN = "its own forward pass on padded batches"
+
+
+class Network:
+    def __init__(self, source: ModelSource, model: Any, head: nn.Linear | None) -> None:
+        self.source = source
+        self.model = model
+        self.head = head  # the layer from hidden states to outputs; None where that is more than one linear layer
+        self.blocks = _find_blocks(model)
+        self.own_attention = attention_implementation(model)
+        self.path = ForwardPath.OWN
+        self.is_causal = True
+        self.heads_to_train: list[str] = []  # modules that LoRA leaves trainable
+        self.lora: Any = None  # peft's config, once adapters are added
+        takes_cache = "use_cache" in inspect.signature(model.forward).parameters
+        self._no_cache = {"use_cache": False} if takes_cache else {}
+
+    def use(self, path: ForwardPath) -> None:
+        self.model.set_attn_implementation(PACKED if path is ForwardPath.PACKED else self.own_attention)
+        self.path = path
+
+    def hidden_states(self, batch: PackedBatch) -> Tensor:
+        """[tokens, width]"""
+        backbone = self.model.base_model
+        if self.path is ForwardPath.PACKED:
+            ids, positions = batch.input_ids[None], batch.position_ids[None]
+            return backbone(input_ids=ids, position_ids=positions, packed_batch=batch, **self._no_cache)[0][0]
+        ids, mask = batch.padded(self.pad_id)
+        return backbone(input_ids=ids, attention_mask=mask.long(), **self._no_cache)[0][mask]
+
+    def own_logits(self, batch: PackedBatch) -> Tensor:
+        """What the model's own forward returns for the right-padded batch."""
+        ids, mask = batch.padded(self.pad_id)
+        return self.model(input_ids=ids, attention_mask=mask.long(), **self._no_cache).logits
+
+    @property
+    def pad_id(self) -> int:
+        return max(getattr(self.model.config.get_text_config(), "pad_token_id", None) or 0, 0)
+
+    def outputs(self, batch: PackedBatch) -> Tensor:
+        """The numbers that training depends on, by the current path, for the start-up check."""
+        raise NotImplementedError
+
+    def outputs_from(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
+        """The same, from given hidden states."""
+        raise NotImplementedError
+
+    def checkpoint_blocks(self) -> None:
+        """transformers' own switch acts only in training mode, which would bring dropout with it."""
+        if not self.blocks:
+            raise InputError(f"{self.source} has no blocks to recompute. Set model.gradient_checkpointing=false.")
+        for block in self.blocks.values():
+            block.forward = partial(_checkpointed, block.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def _find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The repeated layers, by name: those that transformers marks as such, or else the members of module lists."""
+    blocks: dict[str, nn.Module] = {
+        name: module for name, module in model.named_modules() if isinstance(module, GradientCheckpointingLayer)
+    } or {
+        f"{name}.{index}": member
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList)
+        for index, member in enumerate(module)
+    }
+    prefixes = tuple(f"{name}." for name in blocks)
+    return {name: block for name, block in blocks.items() if not name.startswith(prefixes)}
+
+
+def attention_implementation(model: Any) -> str:
+    """transformers has a public setter for this, but only a private attribute to read it from."""
+    return str(model.config._attn_implementation)

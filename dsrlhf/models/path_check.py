@@ -1,0 +1,106 @@
+"""The start-up check: run a few tokens through the model's own forward, and use the fastest path that agrees."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dsrlhf.data.tokens import PackedBatch, Tokens
+from dsrlhf.errors import InputError
+from dsrlhf.models.network import ForwardPath, Network
+from dsrlhf.models.policy import Policy
+
+# Runs a test with the model's weights available. False if it fails or raises on any rank.
+Attempt = Callable[[Callable[[], bool]], bool]
+
+# Relative error that rounding explains: over the whole depth of a model, and in its head alone.
+_DEEP = {torch.float32: 3e-4, torch.bfloat16: 0.1}
+_SHALLOW = {torch.float32: 3e-4, torch.bfloat16: 0.02}
+_WHOLE, _PREFIX, _POISONED = 0, 1, 2
+
+
+def choose_path(network: Network, attempt: Attempt, device: torch.device, dtype: torch.dtype) -> None:
+    check = _PathCheck(network, device, dtype)
+    network.use(ForwardPath.OWN)
+    if not attempt(check.record_own_forward):
+        raise InputError(f"{network.source} cannot run on token ids alone ({check.failure}). Use a text model.")
+    network.is_causal = attempt(check.is_causal)
+    if isinstance(network, Policy) and not network.is_causal:
+        raise InputError(f"{network.source} lets a token see later ones, so it cannot learn to predict them.")
+
+    if attempt(check.head_agrees):
+        for path in (ForwardPath.PACKED, ForwardPath.PADDED):
+            network.use(path)
+            if attempt(check.backbone_agrees):
+                return
+    network.use(ForwardPath.OWN)
+    if not attempt(check.padding_is_harmless):
+        raise InputError(f"{network.source} gives other outputs in a padded batch than alone, so it cannot be batched.")
+
+
+class _PathCheck:
+    def __init__(self, network: Network, device: torch.device, dtype: torch.dtype) -> None:
+        self.network, self.device, self.dtype = network, device, dtype
+        self.failure = ""
+        vocabulary = min(network.model.config.get_text_config().vocab_size, len(network.source.chat.tokenizer))
+        ordinary = np.setdiff1d(np.arange(vocabulary), [network.pad_id, *network.source.chat.tokenizer.all_special_ids])
+        ids = np.random.default_rng(0).choice(ordinary, 17).tolist()
+        # Some classifiers look for the end-of-sequence token to pool at.
+        ending = [] if isinstance(network, Policy) or network.head else network.source.chat.closing_ids
+        sequences = (ids[:12] + ending, ids[:7] + ending, ids[12:])
+        self.sequences = [Tokens.of(part, [True] * len(part)) for part in sequences]
+        self.own_outputs: list[Tensor] = []
+        self.own_hidden: list[Tensor] = []  # what the model fed its head
+
+    def _batch(self, *indices: int) -> PackedBatch:
+        return PackedBatch.pack(self.sequences, indices, self.device)
+
+    def record_own_forward(self) -> bool:
+        def record(_: Any, inputs: tuple[Tensor, ...]) -> None:
+            self.own_hidden.append(inputs[0].flatten(0, -2))
+
+        head = self.network.head
+        hook = head.register_forward_pre_hook(record) if head is not None else None
+        try:
+            self.own_outputs = [self.network.outputs(self._batch(index)) for index in (_WHOLE, _PREFIX)]
+        except Exception as error:
+            self.failure = f"{type(error).__name__}: {error}"
+            raise
+        finally:
+            if hook:
+                hook.remove()
+        return True
+
+    def is_causal(self) -> bool:
+        whole, prefix = self.own_hidden or self.own_outputs
+        return _close(whole[: len(prefix)], prefix, _DEEP[self.dtype], centre=not self.own_hidden)
+
+    def head_agrees(self) -> bool:
+        outputs = self.network.outputs_from(self.own_hidden[_WHOLE], self._batch(_WHOLE))
+        return _close(outputs, self.own_outputs[_WHOLE], _SHALLOW[self.dtype], centre=len(outputs) > 1)
+
+    def backbone_agrees(self) -> bool:
+        """A neighbour made of NaNs exposes any leak between sequences, however far below rounding error it is."""
+        poisoned = len(self.sequences[_POISONED])
+
+        def poison(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:
+            embeddings = embeddings.clone()
+            embeddings[0, :poisoned] = torch.nan
+            return embeddings
+
+        with self.network.model.get_input_embeddings().register_forward_hook(poison):
+            hidden = self.network.hidden_states(self._batch(_POISONED, _WHOLE, _PREFIX))
+        return _close(hidden[poisoned:], torch.cat(self.own_hidden), _DEEP[self.dtype])
+
+    def padding_is_harmless(self) -> bool:
+        outputs, own = self.network.outputs(self._batch(_WHOLE, _PREFIX)), torch.cat(self.own_outputs)
+        return torch.allclose(outputs, own, rtol=_DEEP[self.dtype], atol=_DEEP[self.dtype])
+
+
+def _close(found: Tensor, expected: Tensor, tolerance: float, centre: bool = False) -> bool:
+    """Log-probs are measured by their spread (`centre`): their common offset would hide a wrong scale."""
+    expected = expected.float()
+    size = (expected - expected.mean() if centre else expected).norm()
+    return found.shape == expected.shape and bool((found.float() - expected).norm() <= tolerance * size + 1e-5)

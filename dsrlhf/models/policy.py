@@ -1,0 +1,73 @@
+"""A causal language model as a policy: log-probs of the tokens that carry loss."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from dsrlhf.data.tokens import PackedBatch
+from dsrlhf.errors import InputError
+from dsrlhf.models.log_probs import HeadQuery, chunked_log_probs
+from dsrlhf.models.network import ForwardPath, Network
+from dsrlhf.models.source import ModelSource
+
+
+class TokenLogProbs(NamedTuple):
+    log_probs: Tensor  # [loss tokens]
+    entropy: Tensor  # [loss tokens]; zeros unless asked for
+
+
+def load_language_model(source: ModelSource, dtype: torch.dtype) -> Any:
+    model, missing = source.load(AutoModelForCausalLM, dtype)
+    if missing:
+        raise InputError(f"{source} has no weights for {min(missing)}. Use a complete causal language model.")
+    return model
+
+
+class Policy(Network):
+    def __init__(self, source: ModelSource, dtype: torch.dtype) -> None:
+        model = load_language_model(source, dtype)
+        head = model.get_output_embeddings()
+        super().__init__(source, model, head if type(head) is nn.Linear else None)
+        if self.head is not None:
+            # ZeRO-3 gathers a weight only while its module runs, and ranks must call that module equally often.
+            # So the loop over chunks, whose count differs by rank, goes inside the head's forward.
+            self.head.forward = partial(_head_forward, self.head)  # type: ignore[method-assign]
+
+        # What Cohere, Granite and Gemma do to their logits. The start-up check catches any other treatment.
+        config = model.config.get_text_config()
+        self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        self._cap = getattr(config, "final_logit_softcapping", None) or None
+
+    def log_probs(self, batch: PackedBatch, temperature: float = 1.0, with_entropy: bool = False) -> TokenLogProbs:
+        if self.path is not ForwardPath.OWN:
+            return self._from_hidden(self.hidden_states(batch), batch, temperature, with_entropy)
+        logits = self.own_logits(batch)[batch.padded(self.pad_id)[1]][batch.loss_positions]
+        every = (logits.float() / temperature).log_softmax(-1)
+        chosen = every.gather(1, batch.targets[:, None])[:, 0]
+        # A model may rule tokens out with logits of minus infinity.
+        entropy = -(every.exp() * every.clamp(min=-1e4)).sum(1) if with_entropy else torch.zeros_like(chosen)
+        return TokenLogProbs(chosen, entropy)
+
+    def _from_hidden(self, hidden: Tensor, batch: PackedBatch, temperature: float, with_entropy: bool) -> TokenLogProbs:
+        assert self.head is not None
+        query = HeadQuery(batch.targets, temperature, with_entropy, self._scale, self._cap)
+        return TokenLogProbs(*self.head(hidden[batch.loss_positions], query=query))
+
+    def outputs(self, batch: PackedBatch) -> Tensor:
+        return self.log_probs(batch).log_probs
+
+    def outputs_from(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
+        return self._from_hidden(hidden, batch, 1.0, False).log_probs
+
+    def set_stop_tokens(self, stop_ids: list[int]) -> None:
+        """Make the exported model stop where its template ends a turn."""
+        self.model.generation_config.eos_token_id = stop_ids[0] if len(stop_ids) == 1 else stop_ids or None
+
+
+def _head_forward(head: nn.Linear, hidden: Tensor, query: HeadQuery | None = None) -> Tensor:
+    if query is None:
+        return nn.Linear.forward(head, hidden)
+    return chunked_log_probs(hidden, head.weight, head.bias, query)

@@ -1,0 +1,158 @@
+"""A model with a scalar head: a score per sequence (reward model) or a value per action (critic)."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
+
+from dsrlhf.data.tokens import PackedBatch
+from dsrlhf.errors import InputError
+from dsrlhf.models.network import ForwardPath, Network
+from dsrlhf.models.policy import load_language_model
+from dsrlhf.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class ScoreScale:
+    """The mean and deviation of a reward model's scores, kept in its config.json."""
+
+    mean: float
+    std: float
+
+    @classmethod
+    def stored_in(cls, config: Any) -> Self | None:
+        stored = getattr(config, "dsrlhf_score", None)
+        return cls(stored["mean"], stored["std"]) if stored else None
+
+    def store_in(self, config: Any) -> None:
+        config.dsrlhf_score = {"mean": self.mean, "std": self.std}
+
+    def standardise(self, scores: Tensor) -> Tensor:
+        return (scores - self.mean) / self.std
+
+
+def require_classifier_class(source: ModelSource) -> None:
+    if type(source.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not source.trust_remote_code:
+        raise InputError(
+            f"{source}: transformers has no sequence classifier for {source.config.model_type}, so it could not load "
+            "the reward model. Use a model of another family; it need not share the policy's tokenizer."
+        )
+
+
+def require_reward_model(source: ModelSource) -> None:
+    if not source.is_classifier or source.config.num_labels != 1:
+        found = f"has {source.config.num_labels} labels" if source.is_classifier else "has no score head"
+        raise InputError(f"{source} {found}. Use a classifier with one label, such as the final/ of `dsrlhf train-rm`.")
+
+
+class Scorer(Network):
+    def __init__(self, source: ModelSource, model: Any) -> None:
+        head = getattr(model, "score", None)
+        super().__init__(source, model, head if type(head) is nn.Linear else None)
+        self.heads_to_train = [
+            name
+            for name, child in model.named_children()
+            if child is not model.base_model and next(child.parameters(), None) is not None
+        ]
+
+    @classmethod
+    def trained(cls, source: ModelSource, dtype: torch.dtype) -> Self:
+        """A finished reward model."""
+        model, missing = source.load(AutoModelForSequenceClassification, dtype)
+        if missing:
+            raise InputError(f"{source} has no weights for {min(missing)}. Use a complete reward model.")
+        return cls(source, model)
+
+    @classmethod
+    def to_train(cls, source: ModelSource, dtype: torch.dtype, seed: int) -> Self:
+        """Any model as a classifier with one label. It keeps a head that it has, and gets a new one otherwise."""
+        model, missing = source.load(AutoModelForSequenceClassification, dtype)
+        layers = {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
+        output = list(layers)[-1]
+        absent = {name.rpartition(".")[0] for name in missing}
+        pooler = {name for name in absent if ".pooler" in name}
+        if lost := {name for name in absent - pooler if name.startswith(f"{model.base_model_prefix}.")}:
+            raise InputError(f"{source} has no weights for {min(lost)}. Use a complete model.")
+
+        generator = torch.Generator().manual_seed(seed)
+        for name, layer in layers.items():
+            if name in absent or (name == output and layer.out_features != 1):
+                width = 1 if name == output else layer.out_features
+                model.set_submodule(name, _new_layer(layer.in_features, width, layer.bias is not None, dtype, generator))
+        model.config.num_labels = model.num_labels = 1
+        model.config.problem_type = None
+        model.config.get_text_config().pad_token_id = source.chat.tokenizer.pad_token_id
+        scorer = cls(source, model)
+        scorer.heads_to_train += sorted(pooler)
+        return scorer
+
+    def scores(self, batch: PackedBatch) -> Tensor:
+        """[sequences], read at each one's last token."""
+        if self.path is not ForwardPath.OWN:
+            return self.outputs_from(self.hidden_states(batch), batch)
+        return self.own_logits(batch)[:, 0].float()
+
+    def values(self, batch: PackedBatch) -> Tensor:
+        """[loss tokens]: the value of the state in which each was chosen."""
+        assert self.head is not None
+        return self.head(self.hidden_states(batch)[batch.loss_positions])[:, 0].float()
+
+    @property
+    def has_values(self) -> bool:
+        """Whether the head can be read at any token, seeing only what came before."""
+        return self.is_causal and self.path is not ForwardPath.OWN
+
+    def outputs(self, batch: PackedBatch) -> Tensor:
+        return self.scores(batch)
+
+    def outputs_from(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
+        assert self.head is not None
+        return self.head(hidden[batch.last_positions])[:, 0].float()
+
+
+class NewCritic(Scorer):
+    """A language model's backbone under a new scalar head. It works for families without a classifier too."""
+
+    def __init__(self, source: ModelSource, dtype: torch.dtype, seed: int) -> None:
+        model = load_language_model(source, dtype)
+        width = model.get_output_embeddings().in_features
+        for name, child in list(model.named_children()):
+            if child is not model.base_model:
+                delattr(model, name)
+        model.score = _new_layer(width, 1, False, dtype, torch.Generator().manual_seed(seed))
+        super().__init__(source, model)
+
+    def own_logits(self, batch: PackedBatch) -> Tensor:
+        # No transformers class defines this model, so its own forward is the head on the plain backbone.
+        every = self.model.score(self.hidden_states(batch))
+        return every[batch.last_positions]
+
+
+def _new_layer(inputs: int, outputs: int, bias: bool, dtype: torch.dtype, generator: torch.Generator) -> nn.Linear:
+    """Seeded apart from loading, which draws other random numbers when it is sharded. A scalar head starts near 0."""
+    layer = nn.Linear(inputs, outputs, bias=bias)
+    nn.init.normal_(layer.weight, std=(0.05 if outputs == 1 else 0.5) / inputs**0.5, generator=generator)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer.to(dtype)
+
+
+def choose_pad_token(source: ModelSource) -> None:
+    """Give a reward model a pad token that no conversation ends with.
+
+    transformers reads a score at the last token that is not padding. With pad = EOS, that is one token too early.
+    """
+    chat, tokenizer = source.chat, source.chat.tokenizer
+    tokenizer.padding_side = "right"  # left padding shifts absolute positions
+    rows = source.config.get_text_config().vocab_size
+    taken = {*chat.stop_ids, *chat.closing_ids}
+    vocabulary = tokenizer.get_vocab()
+    # Failing a spare special token, the longest spelling in the vocabulary is the least likely to occur in text.
+    longest = sorted(vocabulary, key=lambda token: (-len(token), token))
+    for token in (tokenizer.pad_token, tokenizer.unk_token, *tokenizer.all_special_tokens, *longest):
+        if token in vocabulary and vocabulary[token] not in taken and vocabulary[token] < rows:
+            if token != tokenizer.pad_token:
+                tokenizer.add_special_tokens({"pad_token": token})
+            return

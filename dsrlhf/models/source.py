@@ -1,0 +1,96 @@
+"""A model on the hub or on disk: its config, its tokenizer and, when asked for, its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from dsrlhf.data.chat import ChatFormat
+from dsrlhf.errors import InputError, first_line
+
+
+class ModelSource:
+    def __init__(self, key: str, path: str, trust_remote_code: bool = False, chat_template: str | None = None) -> None:
+        self.key = key  # the setting that names it, for messages
+        self.path = path
+        self.trust_remote_code = trust_remote_code
+        self._chat_template = chat_template
+        with self._loading("config"):
+            self.config: Any = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+        if getattr(self.config, "quantization_config", None):
+            raise InputError(f"{self} is quantised. Use a checkpoint with ordinary floating-point weights.")
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.path}"
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        with self._loading("tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=self.trust_remote_code)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise InputError(f"{self} has no tokenizer. Save one into that folder.")
+        try:
+            if self._chat_template:
+                tokenizer.chat_template = Path(self._chat_template).read_text(encoding="utf-8-sig")
+            return ChatFormat(tokenizer, self._eos_ids())
+        except (InputError, UnicodeDecodeError) as error:
+            culprit = f"model.chat_template={self._chat_template}" if self._chat_template else self
+            raise InputError(f"{culprit}: {error}") from None
+
+    def _eos_ids(self) -> list[int]:
+        try:
+            eos = GenerationConfig.from_pretrained(self.path).eos_token_id
+        except OSError:
+            return []  # the file is optional
+        return [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
+
+    @property
+    def is_classifier(self) -> bool:
+        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens that a sequence may have, if the model has such a limit."""
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this length, one long sequence would switch the rotary frequencies of its whole micro-batch.
+            return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+        positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+        if not positions or positions < 0:
+            return None
+        # RoBERTa and its kin spend two positions on padding, which only their tokenizer knows.
+        return int(positions - 2 if self.chat.tokenizer.model_max_length == positions - 2 else positions)
+
+    def load(self, auto_class: Any, dtype: torch.dtype) -> tuple[Any, set[str]]:
+        """The model in evaluation mode, and the names of the parameters that the checkpoint lacks."""
+        # Only eager attention caps attention scores as Gemma 2 defines it.
+        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        with self._loading("weights"):
+            model, report = auto_class.from_pretrained(
+                self.path,
+                dtype=dtype,
+                attn_implementation="eager" if capped else None,
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
+            )
+        if report["error_msgs"]:
+            raise InputError(f"{self}: the weights do not fit the config: {next(iter(report['error_msgs']))}")
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        loaded = {id(parameter) for name, parameter in parameters.items() if name not in report["missing_keys"]}
+        # Evaluation mode is for good: dropout would make the gradient depend on how a batch is split, and PPO's
+        # first probability ratio differ from 1.
+        return model.eval(), {name for name, parameter in parameters.items() if id(parameter) not in loaded}
+
+    @contextmanager
+    def _loading(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:
+            hint = " To allow that, set model.trust_remote_code=true." if "trust_remote_code" in str(error) else ""
+            raise InputError(f"Cannot load the {part} of {self}: {first_line(error)}{hint}") from None

@@ -1,0 +1,158 @@
+"""The built-in sampler. It decodes on a plain copy of the policy, so ranks need not talk or stop together.
+
+The copy exists only between `sync` and `sleep`. Nothing comes from the checkpoint's generation_config.json but its
+stop tokens: responses follow the very distribution that the trainer computes.
+"""
+
+import copy
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from dsrlhf.config.ppo_sections import RolloutSettings
+from dsrlhf.engine.setup import EngineSetup
+from dsrlhf.errors import InputError
+from dsrlhf.models.policy import Policy
+from dsrlhf.rollout.sampler import Completion, Request
+
+# Mean log-prob error against an uncached forward that rounding explains.
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
+
+
+class BuiltinSampler:
+    def __init__(self, policy: Policy, setup: EngineSetup, settings: RolloutSettings) -> None:
+        self._source, self._settings = policy.source, settings
+        self._device, self._dtype, self._budget = setup.world.device, setup.dtype, setup.token_budget
+        with init_empty_weights(include_buffers=False):
+            self._model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(policy.source.config),
+                dtype=setup.dtype,
+                attn_implementation=policy.own_attention,
+                trust_remote_code=policy.source.trust_remote_code,
+            ).eval()
+        for name, buffer in list(self._model.named_buffers(remove_duplicate=False)):
+            self._assign(name, buffer)
+        self._accepted = inspect.signature(self._model.forward).parameters
+        # The name depends on the family and on the version of transformers.
+        self._cache_name = next((n for n in ("cache", "past_key_values", "cache_params") if n in self._accepted), "")
+        self.pads_prompts: bool | None = None  # decided at the first sync
+
+    def _assign(self, name: str, tensor: Tensor) -> None:
+        owner, _, leaf = name.rpartition(".")
+        module = self._model.get_submodule(owner)
+        tensor = tensor if tensor.is_meta else tensor.to(self._device)
+        is_parameter = isinstance(getattr(module, leaf), nn.Parameter)
+        setattr(module, leaf, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+
+    def sync(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in named_tensors:
+            self._assign(name, tensor)
+        if self.pads_prompts is None:
+            self.pads_prompts = self._decodes_correctly(lengths=(9, 3, 6))
+            if not self.pads_prompts and not self._decodes_correctly(lengths=(6, 6, 6)):
+                raise InputError(f"{self._source} gives other outputs with a KV cache than without, so PPO cannot use it.")
+
+    def sleep(self) -> None:
+        for name, parameter in list(self._model.named_parameters(remove_duplicate=False)):
+            self._assign(name, parameter.to("meta"))
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        done: dict[int, Completion] = {}
+        for members in self._batches(requests):
+            limits = [self._settings.max_new_tokens] * len(members)
+            completions = self._decode([requests[index] for index in members], limits, self._source.chat.stop_ids)
+            done.update(zip(members, completions, strict=True))
+        return [done[index] for index in range(len(requests))]
+
+    def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
+        """Prompts of similar length go together. The token budget bounds a prefill, in which a prompt counts once."""
+        order = sorted(range(len(requests)), key=lambda index: (-len(requests[index].prompt), requests[index].prompt))
+        for _, alike in groupby(order, key=lambda index: self.pads_prompts or len(requests[index].prompt)):
+            members: list[int] = []
+            prompts: set[tuple[int, ...]] = set()
+            for index in alike:
+                prompts.add(requests[index].prompt)
+                over_budget = len(prompts) > 1 and len(prompts) * len(requests[members[0]].prompt) > self._budget
+                if over_budget or len(members) == self._settings.max_num_seqs:
+                    yield members
+                    members, prompts = [], {requests[index].prompt}
+                members.append(index)
+            yield members
+
+    @torch.no_grad()
+    def _decode(self, requests: Sequence[Request], limits: Sequence[int], stop_ids: Sequence[int]) -> list[Completion]:
+        def tensor(values: Any, dtype: torch.dtype = torch.long) -> Tensor:
+            return torch.as_tensor(values, dtype=dtype, device=self._device)
+
+        prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
+        width = max(map(len, prompts))
+        mask = tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        logits, cache = self._forward(tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts]), mask, None)
+
+        draws = tensor(np.stack([np.random.default_rng(r.seed).random(max(limits)) for r in requests]), torch.float64)
+        temperatures = tensor([request.temperature for request in requests], torch.float32)
+        ids: list[list[int]] = [[] for _ in requests]
+        log_probs: list[list[float]] = [[] for _ in requests]
+        active = list(range(len(requests)))
+        cache_rows = [prompts[request.prompt] for request in requests]  # of each active request
+        logits = logits[cache_rows]
+        for position in range(max(limits)):
+            tokens, chosen = _sample(logits, temperatures[active], draws[active, position])
+            for index, token, log_prob in zip(active, tokens.tolist(), chosen.tolist(), strict=True):
+                ids[index].append(token)
+                log_probs[index].append(log_prob)
+            going = [row for row, i in enumerate(active) if ids[i][-1] not in stop_ids and len(ids[i]) < limits[i]]
+            if not going:
+                break
+            kept = [cache_rows[row] for row in going]
+            if kept != list(range(len(mask))):
+                cache.reorder_cache(tensor(kept))
+                mask = mask[kept]
+            active, cache_rows = [active[row] for row in going], list(range(len(going)))
+            mask = nn.functional.pad(mask, (0, 1), value=1)
+            logits, cache = self._forward(tokens[going, None], mask, cache)
+        return [
+            Completion(tokens, scores, "stop" if tokens[-1] in stop_ids else "length")
+            for tokens, scores in zip(ids, log_probs, strict=True)
+        ]
+
+    def _forward(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """The next token's logits, [rows, vocabulary]. `mask` covers the cached tokens and the new ones."""
+        optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :], "logits_to_keep": 1}
+        arguments = {name: value for name, value in optional.items() if name in self._accepted}
+        output = self._model(input_ids=ids, attention_mask=mask, use_cache=True, **{self._cache_name: cache}, **arguments)
+        return output.logits[:, -1], output[self._cache_name]
+
+    @torch.no_grad()
+    def _decodes_correctly(self, lengths: Sequence[int]) -> bool:
+        """Whether a few tokens, decoded in a batch that shrinks, have the log-probs of the model's plain forward."""
+        random = np.random.default_rng(0)
+        vocabulary = min(self._model.config.get_text_config().vocab_size, len(self._source.chat.tokenizer))
+        requests = [Request(tuple(random.integers(vocabulary, size=n).tolist()), (n,), 1.0) for n in lengths]
+        try:
+            completions = self._decode(requests, limits=(1, 3, 2), stop_ids=())
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # any failure of a model's code means that this way of decoding does not suit it
+            return False
+        # The second prompt is the most padded, and outlives the others.
+        ids = torch.tensor([[*requests[1].prompt, *completions[1].ids]], device=self._device)
+        expected = self._model(input_ids=ids).logits[0, -4:-1].float().log_softmax(-1).gather(1, ids[0, -3:, None])[:, 0]
+        return bool((expected.cpu() - torch.tensor(completions[1].log_probs)).abs().mean() <= _TOLERANCE[self._dtype])
+
+
+def _sample(logits: Tensor, temperatures: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """A token per row, by inverting its cumulative distribution at a uniform draw, and that token's log-prob."""
+    greedy = temperatures == 0
+    log_probs = (logits.float() / torch.where(greedy, 1, temperatures)[:, None]).log_softmax(-1)
+    cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
+    drawn = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]
+    tokens = torch.where(greedy, log_probs.argmax(-1), drawn.clamp(max=logits.shape[1] - 1))
+    return tokens, log_probs.gather(1, tokens[:, None])[:, 0]

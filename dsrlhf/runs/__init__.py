@@ -1,0 +1,1 @@
+"""What every stage shares: the run folder, metrics and progress."""

@@ -1,0 +1,51 @@
+"""What a run tells the person who watches it: a bar on a terminal, plain lines elsewhere."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console as RichConsole
+from rich.progress import BarColumn, Progress, TextColumn
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Control characters as escapes, so that text from data or a model cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class Console:
+    def __init__(self, enabled: bool = True) -> None:
+        self._rich = RichConsole(quiet=not enabled, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar: Progress | None = None
+        self._stage, self._total, self._started = "", 0, 0.0
+
+    def say(self, text: str = "", bold: bool = False) -> None:
+        self._rich.print(printable(text), style="bold" if bold else None)
+
+    @contextmanager
+    def progress(self, stage: str, total: int) -> Iterator[None]:
+        self._stage, self._total, self._started = stage, total, time.monotonic()
+        if not self._rich.is_terminal or self._rich.quiet:
+            yield
+            return
+        columns = (BarColumn(bar_width=16), TextColumn("{task.description}", markup=False))
+        with Progress(*columns, console=self._rich) as self._bar:
+            self._bar.add_task(f"{stage} 0/{total}", total=total)
+            yield
+        self._bar = None
+
+    def advance(self, step: int, figures: str) -> None:
+        left = (time.monotonic() - self._started) / step * (self._total - step)
+        line = f"{self._stage} {step}/{self._total}  ETA {duration(left)}  {figures}"
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=step, description=line)
+        else:
+            self.say(line)

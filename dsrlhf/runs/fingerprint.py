@@ -1,0 +1,26 @@
+"""Short digests of a run's inputs, to tell whether a finished folder was made from the same ones."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """Of each file's size and up to 1 MiB spread evenly over it, so that a large model costs no more than a small."""
+    digest = hashlib.sha256()
+    for path in files:
+        size = path.stat().st_size
+        digest.update(str(size).encode())
+        with path.open("rb") as file:
+            for start in (*range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)), max(0, size - _SAMPLE_BYTES)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
+
+
+def model_fingerprint(path: str) -> str:
+    """A hub model is known by its name."""
+    folder = Path(path)
+    return fingerprint(sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")])) if folder.is_dir() else path

@@ -1,0 +1,36 @@
+"""Runs a stage from its settings: checks first, and only then the heavy imports."""
+
+import gc
+import importlib
+from collections.abc import Sequence
+
+from dsrlhf.config.stages import StageSettings
+from dsrlhf.runs.console import Console
+from dsrlhf.trainers.preflight import check_inputs, run_folder
+
+_TRAINERS = {"sft": "sft", "rm": "reward_model", "ppo": "ppo"}
+
+
+def run_stage(settings: StageSettings, console: Console) -> None:
+    """Does nothing if the run folder already holds this run, finished."""
+    inputs = check_inputs(settings)
+    folder = run_folder(settings, inputs)
+    if folder.is_finished():
+        console.say(f"{settings.command}: {folder.path} is already finished.", bold=True)
+        return
+
+    from dsrlhf.trainers.stage import Stage
+
+    trainer = importlib.import_module(f"dsrlhf.trainers.{_TRAINERS[settings.stage]}")
+    with Stage.open(settings, inputs, folder, trainer.HEADLINE) as stage:
+        trainer.train(settings, stage)
+    gc.collect()  # DeepSpeed's hooks form cycles that would keep this stage's models in memory during the next
+
+
+def run_pipeline(stages: Sequence[StageSettings], console: Console) -> None:
+    # A wrong path in the last stage should not surface only after the first has trained.
+    for index, settings in enumerate(stages):
+        check_inputs(settings, still_to_come=[str(earlier.output_dir / "final") for earlier in stages[:index]])
+    for settings in stages:
+        run_stage(settings, console)
+        console.say()

@@ -1,0 +1,129 @@
+"""Starts PPO's four roles: actor, reference, reward and critic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from dsrlhf.config.stages import PPOSettings
+from dsrlhf.data.tokens import PackedBatch, Tokens
+from dsrlhf.engine.engine import Engine
+from dsrlhf.errors import InputError
+from dsrlhf.models.lora import adapters_off
+from dsrlhf.models.policy import Policy
+from dsrlhf.models.scorer import NewCritic, Scorer, ScoreScale, require_reward_model
+from dsrlhf.models.source import ModelSource
+from dsrlhf.rewards.gsm8k import gsm8k_reward
+from dsrlhf.rewards.model import ModelReward
+from dsrlhf.rewards.reward import Reward, WeightedSum
+from dsrlhf.trainers.stage import Stage
+
+_RAW = ScoreScale(0.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Critic:
+    engine: Engine[Scorer]
+    scale: ScoreScale = _RAW
+    weight: float = 1.0
+
+    def values(self, batch: PackedBatch) -> Tensor:
+        """[actions]. One that starts from the reward model is standardised and weighted as that model's scores are."""
+        return self.weight * self.scale.standardise(self.engine.network.values(batch))
+
+
+@dataclass(frozen=True)
+class Roles:
+    actor: Engine[Policy]
+    reference: Engine[Policy] | None  # None under LoRA, where it is the actor without its adapter
+    reward: Reward
+    critic: Critic
+    temperature: float
+
+    def log_probs(self, sequences: Sequence[Tokens], engine: Engine[Policy] | None = None) -> Tensor:
+        """[responses, actions], under the actor unless another engine is given."""
+        policy = (engine or self.actor).network
+        return (engine or self.actor).infer(sequences, lambda batch: policy.log_probs(batch, self.temperature).log_probs)
+
+    def reference_log_probs(self, sequences: Sequence[Tokens]) -> Tensor:
+        if self.reference:
+            return self.log_probs(sequences, self.reference)
+        with adapters_off(self.actor.network):
+            return self.log_probs(sequences)
+
+
+def start_roles(settings: PPOSettings, stage: Stage) -> Roles:
+    # Whatever configs and tokenizers can rule out is refused before any weights load.
+    trust = settings.model.trust_remote_code
+    sources = {key: ModelSource(key, path, trust) for key, path in settings.model_paths().items() if key != "model.path"}
+    reward_source, critic_source = sources.get("reward.model"), sources.get("critic.model.path")
+    if reward_source:
+        require_reward_model(reward_source)
+    if critic_source and critic_source.is_classifier:
+        require_reward_model(critic_source)
+    if critic_source and not _same_tokens(critic_source, stage.source):
+        raise InputError(f"{critic_source} has another vocabulary than the policy, whose tokens it must read. Unset it.")
+    if critic_source and not _long_enough(critic_source, settings, stage):
+        raise InputError(f"{critic_source} reads {critic_source.context_length} tokens. Lower data.max_length to that.")
+
+    actor = stage.engine(partial(Policy, stage.source), settings.actor.optim)
+    reference = None if settings.model.lora_rank else stage.engine(partial(Policy, stage.source))
+    model_reward = _start_model_reward(settings, stage, reward_source) if reward_source else None
+    critic = _start_critic(settings, stage, critic_source, model_reward)
+    return Roles(actor, reference, _combine(settings, stage, model_reward), critic, settings.rollout.temperature)
+
+
+def _start_model_reward(settings: PPOSettings, stage: Stage, source: ModelSource) -> ModelReward:
+    reward = settings.reward
+    scale = ScoreScale(reward.mean or 0.0, reward.std) if reward.std else ScoreScale.stored_in(source.config)
+    if scale is None:
+        stage.run.console.say(
+            f"{source} stores no score mean and deviation, so its scores are used raw and reward.clip does not apply. "
+            "To standardise them, set reward.mean and reward.std."
+        )
+    return ModelReward(stage.engine(partial(Scorer.trained, source)), scale, reward.clip)
+
+
+def _combine(settings: PPOSettings, stage: Stage, model_reward: ModelReward | None) -> Reward:
+    weights, function = settings.reward.weights, stage.inputs.function
+    parts: dict[str, tuple[float, Reward]] = {}
+    if model_reward:
+        parts["model"] = (weights.model, model_reward)
+    if settings.reward.rule:
+        parts["rule"] = (weights.rule, gsm8k_reward)
+    if function:
+        # One call with the whole batch, so that a function that compares responses sees the same on any rank count.
+        parts["function"] = (weights.function, lambda samples: stage.run.world.on_main(lambda: function(samples)))
+    return WeightedSum(parts)
+
+
+def _start_critic(settings: PPOSettings, stage: Stage, source: ModelSource | None, reward: ModelReward | None) -> Critic:
+    optim = settings.critic.optim
+    scorer = reward.engine.network if reward else None
+    if reward and scorer and (source is None or source.path == scorer.source.path):
+        if scorer.has_values and _same_tokens(scorer.source, stage.source) and _long_enough(scorer.source, settings, stage):
+            engine = stage.engine(partial(Scorer.trained, scorer.source), optim)
+            return Critic(engine, reward.scale or _RAW, settings.reward.weights.model)
+        if source is None:
+            stage.run.console.say("The reward model cannot value the policy's tokens, so the critic starts from the actor.")
+
+    source = source or stage.source
+    if source.is_classifier:
+        critic = Critic(stage.engine(partial(Scorer.trained, source), optim), ScoreScale.stored_in(source.config) or _RAW)
+    else:
+        critic = Critic(stage.engine(partial(NewCritic, source, seed=settings.trainer.seed), optim))
+    if not critic.engine.network.has_values:
+        raise InputError(f"{source} cannot give a value at each token. Set critic.model.path to a causal model.")
+    return critic
+
+
+def _same_tokens(source: ModelSource, policy: ModelSource) -> bool:
+    """Whether every id that the policy can sample means the same to this model."""
+    rows, policy_rows = (model.config.get_text_config().vocab_size for model in (source, policy))
+    return bool(rows >= policy_rows and source.chat.tokenizer.get_vocab() == policy.chat.tokenizer.get_vocab())
+
+
+def _long_enough(source: ModelSource, settings: PPOSettings, stage: Stage) -> bool:
+    longest = min(settings.data.max_length, stage.source.context_length or settings.data.max_length)
+    return (source.context_length or longest) >= longest

@@ -1,0 +1,45 @@
+# Teaches SmolLM2-135M to answer "How was the {subject}?" with a review, and then to prefer positive ones.
+# data/make_demo_data.py writes the data.
+common:
+  model:
+    path: HuggingFaceTB/SmolLM2-135M
+    lora_rank: 16
+    gradient_checkpointing: false # memory is plentiful at this size
+  data:
+    max_length: 64
+  trainer:
+    val_freq: 0 # only at the start and the end
+
+sft:
+  data:
+    train_files: package:demo/sft-train.parquet
+    val_files: package:demo/sft-val.parquet
+    train_batch_size: 16
+  optim:
+    lr: 2.0e-3
+
+rm:
+  data:
+    train_files: package:demo/pairs-train.parquet
+    val_files: package:demo/pairs-val.parquet
+    train_batch_size: 16
+  optim:
+    lr: 5.0e-4
+
+ppo:
+  data:
+    train_files: package:demo/prompts-train.parquet
+    val_files: package:demo/prompts-val.parquet
+    train_batch_size: 32
+  rollout:
+    max_new_tokens: 16
+  reward:
+    missing_eos_penalty: 1.0
+  actor:
+    optim:
+      lr: 3.0e-4
+  algorithm:
+    kl_ctrl:
+      kl_coef: 0.1
+  trainer:
+    max_steps: 16
