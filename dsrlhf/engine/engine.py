@@ -18,6 +18,7 @@ from dsrlhf.algorithms.schedule import lr_factor
 from dsrlhf.config.sections import OptimSettings
 from dsrlhf.data.batching import plan_micro_batches
 from dsrlhf.data.tokens import PackedBatch, Tokens
+from dsrlhf.engine.blocks import gather_by_block
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import DsrlhfError
 from dsrlhf.models.lora import add_lora
@@ -61,10 +62,8 @@ class Engine(Generic[N]):
             add_lora(network, setup.model, setup.dtype, setup.seed)
         if optim and setup.model.gradient_checkpointing:
             network.checkpoint_blocks()
-        for block in network.blocks.values():
-            # One gather per block, not one per layer: fewer collectives, and the same ones on every rank whichever
-            # experts its tokens choose.
-            deepspeed.utils.set_z3_leaf_module(block, True)
+        if setup.zero_stage == 3:
+            gather_by_block(network)
 
         self._trainable = [parameter for parameter in network.model.parameters() if parameter.requires_grad]
         self._own_grad_norm = 0.0

@@ -2,24 +2,17 @@
 
 import atexit
 import ctypes
-import logging
 import os
 import platform
 from datetime import timedelta
 from functools import cache
 
+import deepspeed
 import torch
 import torch.distributed as dist
 import transformers
 
 from dsrlhf.engine.world import World
-
-# DeepSpeed logs to standard output, and calls running on a CPU a warning as soon as it is imported.
-logging.getLogger("DeepSpeed").addFilter(
-    lambda record: record.levelno >= logging.WARNING and "Setting accelerator to CPU" not in record.getMessage()
-)
-
-import deepspeed  # noqa: E402
 
 
 def start(timeout_minutes: float = 60) -> World:

@@ -1,0 +1,36 @@
+"""Has ZeRO-3 gather a whole block at a time.
+
+That takes one collective in place of one per layer, and the same ones on every rank whichever experts its tokens use.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from deepspeed.utils import set_z3_leaf_module
+from torch import nn
+
+from dsrlhf.models.network import Network
+
+
+def gather_by_block(network: Network) -> None:
+    # Only models written to transformers' current conventions are sure to call each block once, tensor in and out.
+    if network.model.is_backend_compatible():
+        for block in network.blocks.values():
+            set_z3_leaf_module(block, True)
+            block.register_forward_pre_hook(_track_input, with_kwargs=True)
+
+
+def _track_input(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """DeepSpeed reduces such a block's gradients once its positional inputs have theirs.
+
+    With no such input that needs one, as after a frozen embedding, it would reduce them before they exist.
+    """
+    if not torch.is_grad_enabled():
+        return None
+    if not args:
+        kwargs = dict(kwargs)
+        _self, first, *_ = inspect.signature(type(block).forward).parameters
+        args = (kwargs.pop(first),)
+    hidden, *rest = args
+    return (hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *rest), kwargs
