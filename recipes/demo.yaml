@@ -36,10 +36,11 @@ ppo:
   reward:
     missing_eos_penalty: 1.0
   actor:
+    ppo_mini_batch_size: 16
     optim:
       lr: 3.0e-4
   algorithm:
     kl_ctrl:
       kl_coef: 0.1
   trainer:
-    max_steps: 16
+    max_steps: 12

@@ -174,7 +174,8 @@ class Engine(Generic[N]):
     def release(self) -> None:
         """Free the weights that ZeRO-3 keeps gathered in case they are needed again soon."""
         if self.setup.zero_stage == 3:
-            self._ds.empty_partition_cache()
+            # The DeepSpeed engine's method of this name adds a full garbage collection, which takes half a second.
+            self._ds.optimizer.empty_partition_cache()
 
     def close(self) -> None:
         self._ds.destroy()

@@ -72,10 +72,12 @@ class EngineSetup:
             config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
             config.setdefault("communication_data_type", "fp32")
         if self.zero_stage == 3:
-            # This swaps torch's linear for a slower one that lets go of gathered weights. A recomputed block holds
-            # none, and a lone rank without offload has nothing to let go of.
-            sharded = self.world.size > 1 or "offload_param" in zero
-            zero.setdefault("memory_efficient_linear", sharded and not self.model.gradient_checkpointing)
+            gathers = self.world.size > 1 or zero.get("offload_param", {}).get("device", "none") != "none"
+            # This swaps torch's linear for a slower one that lets go of gathered weights. A recomputed block holds none.
+            zero.setdefault("memory_efficient_linear", gathers and not self.model.gradient_checkpointing)
+            if not gathers:
+                # A lone rank's shard is the whole weight. Planning gathers ahead would only cost time.
+                zero |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
         return config
 
     @contextmanager

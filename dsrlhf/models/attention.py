@@ -85,10 +85,9 @@ def flash_attention(
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
     """Tensors are [sequences, heads, length, head size]."""
     length, repeats = query.shape[2], query.shape[1] // key.shape[1]
-    if repeats > 1:
-        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
     if cap is None and (window is None or length <= window):
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=repeats > 1)
+    key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
     visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
     if cap is None:
         return scaled_dot_product_attention(query, key, value, attn_mask=visible, scale=scale)

@@ -7,6 +7,7 @@ stop tokens: responses follow the very distribution that the trainer computes.
 import copy
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -39,6 +40,10 @@ class BuiltinSampler:
             ).eval()
         for name, buffer in list(self._model.named_buffers(remove_duplicate=False)):
             self._assign(name, buffer)
+        if self._device.type == "cpu" and setup.dtype == torch.float32:
+            for module in self._model.modules():
+                if type(module) is nn.Linear:
+                    module.forward = partial(_few_rows_linear, module)  # type: ignore[method-assign]
         self._accepted = inspect.signature(self._model.forward).parameters
         # The name depends on the family and on the version of transformers.
         self._cache_name = next((n for n in ("cache", "past_key_values", "cache_params") if n in self._accepted), "")
@@ -146,6 +151,14 @@ class BuiltinSampler:
         ids = torch.tensor([[*requests[1].prompt, *completions[1].ids]], device=self._device)
         expected = self._model(input_ids=ids).logits[0, -4:-1].float().log_softmax(-1).gather(1, ids[0, -3:, None])[:, 0]
         return bool((expected.cpu() - torch.tensor(completions[1].log_probs)).abs().mean() <= _TOLERANCE[self._dtype])
+
+
+def _few_rows_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """For a few dozen rows, a CPU's fp32 matrix product is up to twice as fast with the weight on the left."""
+    if not 8 < inputs.shape[:-1].numel() <= 48:
+        return nn.Linear.forward(layer, inputs)
+    outputs = (layer.weight @ inputs.flatten(0, -2).T).T.contiguous().view(*inputs.shape[:-1], -1)
+    return outputs if layer.bias is None else outputs + layer.bias
 
 
 def _sample(logits: Tensor, temperatures: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
