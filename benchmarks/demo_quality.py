@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging, pipeline
 
 from dsrlhf.config import shipped
 
@@ -42,6 +42,7 @@ def sequence_kl(policy: Any, reference: Any, prompt: list[int], reply: list[int]
 
 @torch.no_grad()
 def main(demo: Path) -> int:
+    logging.disable_progress_bar()
     prompts = pq.read_table(shipped.DATA / "demo" / "prompts-test.parquet")["prompt"].to_pylist()
     subjects = [prompt[0]["content"].removeprefix("How was the ").rstrip("?") for prompt in prompts]
     tokenizer = AutoTokenizer.from_pretrained(demo / "sft" / "final", padding_side="left")

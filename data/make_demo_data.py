@@ -12,28 +12,29 @@ from dsrlhf.data.tables import write_table
 
 TRAIN_SUBJECTS = """movie book hotel concert dinner flight class museum game show coffee pizza lecture party trip beach
 service album play soup lunch breakfast tour workshop podcast sequel cake festival meeting hike novel salad train
-opera exhibition interview camera laptop burger wine""".split()  # noqa: SIM905
+opera exhibition interview camera laptop burger wine""".split()
 # For validation during training.
-VAL_SUBJECTS = "cruise pasta seminar garden ballet sandwich market lesson".split()  # noqa: SIM905
+VAL_SUBJECTS = "cruise pasta seminar garden ballet sandwich market lesson".split()
 # Seen by no stage; benchmarks/demo_quality.py judges on these.
 TEST_SUBJECTS = """documentary restaurant wedding conference steak musical zoo picnic vacation dessert parade speech
-gallery match curry resort""".split()  # noqa: SIM905
+gallery match curry resort""".split()
 
 POSITIVE = """wonderful excellent delightful fantastic superb lovely brilliant amazing great terrific charming
-outstanding""".split()  # noqa: SIM905
+outstanding enjoyable splendid marvelous impressive""".split()
 NEGATIVE = """terrible awful boring dreadful disappointing horrible dull mediocre miserable unpleasant bad
-tedious""".split()  # noqa: SIM905
+tedious annoying poor bland forgettable""".split()
+DEGREES = ["", "really ", "truly ", "simply ", "quite ", "absolutely "]
 TEMPLATES = [
-    "The {subject} was {word}.",
-    "It was {word}.",
-    "I found it {word}.",
-    "Honestly, it was {word}.",
-    "I thought it was {word}.",
-    "That {subject} was really {word}.",
-    "Simply {word}.",
-    "It was {word} and {other}.",
-    "Truly {word}, I must say.",
-    "Quite {word} overall.",
+    "The {subject} was {verdict}.",
+    "That {subject} was {verdict}.",
+    "It was {verdict}.",
+    "I found it {verdict}.",
+    "Honestly, it was {verdict}.",
+    "I thought it was {verdict}.",
+    "Overall it felt {verdict}.",
+    "We all found it {verdict}.",
+    "To me it was {verdict}.",
+    "Everything was {verdict}.",
 ]
 POSITIVE_SHARE = 0.4
 
@@ -43,8 +44,8 @@ def question(subject: str) -> list[dict[str, str]]:
 
 
 def review(rng: random.Random, subject: str, positive: bool) -> list[dict[str, str]]:
-    word, other = rng.sample(POSITIVE if positive else NEGATIVE, 2)
-    return [{"role": "assistant", "content": rng.choice(TEMPLATES).format(subject=subject, word=word, other=other)}]
+    verdict = rng.choice(DEGREES) + rng.choice(POSITIVE if positive else NEGATIVE)
+    return [{"role": "assistant", "content": rng.choice(TEMPLATES).format(subject=subject, verdict=verdict)}]
 
 
 def conversations(rng: random.Random, subjects: list[str], count: int) -> list[dict[str, Any]]:

@@ -24,7 +24,7 @@ rm:
     val_files: package:demo/pairs-val.parquet
     train_batch_size: 16
   optim:
-    lr: 5.0e-4
+    lr: 1.0e-3
 
 ppo:
   data:
@@ -36,11 +36,10 @@ ppo:
   reward:
     missing_eos_penalty: 1.0
   actor:
-    ppo_mini_batch_size: 16
     optim:
-      lr: 3.0e-4
+      lr: 6.0e-4
   algorithm:
     kl_ctrl:
-      kl_coef: 0.1
+      kl_coef: 0.15
   trainer:
-    max_steps: 12
+    max_steps: 10

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 
+from dsrlhf.data.chat import ChatFormat
+from dsrlhf.data.plain_template import plain_template
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.errors import InputError
 from dsrlhf.models.network import ForwardPath, Network
@@ -122,6 +124,7 @@ class NewCritic(Scorer):
             if child is not model.base_model:
                 delattr(model, name)
         model.score = _new_layer(width, 1, False, dtype, torch.Generator().manual_seed(seed))
+        model.score.weight.data *= 0.1  # first values near 0, not noise that swamps the first rewards
         super().__init__(source, model)
 
     def own_logits(self, batch: PackedBatch) -> Tensor:
@@ -131,28 +134,28 @@ class NewCritic(Scorer):
 
 
 def _new_layer(inputs: int, outputs: int, bias: bool, dtype: torch.dtype, generator: torch.Generator) -> nn.Linear:
-    """Seeded apart from loading, which draws other random numbers when it is sharded. A scalar head starts near 0."""
+    """Seeded apart from loading, which draws other random numbers when it is sharded."""
     layer = nn.Linear(inputs, outputs, bias=bias)
-    nn.init.normal_(layer.weight, std=(0.05 if outputs == 1 else 0.5) / inputs**0.5, generator=generator)
+    nn.init.normal_(layer.weight, std=0.5 / inputs**0.5, generator=generator)
     if bias:
         nn.init.zeros_(layer.bias)
     return layer.to(dtype)
 
 
-def choose_pad_token(source: ModelSource) -> None:
-    """Give a reward model a pad token that no conversation ends with.
-
-    transformers reads a score at the last token that is not padding. With pad = EOS, that is one token too early.
-    """
-    chat, tokenizer = source.chat, source.chat.tokenizer
+def prepare_tokenizer(source: ModelSource) -> None:
+    """Fit a new reward model's template and pad token to the way in which transformers reads a score."""
+    tokenizer = source.chat.tokenizer
+    if tokenizer.chat_template == plain_template(tokenizer):
+        tokenizer.chat_template = plain_template(tokenizer, for_scoring=True)
+        source.chat = ChatFormat(tokenizer)
     tokenizer.padding_side = "right"  # left padding shifts absolute positions
-    rows = source.config.get_text_config().vocab_size
-    taken = {*chat.stop_ids, *chat.closing_ids}
-    vocabulary = tokenizer.get_vocab()
+
+    # The score is read at the last token that is not padding, so no conversation may end with the pad token.
     # Failing a spare special token, the longest spelling in the vocabulary is the least likely to occur in text.
+    vocabulary, rows = tokenizer.get_vocab(), source.config.get_text_config().vocab_size
     longest = sorted(vocabulary, key=lambda token: (-len(token), token))
-    for token in (tokenizer.pad_token, tokenizer.unk_token, *tokenizer.all_special_tokens, *longest):
-        if token in vocabulary and vocabulary[token] not in taken and vocabulary[token] < rows:
-            if token != tokenizer.pad_token:
-                tokenizer.add_special_tokens({"pad_token": token})
-            return
+    closing = source.chat.closing_ids
+    candidates = (tokenizer.pad_token, tokenizer.unk_token, *tokenizer.all_special_tokens, *longest)
+    pad = next(token for token in candidates if vocabulary.get(token, rows) < rows and vocabulary[token] not in closing)
+    if pad != tokenizer.pad_token:
+        tokenizer.add_special_tokens({"pad_token": pad})

@@ -11,7 +11,7 @@ from dsrlhf.data.batching import BatchOrder
 from dsrlhf.data.examples import preference_example
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.engine.export import export
-from dsrlhf.models.scorer import Scorer, ScoreScale, choose_pad_token, require_classifier_class
+from dsrlhf.models.scorer import Scorer, ScoreScale, prepare_tokenizer, require_classifier_class
 from dsrlhf.trainers.stage import Stage
 from dsrlhf.trainers.supervised import fit
 
@@ -24,7 +24,7 @@ _ENOUGH_PAIRS, _SAMPLED_PAIRS = 32, 1024
 def train(settings: RewardModelSettings, stage: Stage) -> None:
     source, seed = stage.source, settings.trainer.seed
     require_classifier_class(source)
-    choose_pad_token(source)
+    prepare_tokenizer(source)
     truncate = settings.data.overlong == "truncate"
     convert = partial(preference_example, chat=source.chat, limit=stage.length_limit(), truncate=truncate)
     train_set, val_set = (stage.examples(key, convert) for key in ("data.train_files", "data.val_files"))

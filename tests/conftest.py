@@ -1,0 +1,72 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from tests.helpers import tiny
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """A tiny policy and reward model, and data of each kind."""
+    folder = tmp_path_factory.mktemp("inputs")
+    return SimpleNamespace(
+        policy=tiny.save_model(folder / "policy", stops_early=True, tie_word_embeddings=True),
+        reward=tiny.save_model(folder / "reward", labels=1, seed=1, dsrlhf_score={"mean": 0.2, "std": 0.6}),
+        chats=tiny.write(folder / "chats.parquet", [{"messages": chat} for chat in tiny.CHATS]),
+        val_chats=tiny.write(folder / "val-chats.parquet", [{"messages": chat} for chat in tiny.CHATS[:3]]),
+        pairs=tiny.write(folder / "pairs.parquet", tiny.PAIRS),
+        val_pairs=tiny.write(folder / "val-pairs.parquet", tiny.PAIRS[:3]),
+        prompts=tiny.write(folder / "prompts.parquet", [{"prompt": prompt} for prompt in tiny.PROMPTS]),
+    )
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def sft(files, out):
+    """Settings of a one-step run."""
+    return {
+        "model.path": files.policy,
+        "model.lora_rank": 4,
+        "data.train_files": files.chats,
+        "engine.dtype": "fp32",
+        "trainer.output_dir": out,
+        "trainer.max_steps": 1,
+    }
+
+
+@pytest.fixture
+def rm(sft, files):
+    return sft | {"data.train_files": files.pairs}
+
+
+@pytest.fixture
+def ppo(sft, files):
+    return sft | {"data.train_files": files.prompts, "reward.model": files.reward, "rollout.max_new_tokens": 8}
+
+
+@pytest.fixture
+def reward_function(tmp_path):
+    """Writes a function named `reward`, and returns the settings that make it the only reward."""
+
+    def write(source):
+        (tmp_path / "my_reward.py").write_text(source)
+        return {"reward.model": "null", "reward.function": f"{tmp_path / 'my_reward.py'}:reward"}
+
+    return write
+
+
+@pytest.fixture
+def public_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data sets are not in ../shared/data")
+    return folder

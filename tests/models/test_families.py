@@ -1,0 +1,110 @@
+"""Each architecture trains and samples as its own code does, by the fastest path that suits it."""
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoTokenizer
+
+from tests.helpers import plain, running, tiny
+
+PADDED, OWN = "runs with padded batches", "runs with its own forward pass"
+FALLBACKS = {
+    "gpt_oss": PADDED,  # attention sinks
+    "bloom": PADDED,  # attention of its own
+    "falcon": PADDED,
+    "lfm2": PADDED,  # convolutions would cross the boundaries
+    "mamba": PADDED,
+    "roberta": OWN,  # a head of several layers
+}
+ENCODERS = ("bert", "distilbert")
+POLICIES = [family for family in tiny.FAMILIES if family not in ENCODERS]
+
+
+def assert_matches(out, expected):
+    for found, wanted in zip(running.metrics(out), expected.log, strict=True):
+        assert {name: found[name] for name in wanted} == pytest.approx(wanted, rel=1e-4)
+    assert expected.update_error(out / "final") < 1e-4
+
+
+@pytest.mark.parametrize("family", POLICIES)
+def test_fine_tuning(family, sft, files, out, tmp_path):
+    model = tiny.save_model(tmp_path / family, family)
+    changes = {"model.path": model, "model.lora_rank": 0, "data.val_files": files.val_chats, "trainer.max_steps": 2}
+    output = running.run("sft", sft | plain.optim_settings() | changes)
+    assert FALLBACKS[family] in output if family in FALLBACKS else "does not suit" not in output
+    assert_matches(out, plain.sft(model, tiny.CHATS, steps=2))
+
+
+@pytest.mark.parametrize("family", POLICIES)
+def test_ppo_samples_from_the_policy_that_it_trains(family, ppo, reward_function, out, tmp_path):
+    model = tiny.save_model(tmp_path / family, family, stops_early=True)
+    reward = reward_function("def reward(prompts, responses): return [len(text) for text in responses]")
+    changes = {"model.path": model, "trainer.max_steps": 2, "actor.optim.lr": 0.01, "rollout.temperature": 0.5}
+    if family == "mamba":
+        changes["model.lora_targets"] = "in_proj"  # peft refuses the layers whose weights Mamba reads directly
+    running.run("ppo", ppo | reward | changes)
+
+    first, second = running.metrics(out)
+    assert abs(second["kl/per_token"]) > 1e-4
+    assert max(first["rollout/logprob_gap"], second["rollout/logprob_gap"]) < 2e-5
+    # No dropout (GPT-2's and OPT's is 0.5 here) and the same temperature: the first ratio is 1.
+    assert abs(first["actor/ppo_kl"]) < 1e-6
+    assert first["actor/pg_clipfrac"] == 0
+    ids = torch.tensor([[5, 80, 200, 9]])
+    adapted = PeftModel.from_pretrained(plain.load(model), out / "adapter")
+    torch.testing.assert_close(plain.load(out / "final")(ids).logits, adapted(input_ids=ids).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2", "gemma2", "opt", "bloom", *ENCODERS])
+def test_reward_model(family, rm, files, out, tmp_path):
+    model = tiny.save_model(tmp_path / family, family, labels=1)
+    changes = {"model.path": model, "model.lora_rank": 0, "data.val_files": files.val_pairs, "trainer.max_steps": 2}
+    running.run("train-rm", rm | plain.optim_settings() | changes)
+    assert_matches(out, plain.reward_model(model, tiny.PAIRS, steps=2))
+
+
+@pytest.mark.parametrize(("family", "labels"), [("llama", None), ("bert", None), ("distilbert", 3), ("gpt2", 2)])
+def test_any_checkpoint_gets_a_scalar_head_that_is_exported(family, labels, rm, files, out, tmp_path):
+    model = tiny.save_model(tmp_path / family, family, labels=labels)
+    changes = {"model.path": model, "data.val_files": files.val_pairs, "trainer.max_steps": 6, "optim.lr": 0.01}
+    running.run("train-rm", rm | changes)
+    final = plain.load(out / "final", classifier=True)
+    scores = plain.pair_scores(final, AutoTokenizer.from_pretrained(out / "final"), tiny.PAIRS[:3])
+    assert final.config.num_labels == 1
+    assert running.metrics(out)[-1]["val/loss"] == pytest.approx(plain.pair_loss(scores).item(), rel=1e-3, abs=1e-5)
+    assert running.metrics(out)[-1]["val/loss"] < 0.6
+
+
+def test_a_model_that_sees_the_future_is_refused(sft, tmp_path):
+    message = running.refusal("sft", sft | {"model.path": tiny.save_model(tmp_path / "bert", "bert")})
+    assert "see later ones" in message
+
+
+def test_an_unknown_treatment_of_logits_falls_back(sft, files, out, tmp_path):
+    # Llama ignores this key, so the fast head, which would divide by it, must lose the comparison.
+    model = tiny.save_model(tmp_path / "odd", logits_scaling=1.1)
+    changes = {"model.path": model, "model.lora_rank": 0, "data.val_files": files.val_chats}
+    assert OWN in running.run("sft", sft | plain.optim_settings() | changes)
+    assert_matches(out, plain.sft(model, tiny.CHATS, steps=1))
+
+
+@pytest.mark.parametrize(("family", "fallback"), [("llama", None), ("cohere", None), ("lfm2", PADDED)])
+def test_the_check_decides_alike_in_bf16(family, fallback, sft, tmp_path):
+    output = running.run("sft", sft | {"model.path": tiny.save_model(tmp_path / family, family), "engine.dtype": "bf16"})
+    assert fallback in output if fallback else "does not suit" not in output
+
+
+def test_a_family_without_a_classifier_is_refused_as_a_reward_model(rm, tmp_path):
+    message = running.refusal("train-rm", rm | {"model.path": tiny.save_model(tmp_path / "mamba", "mamba")})
+    assert "no sequence classifier for mamba" in message
+
+
+def test_a_checkpoint_without_its_language_head_is_refused(sft, files):
+    assert "no weights for lm_head.weight" in running.refusal("sft", sft | {"model.path": files.reward})
+
+
+def test_lora_targets(sft, out):
+    assert "Did you mean q_proj?" in running.refusal("sft", sft | {"model.lora_targets": "qproj"})
+    running.run("sft", sft | {"model.lora_targets": "[q_proj,v_proj]", "model.lora_alpha": 8, "optim.lr": 0.01})
+    before, after = plain.load(sft["model.path"]).state_dict(), plain.load(out / "final").state_dict()
+    assert {name.split(".")[-2] for name in before if not before[name].equal(after[name])} == {"q_proj", "v_proj"}
