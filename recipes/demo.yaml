@@ -25,6 +25,8 @@ rm:
     train_batch_size: 16
   optim:
     lr: 1.0e-3
+  trainer:
+    max_steps: 10 # the pairs are easy, and validation accuracy is 1 by then
 
 ppo:
   data:
@@ -42,4 +44,4 @@ ppo:
     kl_ctrl:
       kl_coef: 0.15
   trainer:
-    max_steps: 10
+    max_steps: 8

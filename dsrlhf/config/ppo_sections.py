@@ -29,7 +29,9 @@ class ActorSettings(Section):
 
 
 class CriticModelSettings(Section):
-    path: Location | None = Field(None, description="Where the critic starts. Default: the reward model, else the actor")
+    path: Location | None = Field(
+        None, description="Where the critic starts. Default: the reward model, else the actor"
+    )
 
 
 class CriticSettings(Section):
@@ -37,7 +39,9 @@ class CriticSettings(Section):
     optim: PPOOptimSettings
     ppo_epochs: PositiveInt | None = Field(None, description="Passes over each batch. Default: the actor's")
     cliprange_value: PositiveFloat = Field(0.5, description="How far a value may move in one step")
-    vf_coef: PositiveFloat = Field(1.0, description="Scales the value loss; matters little, as the critic has its own Adam")
+    vf_coef: PositiveFloat = Field(
+        1.0, description="Scales the value loss; matters little, as the critic has its own Adam"
+    )
 
 
 class RolloutSettings(Section):

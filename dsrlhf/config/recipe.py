@@ -11,7 +11,9 @@ from dsrlhf.errors import InputError
 _SECTIONS = ("common", *STAGES)
 
 
-def load_recipe(name_or_file: str, out: Path, overrides: Iterable[str] = (), until: str | None = None) -> list[StageSettings]:
+def load_recipe(
+    name_or_file: str, out: Path, overrides: Iterable[str] = (), until: str | None = None
+) -> list[StageSettings]:
     """The recipe's stages in order, each pointed at the models that the earlier ones write under `out`."""
     recipes = shipped.recipes()
     path = recipes.get(name_or_file, Path(name_or_file).expanduser())

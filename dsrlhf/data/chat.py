@@ -126,8 +126,9 @@ class ChatFormat:
             history = Conversation(messages[:turn], tools)
             prompt = self.render(history, add_generation_prompt=True)
             # A template may add to a reply (an empty reasoning block); the model has to generate that too. One that
-            # ignores add_generation_prompt gives no such boundary.
-            if text.startswith(prompt) and (len(prompt) >= start or prompt != self.render(history)):
+            # ignores add_generation_prompt has the turn's header there instead.
+            added = text[len(prompt) : start]
+            if text.startswith(prompt) and (not added.strip() or prompt != self.render(history)):
                 start = len(prompt)
         return start, end + self._closing_length(text[end:])
 

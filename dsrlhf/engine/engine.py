@@ -52,7 +52,9 @@ class _Root(nn.Module):
 
 
 class Engine(Generic[N]):
-    def __init__(self, setup: EngineSetup, load: Callable[[torch.dtype], N], optim: OptimSettings | None = None) -> None:
+    def __init__(
+        self, setup: EngineSetup, load: Callable[[torch.dtype], N], optim: OptimSettings | None = None
+    ) -> None:
         """Without `optim` the model is frozen."""
         self.setup, self.world, self._optim = setup, setup.world, optim
         with setup.sharded_loading(optim):

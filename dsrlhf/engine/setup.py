@@ -35,7 +35,9 @@ class EngineSetup:
         if bf16 is None:
             bf16 = all(world.gather(_has_fast_bf16(world.device)))
         budget = settings.engine.max_tokens_per_rank or (1024 if world.device.type == "cpu" else 16384)
-        setup = cls(world, torch.bfloat16 if bf16 else torch.float32, budget, base, settings.model, settings.trainer.seed)
+        setup = cls(
+            world, torch.bfloat16 if bf16 else torch.float32, budget, base, settings.model, settings.trainer.seed
+        )
         try:
             DeepSpeedConfig(setup.config(settings.optimizers()[0]))
         except (ValueError, AssertionError) as error:

@@ -77,7 +77,9 @@ def flash_attention(
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
     longest, bounds = max(batch.lengths), batch.boundaries
     reach = (-1 if window is None else window - 1, 0)
-    output = varlen_attn(query.contiguous(), key, value, bounds, bounds, longest, longest, scale=scale, window_size=reach)
+    output = varlen_attn(
+        query.contiguous(), key, value, bounds, bounds, longest, longest, scale=scale, window_size=reach
+    )
     assert isinstance(output, Tensor)
     return output
 

@@ -30,7 +30,9 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 
-def _distribution(hidden: Tensor, weight: Tensor, bias: Tensor | None, query: HeadQuery) -> tuple[Tensor, Tensor | None]:
+def _distribution(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, query: HeadQuery
+) -> tuple[Tensor, Tensor | None]:
     """Log-probs, [rows, vocabulary], and under a cap the tanh whose slope the backward pass needs."""
     logits = (hidden @ weight.T if bias is None else torch.addmm(bias, hidden, weight.T)).float()
     if query.cap is not None:

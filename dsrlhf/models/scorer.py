@@ -82,7 +82,9 @@ class Scorer(Network):
         for name, layer in layers.items():
             if name in absent or (name == output and layer.out_features != 1):
                 width = 1 if name == output else layer.out_features
-                model.set_submodule(name, _new_layer(layer.in_features, width, layer.bias is not None, dtype, generator))
+                model.set_submodule(
+                    name, _new_layer(layer.in_features, width, layer.bias is not None, dtype, generator)
+                )
         model.config.num_labels = model.num_labels = 1
         model.config.problem_type = None
         model.config.get_text_config().pad_token_id = source.chat.tokenizer.pad_token_id

@@ -47,7 +47,7 @@ class BuiltinSampler:
         self._accepted = inspect.signature(self._model.forward).parameters
         # The name depends on the family and on the version of transformers.
         self._cache_name = next((n for n in ("cache", "past_key_values", "cache_params") if n in self._accepted), "")
-        self.pads_prompts: bool | None = None  # decided at the first sync
+        self._pads_prompts = self._checked = False  # settled at the first sync
 
     def _assign(self, name: str, tensor: Tensor) -> None:
         owner, _, leaf = name.rpartition(".")
@@ -59,10 +59,17 @@ class BuiltinSampler:
     def sync(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         for name, tensor in named_tensors:
             self._assign(name, tensor)
-        if self.pads_prompts is None:
-            self.pads_prompts = self._decodes_correctly(lengths=(9, 3, 6))
-            if not self.pads_prompts and not self._decodes_correctly(lengths=(6, 6, 6)):
-                raise InputError(f"{self._source} gives other outputs with a KV cache than without, so PPO cannot use it.")
+        if not self._checked:
+            self._choose_batching()
+
+    def _choose_batching(self) -> None:
+        """Left-pad prompts where the model allows it; otherwise batch only prompts of one length."""
+        self._checked = True
+        for pads, lengths in ((True, (9, 3, 6)), (False, (6, 6, 6))):
+            self._pads_prompts = pads
+            if self._decodes_correctly(lengths):
+                return
+        raise InputError(f"{self._source} gives other outputs with a KV cache than without, so PPO cannot use it.")
 
     def sleep(self) -> None:
         for name, parameter in list(self._model.named_parameters(remove_duplicate=False)):
@@ -79,7 +86,7 @@ class BuiltinSampler:
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
         """Prompts of similar length go together. The token budget bounds a prefill, in which a prompt counts once."""
         order = sorted(range(len(requests)), key=lambda index: (-len(requests[index].prompt), requests[index].prompt))
-        for _, alike in groupby(order, key=lambda index: self.pads_prompts or len(requests[index].prompt)):
+        for _, alike in groupby(order, key=lambda index: self._pads_prompts or len(requests[index].prompt)):
             members: list[int] = []
             prompts: set[tuple[int, ...]] = set()
             for index in alike:
@@ -130,9 +137,12 @@ class BuiltinSampler:
 
     def _forward(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
         """The next token's logits, [rows, vocabulary]. `mask` covers the cached tokens and the new ones."""
-        optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :], "logits_to_keep": 1}
+        optional: dict[str, Any] = {"logits_to_keep": 1}
+        if self._pads_prompts:
+            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            optional |= {"attention_mask": mask, "position_ids": positions}
         arguments = {name: value for name, value in optional.items() if name in self._accepted}
-        output = self._model(input_ids=ids, attention_mask=mask, use_cache=True, **{self._cache_name: cache}, **arguments)
+        output = self._model(input_ids=ids, use_cache=True, **{self._cache_name: cache}, **arguments)
         return output.logits[:, -1], output[self._cache_name]
 
     @torch.no_grad()
@@ -149,7 +159,9 @@ class BuiltinSampler:
             return False
         # The second prompt is the most padded, and outlives the others.
         ids = torch.tensor([[*requests[1].prompt, *completions[1].ids]], device=self._device)
-        expected = self._model(input_ids=ids).logits[0, -4:-1].float().log_softmax(-1).gather(1, ids[0, -3:, None])[:, 0]
+        expected = (
+            self._model(input_ids=ids).logits[0, -4:-1].float().log_softmax(-1).gather(1, ids[0, -3:, None])[:, 0]
+        )
         return bool((expected.cpu() - torch.tensor(completions[1].log_probs)).abs().mean() <= _TOLERANCE[self._dtype])
 
 

@@ -16,7 +16,16 @@ from dsrlhf.errors import InputError
 FORMAT_VERSION = 1
 State = Literal["running", "finished", "paused", "stopped", "failed"]
 
-_CONTENTS = ("config.yaml", "metrics.jsonl", "events.jsonl", "rollouts", "validation", "final", "adapter", "status.json")
+_CONTENTS = (
+    "config.yaml",
+    "metrics.jsonl",
+    "events.jsonl",
+    "rollouts",
+    "validation",
+    "final",
+    "adapter",
+    "status.json",
+)
 _ELSEWHERE = "Choose another folder (trainer.output_dir, or --out for a pipeline), or delete this one."
 
 

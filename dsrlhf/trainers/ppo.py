@@ -74,7 +74,9 @@ def train(settings: PPOSettings, stage: Stage) -> None:
 def _load_prompts(settings: PPOSettings, stage: Stage) -> tuple[list[Prompt], list[Prompt]]:
     limit, new_tokens = stage.length_limit(), settings.rollout.max_new_tokens
     if new_tokens >= limit:
-        raise InputError(f"rollout.max_new_tokens={new_tokens} leaves no room for a prompt in {limit} tokens. Lower it.")
+        raise InputError(
+            f"rollout.max_new_tokens={new_tokens} leaves no room for a prompt in {limit} tokens. Lower it."
+        )
     columns = GROUND_TRUTH_COLUMNS if settings.reward.rule else frozenset()
     if stage.inputs.function:
         columns |= stage.inputs.function.columns

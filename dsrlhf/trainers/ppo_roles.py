@@ -44,7 +44,9 @@ class Roles:
     def log_probs(self, sequences: Sequence[Tokens], engine: Engine[Policy] | None = None) -> Tensor:
         """[responses, actions], under the actor unless another engine is given."""
         policy = (engine or self.actor).network
-        return (engine or self.actor).infer(sequences, lambda batch: policy.log_probs(batch, self.temperature).log_probs)
+        return (engine or self.actor).infer(
+            sequences, lambda batch: policy.log_probs(batch, self.temperature).log_probs
+        )
 
     def reference_log_probs(self, sequences: Sequence[Tokens]) -> Tensor:
         if self.reference:
@@ -56,14 +58,18 @@ class Roles:
 def start_roles(settings: PPOSettings, stage: Stage) -> Roles:
     # Whatever configs and tokenizers can rule out is refused before any weights load.
     trust = settings.model.trust_remote_code
-    sources = {key: ModelSource(key, path, trust) for key, path in settings.model_paths().items() if key != "model.path"}
+    sources = {
+        key: ModelSource(key, path, trust) for key, path in settings.model_paths().items() if key != "model.path"
+    }
     reward_source, critic_source = sources.get("reward.model"), sources.get("critic.model.path")
     if reward_source:
         require_reward_model(reward_source)
     if critic_source and critic_source.is_classifier:
         require_reward_model(critic_source)
     if critic_source and not _same_tokens(critic_source, stage.source):
-        raise InputError(f"{critic_source} has another vocabulary than the policy, whose tokens it must read. Unset it.")
+        raise InputError(
+            f"{critic_source} has another vocabulary than the policy, whose tokens it must read. Unset it."
+        )
     if critic_source and not _long_enough(critic_source, settings, stage):
         raise InputError(f"{critic_source} reads {critic_source.context_length} tokens. Lower data.max_length to that.")
 
@@ -98,19 +104,29 @@ def _combine(settings: PPOSettings, stage: Stage, model_reward: ModelReward | No
     return WeightedSum(parts)
 
 
-def _start_critic(settings: PPOSettings, stage: Stage, source: ModelSource | None, reward: ModelReward | None) -> Critic:
+def _start_critic(
+    settings: PPOSettings, stage: Stage, source: ModelSource | None, reward: ModelReward | None
+) -> Critic:
     optim = settings.critic.optim
     scorer = reward.engine.network if reward else None
     if reward and scorer and (source is None or source.path == scorer.source.path):
-        if scorer.has_values and _same_tokens(scorer.source, stage.source) and _long_enough(scorer.source, settings, stage):
+        if (
+            scorer.has_values
+            and _same_tokens(scorer.source, stage.source)
+            and _long_enough(scorer.source, settings, stage)
+        ):
             engine = stage.engine(partial(Scorer.trained, scorer.source), optim)
             return Critic(engine, reward.scale or _RAW, settings.reward.weights.model)
         if source is None:
-            stage.run.console.say("The reward model cannot value the policy's tokens, so the critic starts from the actor.")
+            stage.run.console.say(
+                "The reward model cannot value the policy's tokens, so the critic starts from the actor."
+            )
 
     source = source or stage.source
     if source.is_classifier:
-        critic = Critic(stage.engine(partial(Scorer.trained, source), optim), ScoreScale.stored_in(source.config) or _RAW)
+        critic = Critic(
+            stage.engine(partial(Scorer.trained, source), optim), ScoreScale.stored_in(source.config) or _RAW
+        )
     else:
         critic = Critic(stage.engine(partial(NewCritic, source, seed=settings.trainer.seed), optim))
     if not critic.engine.network.has_values:

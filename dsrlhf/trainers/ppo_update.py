@@ -80,7 +80,9 @@ def update_critic(experience: Experience, roles: Roles, settings: PPOSettings) -
     for rows, sequences in _mini_batches(experience.rollout, settings, critic.ppo_epochs or settings.actor.ppo_epochs):
         old_values, returns = experience.values[rows], experience.returns[rows]
 
-        def loss_fn(batch: PackedBatch, old: Tensor = old_values, to: Tensor = returns) -> tuple[Tensor, dict[str, Tensor]]:
+        def loss_fn(
+            batch: PackedBatch, old: Tensor = old_values, to: Tensor = returns
+        ) -> tuple[Tensor, dict[str, Tensor]]:
             values = roles.critic.values(batch)
             loss, clipped = value_loss(values, batch.select(old), batch.select(to), critic.cliprange_value)
             return critic.vf_coef * loss, {"vf_loss": loss, "vf_clipfrac": clipped}

@@ -62,7 +62,9 @@ class Stage:
     def length_limit(self) -> int:
         wanted, context = self.settings.data.max_length, self.source.context_length
         if context and context < wanted:
-            self.run.console.say(f"The model's context of {context} tokens applies in place of data.max_length={wanted}.")
+            self.run.console.say(
+                f"The model's context of {context} tokens applies in place of data.max_length={wanted}."
+            )
         return min(wanted, context or wanted)
 
     def examples(self, key: str, convert: Callable[[Row], Kept[T] | Dropped], columns: Collection[str] = ()) -> list[T]:
@@ -95,7 +97,9 @@ class Stage:
         """The order, and the number of steps that the run takes."""
         data, trainer = self.settings.data, self.settings.trainer
         if rows < data.train_batch_size:
-            self.run.console.say(f"data.train_batch_size={data.train_batch_size} is over the data: a step takes all {rows}.")
+            self.run.console.say(
+                f"data.train_batch_size={data.train_batch_size} is over the data: a step takes all {rows}."
+            )
         order = BatchOrder(rows, data.train_batch_size, trainer.seed, data.shuffle)
         return order, order.total_steps(trainer.max_steps, trainer.total_epochs)
 

@@ -66,7 +66,11 @@ def chatml_ids(tokenizer, messages):
     """Ids and loss flags, built piece by piece from the definition of ChatML."""
     ids, flags = [], []
     for m in messages:
-        pieces = (f"<|im_start|>{m['role']}\n", False), (f"{m['content']}<|im_end|>", m["role"] == "assistant"), ("\n", False)
+        pieces = (
+            (f"<|im_start|>{m['role']}\n", False),
+            (f"{m['content']}<|im_end|>", m["role"] == "assistant"),
+            ("\n", False),
+        )
         for text, carries_loss in pieces:
             piece = tokenizer.encode(text, add_special_tokens=False)
             ids, flags = ids + piece, flags + [carries_loss] * len(piece)
@@ -98,7 +102,9 @@ def score(model, tokenizer, messages):
 
 
 def pair_scores(model, tokenizer, pairs):
-    sides = [[score(model, tokenizer, pair["prompt"] + pair[side]) for side in ("chosen", "rejected")] for pair in pairs]
+    sides = [
+        [score(model, tokenizer, pair["prompt"] + pair[side]) for side in ("chosen", "rejected")] for pair in pairs
+    ]
     return torch.stack([torch.stack(side) for side in sides])
 
 
@@ -113,7 +119,10 @@ def reward_model(path, pairs, steps, rank=0):
         trained.log.append({"train/loss": loss.item(), "train/grad_norm": trained.step(loss)})
     with torch.no_grad():
         scores = pair_scores(trained.model, tokenizer, pairs[:3])
-    trained.log[-1] |= {"val/loss": pair_loss(scores).item(), "val/accuracy": (scores[:, 0] > scores[:, 1]).sum().item() / 3}
+    trained.log[-1] |= {
+        "val/loss": pair_loss(scores).item(),
+        "val/accuracy": (scores[:, 0] > scores[:, 1]).sum().item() / 3,
+    }
     return trained.finish()
 
 

@@ -38,7 +38,11 @@ SETTINGS = {
 
 
 def ppo(policy_path, reward_path, prompts, rank=0):
-    tokenizer, reference, reward = AutoTokenizer.from_pretrained(policy_path), load(policy_path), load(reward_path, True)
+    tokenizer, reference, reward = (
+        AutoTokenizer.from_pretrained(policy_path),
+        load(policy_path),
+        load(reward_path, True),
+    )
     actor, critic = Trained(load(policy_path), rank), Trained(load(reward_path, True), rank, True)
     stops = [tokenizer.convert_tokens_to_ids("<|im_end|>"), *reference.generation_config.eos_token_id]
     mean, std = reward.config.dsrlhf_score["mean"], reward.config.dsrlhf_score["std"]
@@ -90,7 +94,9 @@ def ppo(policy_path, reward_path, prompts, rank=0):
 
         updates = []
         for epoch in range(EPOCHS):
-            order = np.random.default_rng([0, step - 1, epoch]).permutation(len(prompts)) if epoch else range(len(prompts))
+            order = (
+                np.random.default_rng([0, step - 1, epoch]).permutation(len(prompts)) if epoch else range(len(prompts))
+            )
             for start in range(0, len(prompts), MINI_BATCH):
                 mini = [s for s in batch if s.group in order[start : start + MINI_BATCH]]
                 old_values, returns, old, advantages = (

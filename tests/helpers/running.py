@@ -78,8 +78,12 @@ def launch(*command, timeout=500, cwd=ROOT):
 
 
 def torchrun(*command):
-    return launch(BIN / "torchrun", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}", *command)
+    return launch(
+        BIN / "torchrun", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}", *command
+    )
 
 
 def deepspeed(*command):
-    return launch(BIN / "deepspeed", "--num_gpus=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}", *command)
+    return launch(
+        BIN / "deepspeed", "--num_gpus=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}", *command
+    )

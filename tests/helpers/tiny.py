@@ -116,7 +116,11 @@ CHATS = [
     [user(words(2, 9)), assistant(words(3, 10)), user(words(5, 11)), assistant(words(4, 12))],
 ]
 PAIRS = [
-    {"prompt": [user(words(p, p))], "chosen": [assistant(words(c, 100 + p))], "rejected": [assistant(words(r, 200 + p))]}
+    {
+        "prompt": [user(words(p, p))],
+        "chosen": [assistant(words(c, 100 + p))],
+        "rejected": [assistant(words(r, 200 + p))],
+    }
     for p, c, r in [(1, 1, 2), (2, 30, 3), (3, 4, 60), (4, 5, 5), (9, 2, 8)]
 ]
 PROMPTS = [[user(words(count, count))] for count in (1, 2, 4, 9, 30)]

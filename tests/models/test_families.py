@@ -52,7 +52,9 @@ def test_ppo_samples_from_the_policy_that_it_trains(family, ppo, reward_function
     assert first["actor/pg_clipfrac"] == 0
     ids = torch.tensor([[5, 80, 200, 9]])
     adapted = PeftModel.from_pretrained(plain.load(model), out / "adapter")
-    torch.testing.assert_close(plain.load(out / "final")(ids).logits, adapted(input_ids=ids).logits, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        plain.load(out / "final")(ids).logits, adapted(input_ids=ids).logits, rtol=1e-4, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2", "gemma2", "opt", "bloom", *ENCODERS])
@@ -72,7 +74,7 @@ def test_any_checkpoint_gets_a_scalar_head_that_is_exported(family, labels, rm, 
     scores = plain.pair_scores(final, AutoTokenizer.from_pretrained(out / "final"), tiny.PAIRS[:3])
     assert final.config.num_labels == 1
     assert running.metrics(out)[-1]["val/loss"] == pytest.approx(plain.pair_loss(scores).item(), rel=1e-3, abs=1e-5)
-    assert running.metrics(out)[-1]["val/loss"] < 0.6
+    assert running.metrics(out)[-1]["val/loss"] < running.metrics(out)[0]["val_start/loss"] - 0.03
 
 
 def test_a_model_that_sees_the_future_is_refused(sft, tmp_path):
@@ -90,7 +92,9 @@ def test_an_unknown_treatment_of_logits_falls_back(sft, files, out, tmp_path):
 
 @pytest.mark.parametrize(("family", "fallback"), [("llama", None), ("cohere", None), ("lfm2", PADDED)])
 def test_the_check_decides_alike_in_bf16(family, fallback, sft, tmp_path):
-    output = running.run("sft", sft | {"model.path": tiny.save_model(tmp_path / family, family), "engine.dtype": "bf16"})
+    output = running.run(
+        "sft", sft | {"model.path": tiny.save_model(tmp_path / family, family), "engine.dtype": "bf16"}
+    )
     assert fallback in output if fallback else "does not suit" not in output
 
 

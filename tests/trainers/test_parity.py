@@ -68,8 +68,16 @@ def settings_of(command, layout, files, folder):
     if command == "ppo":
         inputs = {"model.path": files.policy, "reward.model": files.reward, "data.train_files": files.prompts}
         return shared | inputs | plain_ppo.SETTINGS | {"data.max_length": 128}
-    inputs = (files.policy, files.chats, files.val_chats) if command == "sft" else (files.reward, files.pairs, files.val_pairs)
-    return shared | plain.optim_settings() | dict(zip(("model.path", "data.train_files", "data.val_files"), inputs, strict=True))
+    inputs = (
+        (files.policy, files.chats, files.val_chats)
+        if command == "sft"
+        else (files.reward, files.pairs, files.val_pairs)
+    )
+    return (
+        shared
+        | plain.optim_settings()
+        | dict(zip(("model.path", "data.train_files", "data.val_files"), inputs, strict=True))
+    )
 
 
 @pytest.fixture(scope="module")

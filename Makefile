@@ -1,0 +1,54 @@
+# make pipeline RECIPE=mine.yaml GPUS=8 ARGS="ppo.trainer.max_steps=100"
+PYTHON ?= python3
+RECIPE ?= demo
+OUT = outputs/$(basename $(notdir $(RECIPE)))
+GPUS ?=
+ARGS ?=
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+DSRLHF := $(if $(GPUS),$(BIN)/deepspeed --num_gpus $(GPUS) --module dsrlhf,$(BIN)/dsrlhf)
+PIPELINE = $(DSRLHF) pipeline --recipe "$(RECIPE)" --out "$(OUT)"
+
+.PHONY: setup demo data sft rm ppo pipeline test test-gpu lint constraints
+
+setup: $(INSTALLED)
+
+# torch goes first and alone, so that nothing else picks its build. DeepSpeed then installs without compiling.
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dsrlhf needs Python 3.11 or later: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt torch
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(DSRLHF) pipeline --recipe demo --out outputs/demo $(ARGS)
+
+data: $(INSTALLED)
+	$(BIN)/python data/make_demo_data.py
+
+# Each runs the recipe up to that stage, and skips what is finished.
+sft rm ppo: $(INSTALLED)
+	$(PIPELINE) --until $@ $(ARGS)
+
+pipeline: $(INSTALLED)
+	$(PIPELINE) $(ARGS)
+
+# Tiny models gain nothing from threads, so two test processes take one core each.
+test: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -q -rs tests/gpu tests/engine tests/models tests/trainers $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Pin what is installed now. A build tag such as +cpu is left out, so that each machine gets the torch that suits it.
+constraints:
+	{ echo "# The versions that were tested. Rewrite with: make constraints"; \
+	  $(BIN)/pip list --format=freeze --exclude-editable --exclude pip --exclude setuptools | sed 's/+.*//'; } > constraints.txt

@@ -1,0 +1,89 @@
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from dsrlhf.config.ppo_sections import RolloutSettings
+from dsrlhf.models.policy import Policy
+from dsrlhf.models.source import ModelSource
+from dsrlhf.rollout.builtin import BuiltinSampler
+from dsrlhf.rollout.sampler import Request
+from tests.helpers import plain, running, tiny
+
+PROMPTS = [(9,), (70, 80, 90), tuple(range(100, 130))]
+
+
+def make_sampler(path, budget=4096, **settings):
+    setup = SimpleNamespace(world=SimpleNamespace(device=torch.device("cpu")), dtype=torch.float32, token_budget=budget)
+    sampler = BuiltinSampler(Policy(ModelSource("model.path", path), torch.float32), setup, RolloutSettings(**settings))
+    sampler.sync(plain.load(path).state_dict().items())
+    return sampler
+
+
+@pytest.mark.parametrize(("budget", "max_num_seqs"), [(4096, 128), (10, 128), (4096, 5)])
+def test_batching_does_not_change_a_sample(budget, max_num_seqs, files):
+    sampler = make_sampler(files.policy, budget, max_new_tokens=10, max_num_seqs=max_num_seqs)
+    requests = [Request(PROMPTS[index % 3], (index,), 0.8) for index in range(12)]
+    completions, model, stops = sampler.generate(requests), plain.load(files.policy), [4, 0, *range(20, 60)]
+    assert [c.ids for c in completions] == [
+        plain.sample(model, list(r.prompt), r.seed, 0.8, 10, stops) for r in requests
+    ]
+    assert {(c.finish_reason, c.ids[-1] in stops) for c in completions} == {("stop", True), ("length", False)}
+    assert sampler.generate([]) == []
+
+
+def test_samples_follow_the_tempered_distribution(files):
+    completions = make_sampler(files.policy, max_new_tokens=1).generate([Request((9,), (i,), 0.3) for i in range(4000)])
+    expected = (plain.load(files.policy)(torch.tensor([[9]])).logits[0, 0].detach() / 0.3).softmax(-1)
+    found = torch.tensor([c.ids[0] for c in completions]).bincount(minlength=len(expected)) / 4000
+    assert ((found - expected).abs() < 4.5 * (expected / 4000).sqrt() + 5e-4).all()
+
+
+def test_each_token_is_computed_once_and_finished_sequences_leave(files):
+    sampler, shapes = make_sampler(files.policy, max_new_tokens=10), []
+
+    def record(module, inputs):
+        if isinstance(module, torch.nn.Embedding):
+            shapes.append(tuple(inputs[0].shape))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(record):
+        lengths = [len(c.ids) for c in sampler.generate([Request(PROMPTS[1], (index,), 1.0) for index in range(12)])]
+    assert len(set(lengths)) > 2
+    assert shapes == [(1, 3)] + [(sum(length > done for length in lengths), 1) for done in range(1, max(lengths))]
+
+
+def test_greedy_matches_transformers(files):
+    (completion,) = make_sampler(files.policy, max_new_tokens=6).generate([Request(PROMPTS[1], (0,), 0.0)])
+    expected = plain.load(files.policy).generate(torch.tensor([PROMPTS[1]]), max_new_tokens=6, do_sample=False)
+    assert completion.ids == expected[0, 3:].tolist()
+
+
+def test_the_checkpoints_generation_config_does_not_leak(ppo, out, tmp_path):
+    def texts(name, **generation):
+        model = tiny.save_model(tmp_path / name)
+        config = Path(model, "generation_config.json")
+        config.write_text(json.dumps(json.loads(config.read_text()) | generation))
+        running.run("ppo", ppo | {"model.path": model, "trainer.output_dir": out / name})
+        return [row["response"] for row in running.responses(out / name)]
+
+    assert texts("clean") == texts("penalised", repetition_penalty=5.0, top_k=1, temperature=0.1, min_new_tokens=8)
+    # It is the user's, so the export keeps it, though transformers would refuse to save it.
+    assert json.loads((out / "penalised/final/generation_config.json").read_text())["repetition_penalty"] == 5
+
+
+def test_collectives_do_not_grow_with_the_response(ppo, out, monkeypatch):
+    from torch.distributed.distributed_c10d import _get_default_group
+
+    def collectives(tokens):
+        changes = {
+            "model.path": ppo["model.path"],
+            "rollout.max_new_tokens": tokens,
+            "trainer.output_dir": out / str(tokens),
+        }
+        running.run("ppo", ppo | changes)
+        return _get_default_group()._get_sequence_number_for_group()
+
+    start, short, long = collectives(1), collectives(2), collectives(30)
+    assert long - short == short - start > 0
