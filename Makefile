@@ -39,8 +39,12 @@ pipeline: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
-test-gpu: $(INSTALLED)
-	$(BIN)/pytest -q -rs tests/gpu tests/engine tests/models tests/trainers $(ARGS)
+# Needs no network and no .venv: without one, it uses the packages of $(PYTHON).
+test-gpu: RUN = PYTHONPATH=$(CURDIR) $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+test-gpu:
+	$(RUN) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no GPU here.")'
+	$(RUN) -m pytest -q -rs tests/gpu tests/engine tests/trainers/test_parity.py $(ARGS)
+	$(RUN) benchmarks/stage_speed.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

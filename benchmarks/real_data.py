@@ -6,7 +6,7 @@ DATA_FOLDER holds:
   gsm8k/train.jsonl and test.jsonl    openai/grade-school-math (Cobbe et al. 2021)
   gsm8k/verl-test.parquet             the test split in verl's columns, from eric-haibin-lin/verl-data
   movie_reviews/movieReviewSnippets_GroundTruth.txt
-                                      cjhutto/vaderSentiment; rated by Hutto and Gilbert's raters, text from Pang and Lee
+                                      cjhutto/vaderSentiment; Hutto and Gilbert's ratings of Pang and Lee's text
 """
 
 import json

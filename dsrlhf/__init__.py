@@ -7,3 +7,5 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+# transformers would otherwise fetch and run compiled kernels from the hub for some architectures.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")

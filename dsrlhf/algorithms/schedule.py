@@ -4,7 +4,7 @@ import math
 
 
 def lr_factor(step: int, total_steps: int, schedule: str, warmup_ratio: float, floor: float) -> float:
-    """The share of the peak rate at `step` (from 1). No step has a rate of 0: a decay reaches `floor` after the last."""
+    """The share of the peak rate at `step` (from 1). A decay reaches `floor` just after the last step."""
     warmup = math.floor(warmup_ratio * total_steps + 1e-9)
     if step <= warmup:
         return step / (warmup + 1)

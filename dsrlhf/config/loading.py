@@ -77,7 +77,7 @@ def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tup
     yield from (merged | own).items()
 
 
-def _value(node: yaml.Node) -> Any:
+def _value(node: yaml.Node | None) -> Any:
     if isinstance(node, yaml.ScalarNode):
         return None if node.style is None and node.value in _NULLS else node.value
     return [_value(item) for item in node.value] if isinstance(node, yaml.SequenceNode) else {}

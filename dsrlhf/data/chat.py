@@ -22,8 +22,9 @@ _MARKER = "\ue000reply\ue001"  # private-use characters, which no template trims
 class ChatFormat:
     """A tokenizer with its template, and the tokens that end a reply."""
 
-    def __init__(self, tokenizer: Any, eos_ids: Sequence[int] = ()) -> None:
+    def __init__(self, tokenizer: Any, eos_ids: Sequence[int] = (), embedding_rows: int | None = None) -> None:
         self.tokenizer = tokenizer
+        self._embedding_rows = embedding_rows
         self.has_own_template = bool(tokenizer.chat_template)
         if not self.has_own_template:
             tokenizer.chat_template = plain_template(tokenizer)
@@ -73,7 +74,13 @@ class ChatFormat:
 
     def _encode(self, text: str) -> list[int]:
         # The template has placed BOS already, if the model wants one.
-        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return self._embeddable(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def _embeddable(self, ids: list[int]) -> list[int]:
+        if self._embedding_rows and max(ids, default=0) >= self._embedding_rows:
+            token = self.tokenizer.convert_ids_to_tokens(max(ids))
+            raise InputError(f"the model has no embedding for the token {token!r}. Resize its embeddings first.")
+        return ids
 
     def decode_reply(self, ids: Sequence[int]) -> str:
         """A sampled reply as text. Only its stop token goes: a reward may look for other special tokens."""
@@ -102,7 +109,7 @@ class ChatFormat:
         mask = np.zeros(len(starts), bool)
         for start, end in spans:
             mask |= (ends > start) & (starts < end)
-        return Tokens.of(encoded["input_ids"], mask)
+        return Tokens.of(self._embeddable(encoded["input_ids"]), mask)
 
     def _reply_span(self, conversation: Conversation, turn: int, text: str) -> tuple[int, int]:
         """The characters of `text` that the model would generate for this turn."""

@@ -118,7 +118,7 @@ class Engine(Generic[N]):
         self, batch: Sequence[Tokens], fn: Callable[[PackedBatch], Tensor], per: Literal["token", "sequence"] = "token"
     ) -> Tensor:
         """`fn` over the batch, on the CPU of every rank: [sequences], or right-padded [sequences, most loss tokens]."""
-        mine = {}
+        mine: dict[int, Any] = {}  # as NumPy arrays: a pickled view of a tensor takes its whole storage along
         for packed, counts in self._micro_batches(batch, 1):
             output = self._ds(lambda packed=packed: fn(packed)).float().cpu()
             if counts:

@@ -75,7 +75,7 @@ class EngineSetup:
             config.setdefault("communication_data_type", "fp32")
         if self.zero_stage == 3:
             gathers = self.world.size > 1 or zero.get("offload_param", {}).get("device", "none") != "none"
-            # This swaps torch's linear for a slower one that lets go of gathered weights. A recomputed block holds none.
+            # Swaps torch's linear for a slower one that lets go of gathered weights. A recomputed block holds none.
             zero.setdefault("memory_efficient_linear", gathers and not self.model.gradient_checkpointing)
             if not gathers:
                 # A lone rank's shard is the whole weight. Planning gathers ahead would only cost time.

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -92,4 +93,23 @@ def merged_weight(model: nn.Module, name: str, weight: Tensor) -> Tensor:
     assert isinstance(layer, LoraLayer)
     down, up = (side[_ADAPTER].weight.detach().float() for side in (layer.lora_A, layer.lora_B))
     left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
-    return torch.addmm(weight.detach().float(), left, right, alpha=layer.scaling[_ADAPTER]).to(weight.dtype)
+    merged = torch.addmm(weight.detach().float(), left, right, alpha=layer.scaling[_ADAPTER])
+    return _round_without_bias(merged) if weight.dtype == torch.bfloat16 else merged
+
+
+def _round_without_bias(values: Tensor) -> Tensor:
+    """fp32 to bf16, up or down in proportion to the distance, by a fixed random pattern.
+
+    An adapter often moves a weight by less than half of bf16's spacing. Rounding to the nearest would put that weight
+    back where it was, and so undo much of the training.
+    """
+    dither = _dither(values.device)
+    bits = values.flatten().view(torch.int32)
+    bits += dither.repeat(len(bits) // len(dither) + 1)[: len(bits)]
+    return bits.bitwise_and_(-(2**16)).view(torch.float32).view_as(values).bfloat16()  # bf16 is fp32's upper half
+
+
+@cache
+def _dither(device: torch.device) -> Tensor:
+    """Of a prime length, so that it does not line up with a matrix's rows."""
+    return torch.randint(2**16, (65521,), generator=torch.Generator().manual_seed(0), dtype=torch.int32).to(device)

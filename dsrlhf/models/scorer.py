@@ -149,12 +149,12 @@ def prepare_tokenizer(source: ModelSource) -> None:
     tokenizer = source.chat.tokenizer
     if tokenizer.chat_template == plain_template(tokenizer):
         tokenizer.chat_template = plain_template(tokenizer, for_scoring=True)
-        source.chat = ChatFormat(tokenizer)
+        source.chat = ChatFormat(tokenizer, embedding_rows=source.embedding_rows)
     tokenizer.padding_side = "right"  # left padding shifts absolute positions
 
     # The score is read at the last token that is not padding, so no conversation may end with the pad token.
     # Failing a spare special token, the longest spelling in the vocabulary is the least likely to occur in text.
-    vocabulary, rows = tokenizer.get_vocab(), source.config.get_text_config().vocab_size
+    vocabulary, rows = tokenizer.get_vocab(), source.embedding_rows
     longest = sorted(vocabulary, key=lambda token: (-len(token), token))
     closing = source.chat.closing_ids
     candidates = (tokenizer.pad_token, tokenizer.unk_token, *tokenizer.all_special_tokens, *longest)

@@ -37,7 +37,7 @@ class ModelSource:
         try:
             if self._chat_template:
                 tokenizer.chat_template = Path(self._chat_template).read_text(encoding="utf-8-sig")
-            return ChatFormat(tokenizer, self._eos_ids())
+            return ChatFormat(tokenizer, self._eos_ids(), self.embedding_rows)
         except (InputError, UnicodeDecodeError) as error:
             culprit = f"model.chat_template={self._chat_template}" if self._chat_template else self
             raise InputError(f"{culprit}: {error}") from None
@@ -45,9 +45,14 @@ class ModelSource:
     def _eos_ids(self) -> list[int]:
         try:
             eos = GenerationConfig.from_pretrained(self.path).eos_token_id
-        except OSError:
-            return []  # the file is optional
+        except OSError:  # the file is optional
+            eos = getattr(self.config.get_text_config(), "eos_token_id", None)
         return [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
+
+    @property
+    def embedding_rows(self) -> int:
+        """Often more than the tokenizer has tokens, and now and then fewer."""
+        return int(self.config.get_text_config().vocab_size)
 
     @property
     def is_classifier(self) -> bool:

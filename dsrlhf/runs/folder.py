@@ -47,7 +47,7 @@ class RunFolder:
             return False
         if status["stage"] != self._settings.stage:
             raise InputError(f"{self.path} holds a run of the {status['stage']} stage. {_ELSEWHERE}")
-        finished = status["state"] == "finished"
+        finished = status["state"] == "finished" and any((self.path / name).is_dir() for name in ("final", "adapter"))
         for key in sorted(self._inputs.keys() | status["inputs"].keys()):
             # Mending the reward function is the way to go on from a run that it ended.
             if self._inputs.get(key) != status["inputs"].get(key) and (finished or key != "reward.function"):
@@ -90,7 +90,7 @@ class RunFolder:
         return status
 
     def open(self) -> str | None:
-        """Claim the folder and start its files. Returns where an unfinished run's files were moved, if there were any."""
+        """Claim the folder and start its files. Returns where an unfinished run was moved, if there was one."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(timeout=0)

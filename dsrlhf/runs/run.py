@@ -30,6 +30,7 @@ class Run:
         self._started = self._step_started = time.monotonic()
 
     def __enter__(self) -> Self:
+        self.world.gather(None)  # every rank has looked at the folder before rank 0 changes it
         if earlier := self.world.on_main(self.folder.open):
             self.console.say(f"Starting from step 1. The unfinished run that was here is now in {earlier}.")
         return self

@@ -136,8 +136,8 @@ def _start_critic(
 
 def _same_tokens(source: ModelSource, policy: ModelSource) -> bool:
     """Whether every id that the policy can sample means the same to this model."""
-    rows, policy_rows = (model.config.get_text_config().vocab_size for model in (source, policy))
-    return bool(rows >= policy_rows and source.chat.tokenizer.get_vocab() == policy.chat.tokenizer.get_vocab())
+    same_vocabulary = source.chat.tokenizer.get_vocab() == policy.chat.tokenizer.get_vocab()
+    return same_vocabulary and source.embedding_rows >= policy.embedding_rows
 
 
 def _long_enough(source: ModelSource, settings: PPOSettings, stage: Stage) -> bool:

@@ -1,4 +1,5 @@
 import json
+import runpy
 
 import pytest
 import yaml
@@ -158,3 +159,8 @@ def test_a_shipped_recipe_chains_its_stages(name, tmp_path):
     assert [stage.model.path for stage in (sft, rm, ppo)] == ["other", f"{tmp_path}/sft/final", f"{tmp_path}/sft/final"]
     assert ppo.reward.model == f"{tmp_path}/rm/final"
     assert [stage.trainer.seed for stage in (sft, rm, ppo)] == [7, 8, 7]
+
+
+def test_the_settings_page_is_current():
+    script = runpy.run_path(str(running.ROOT / "docs/settings_tables.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run: python docs/settings_tables.py"

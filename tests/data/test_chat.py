@@ -14,7 +14,8 @@ BRACKETS = (
 )
 # Keeps reasoning in the last reply only, and gives that reply an empty block if it has none.
 REASONING = """{% for m in messages %}<|im_start|>{{ m.role + '\n' }}
-{%- if m.role == 'assistant' and loop.last %}{% if '</think>' not in m.content %}<think></think>{% endif %}{{ m.content }}
+{%- if m.role == 'assistant' and loop.last %}{% if '</think>' not in m.content %}<think></think>{% endif %}
+{{- m.content }}
 {%- else %}{{ m.content.split('</think>')[-1] }}{% endif %}<|im_end|>{{ '\n' }}{% endfor %}
 {%- if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}"""
 # Moves the system prompt into the last user turn, so that no history renders to a prefix of the whole.

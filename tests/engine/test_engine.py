@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 from deepspeed.comm.torch import build_shm_op
+from peft import PeftModel
+from torch.nn.utils import parameters_to_vector
 
 from dsrlhf.config.loading import build_settings
 from dsrlhf.config.stages import SFTSettings
@@ -105,6 +107,20 @@ def test_bf16_updates_below_its_resolution_add_up(make_engine):
         step(engine, [sequence(9)])
     # These weights start at 1, where bf16 moves in steps of 0.004 or more.
     assert (weights(engine)["model.norm.weight"] != 1).float().mean() > 0.5
+
+
+def test_merging_in_bf16_keeps_a_small_adapter(sft, files, out):
+    running.run("sft", sft | {"engine.dtype": "bf16", "optim.lr": 5e-4, "model.lora_rank": 8})
+    base = plain.load(files.policy).bfloat16().float()
+    start = parameters_to_vector(base.parameters()).detach()
+    exact = parameters_to_vector(PeftModel.from_pretrained(base, out / "adapter").merge_and_unload().parameters())
+    exported = parameters_to_vector(plain.load(out / "final").parameters())
+
+    def share_kept(merged):
+        return ((merged - start) @ (exact - start) / (exact - start).square().sum()).item()
+
+    assert share_kept(exact.bfloat16().float()) < 0.8, "the case should be one that ordinary rounding harms"
+    assert share_kept(exported) == pytest.approx(1, abs=0.05)
 
 
 def test_the_schedule_reaches_the_optimizer(make_engine):

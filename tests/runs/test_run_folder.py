@@ -8,8 +8,8 @@ from dsrlhf.runs.console import Console
 from tests.helpers import running, tiny
 
 PPO_METRICS = """timing_s/step timing_s/gen critic/score/mean critic/rewards/mean critic/vf_loss critic/vf_explained_var
-actor/pg_loss actor/pg_clipfrac actor/entropy actor/grad_norm actor/ppo_kl response_length/mean perf/throughput val/score
-kl/per_token kl/per_sequence kl/coef rollout/logprob_gap""".split()
+actor/pg_loss actor/pg_clipfrac actor/entropy actor/grad_norm actor/ppo_kl response_length/mean perf/throughput
+val/score kl/per_token kl/per_sequence kl/coef rollout/logprob_gap""".split()
 
 
 def test_the_folder_of_the_contract(ppo, files, out):

@@ -101,6 +101,11 @@ def test_the_exported_reward_model_scores_the_last_token_however_it_is_padded(to
     assert stored == pytest.approx({"mean": at_last_token.mean().item(), "std": at_last_token.std().item()}, abs=1e-4)
 
 
+def test_a_token_without_an_embedding_is_named(sft, tmp_path):
+    message = running.refusal("sft", sft | {"model.path": tiny.save_model(tmp_path / "small", vocab_size=270)})
+    assert "row 1: the model has no embedding for the token" in message
+
+
 def test_a_new_head_does_not_depend_on_the_zero_stage(rm, out):
     for preset in ("zero0", "zero3"):
         running.run(
