@@ -73,6 +73,12 @@ class OptimSettings(Section):
     eps: PositiveFloat = Field(1e-8, description="AdamW's epsilon")
     clip_grad: NonNegativeFloat = Field(1.0, description="Largest global gradient norm; 0 means no clipping")
 
+    @model_validator(mode="after")
+    def _floor_needs_decay(self) -> Self:
+        if self.schedule == "constant" and self.min_lr_ratio != OptimSettings.model_fields["min_lr_ratio"].default:
+            raise ValueError("optim.min_lr_ratio does nothing with optim.schedule=constant. Choose linear or cosine.")
+        return self
+
     @property
     def peak_lr(self) -> float:
         assert self.lr is not None, "a stage's settings fill in the default"

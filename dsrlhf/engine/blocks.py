@@ -14,8 +14,9 @@ from dsrlhf.models.network import Network
 
 
 def gather_by_block(network: Network) -> None:
-    # Only models written to transformers' current conventions are sure to call each block once, tensor in and out.
-    if network.model.is_backend_compatible():
+    # A block must take and return tensors, as under transformers' current conventions, and run once per forward pass.
+    layers = getattr(network.model.config.get_text_config(), "num_hidden_layers", None)
+    if network.model.is_backend_compatible() and layers and len(network.blocks) >= layers:
         for block in network.blocks.values():
             set_z3_leaf_module(block, True)
             block.register_forward_pre_hook(_track_input, with_kwargs=True)

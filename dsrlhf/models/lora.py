@@ -24,7 +24,7 @@ def add_lora(network: Network, settings: ModelSettings, dtype: torch.dtype, seed
         name: module
         for prefix, block in network.blocks.items()
         for name, module in block.named_modules(prefix=prefix)
-        if isinstance(module, nn.Linear | Conv1D)
+        if isinstance(module, nn.Linear | Conv1D) and not name.endswith(".router")  # Llama 4's is linear in name only
     }
     kinds = sorted({name.rpartition(".")[2] for name in linear})
     for target in settings.lora_targets:

@@ -29,6 +29,7 @@ class Network:
     def __init__(self, source: ModelSource, model: Any, head: nn.Linear | None) -> None:
         self.source = source
         self.model = model
+        self.backbone = backbone_of(model)
         self.head = head  # the layer from hidden states to outputs; None where that is more than one linear layer
         self.blocks = _find_blocks(model)
         self.own_attention = attention_implementation(model)
@@ -36,7 +37,8 @@ class Network:
         self.is_causal = True
         self.heads_to_train: list[str] = []  # modules that LoRA leaves trainable
         self.lora: Any = None  # peft's config, once adapters are added
-        takes_cache = "use_cache" in inspect.signature(model.forward).parameters
+        # Some models hand this argument to their backbone without naming it.
+        takes_cache = any("use_cache" in inspect.signature(m.forward).parameters for m in (model, self.backbone))
         self._no_cache = {"use_cache": False} if takes_cache else {}
 
     def use(self, path: ForwardPath) -> None:
@@ -45,12 +47,11 @@ class Network:
 
     def hidden_states(self, batch: PackedBatch) -> Tensor:
         """[tokens, width]"""
-        backbone = self.model.base_model
         if self.path is ForwardPath.PACKED:
             ids, positions = batch.input_ids[None], batch.position_ids[None]
-            return backbone(input_ids=ids, position_ids=positions, packed_batch=batch, **self._no_cache)[0][0]
+            return self.backbone(input_ids=ids, position_ids=positions, packed_batch=batch, **self._no_cache)[0][0]
         ids, mask = batch.padded(self.pad_id)
-        return backbone(input_ids=ids, attention_mask=mask.long(), **self._no_cache)[0][mask]
+        return self.backbone(input_ids=ids, attention_mask=mask.long(), **self._no_cache)[0][mask]
 
     def own_logits(self, batch: PackedBatch) -> Tensor:
         """What the model's own forward returns for the right-padded batch."""
@@ -75,6 +76,11 @@ class Network:
             raise InputError(f"{self.source} has no blocks to recompute. Set model.gradient_checkpointing=false.")
         for block in self.blocks.values():
             block.forward = partial(_checkpointed, block.forward)
+
+
+def backbone_of(model: Any) -> Any:
+    """The model without its head. Llama 4 misnames it, and `base_model` is then the whole model."""
+    return model.get_decoder() if model.base_model is model else model.base_model
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.plain_template import plain_template
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.errors import InputError
-from dsrlhf.models.network import ForwardPath, Network
+from dsrlhf.models.network import ForwardPath, Network, backbone_of
 from dsrlhf.models.policy import load_language_model
 from dsrlhf.models.source import ModelSource
 
@@ -56,7 +56,7 @@ class Scorer(Network):
         self.heads_to_train = [
             name
             for name, child in model.named_children()
-            if child is not model.base_model and next(child.parameters(), None) is not None
+            if child is not self.backbone and next(child.parameters(), None) is not None
         ]
 
     @classmethod
@@ -122,8 +122,9 @@ class NewCritic(Scorer):
     def __init__(self, source: ModelSource, dtype: torch.dtype, seed: int) -> None:
         model = load_language_model(source, dtype)
         width = model.get_output_embeddings().in_features
+        backbone = backbone_of(model)
         for name, child in list(model.named_children()):
-            if child is not model.base_model:
+            if child is not backbone:
                 delattr(model, name)
         model.score = _new_layer(width, 1, False, dtype, torch.Generator().manual_seed(seed))
         model.score.weight.data *= 0.1  # first values near 0, not noise that swamps the first rewards

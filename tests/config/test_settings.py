@@ -79,6 +79,7 @@ def test_learning_rates_suit_the_method():
         ("run.yaml", "--config run.yaml"),
         ("rollout.n=0", "rollout.n='0': Input should be greater than 0"),
         ("actor.optim.lr=nan", "finite"),
+        ("actor.optim.min_lr_ratio=0.5", "does nothing with optim.schedule=constant"),
         ("engine.dtype=fp16", "'auto', 'bf16' or 'fp32'"),
         ("engine.ds_config=zero4", "zero0, zero1, zero2, zero3"),
         ("reward.rule=null", "PPO needs a reward"),

@@ -46,10 +46,13 @@ FAMILIES = {
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.5, "init_std": 0.15},
     "qwen3_moe": _EXPERTS,
     "gpt_oss": _WINDOWED | _EXPERTS,
+    "granitemoe": _EXPERTS,
+    "llama4_text": {"attention_chunk_size": 16, "head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 32},
     "bloom": {},
     "falcon": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
+    "albert": {"embedding_size": 16, "pad_token_id": 2},  # runs one block several times
     "bert": {"pad_token_id": 2},
     "distilbert": {"hidden_dim": 48, "pad_token_id": 2},
     "roberta": {"pad_token_id": 2, "is_decoder": True},

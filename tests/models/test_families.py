@@ -14,9 +14,10 @@ FALLBACKS = {
     "falcon": PADDED,
     "lfm2": PADDED,  # convolutions would cross the boundaries
     "mamba": PADDED,
+    "llama4_text": PADDED,  # attention within chunks
     "roberta": OWN,  # a head of several layers
 }
-ENCODERS = ("bert", "distilbert")
+ENCODERS = ("bert", "distilbert", "albert")
 POLICIES = [family for family in tiny.FAMILIES if family not in ENCODERS]
 
 
