@@ -44,6 +44,12 @@ def _join(timeout: timedelta) -> None:
     atexit.register(dist.destroy_process_group)
 
 
+def skip_farewell() -> None:
+    """After a failure, closing an NCCL group could wait for ranks that are still waiting for this one."""
+    if dist.get_backend() != "gloo":
+        atexit.unregister(dist.destroy_process_group)
+
+
 @cache
 def _world() -> World:
     skip_shared_memory_op()

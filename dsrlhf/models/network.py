@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dsrlhf.data.tokens import PackedBatch
@@ -80,7 +81,9 @@ class Network:
 
 def backbone_of(model: Any) -> Any:
     """The model without its head. Llama 4 misnames it, and `base_model` is then the whole model."""
-    return model.get_decoder() if model.base_model is model else model.base_model
+    if model.base_model is not model:
+        return model.base_model
+    return next((child for child in model.children() if isinstance(child, PreTrainedModel)), model)
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -98,4 +98,6 @@ class ModelSource:
             yield
         except (OSError, ValueError, SafetensorError) as error:
             hint = " To allow that, set model.trust_remote_code=true." if "trust_remote_code" in str(error) else ""
+            if isinstance(error, OSError) and not Path(self.path).is_dir():
+                hint = f" There is no such folder in {Path.cwd()}, so it was taken for a hub name."
             raise InputError(f"Cannot load the {part} of {self}: {first_line(error)}{hint}") from None

@@ -15,7 +15,7 @@ from dsrlhf.data.batching import BatchOrder
 from dsrlhf.data.examples import Dropped, Kept
 from dsrlhf.data.tables import REQUIRED_COLUMNS, Row, read_rows
 from dsrlhf.engine.engine import Engine
-from dsrlhf.engine.launch import start
+from dsrlhf.engine.launch import skip_farewell, start
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import InputError
 from dsrlhf.models.network import ForwardPath, Network
@@ -57,7 +57,11 @@ class Stage:
                 run.console.say("The model has no chat template. It gets a plain one, with 'User:' and 'Assistant:'.")
             if not settings.data.val_files:
                 run.console.say("No validation: data.val_files is not set.")
-            yield cls(settings, inputs, run, setup, source, engines)
+            try:
+                yield cls(settings, inputs, run, setup, source, engines)
+            except BaseException:
+                skip_farewell()
+                raise
 
     def length_limit(self) -> int:
         wanted, context = self.settings.data.max_length, self.source.context_length

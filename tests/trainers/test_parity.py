@@ -40,6 +40,7 @@ OTHERS = [Layout(2, 0, 100, True, f"zero{stage}") for stage in range(4)] + [
 ]
 CASES = [(command, layout) for command in ("sft", "train-rm", "ppo") for layout in ZERO3]
 CASES += [("sft", layout) for layout in OTHERS] + [("ppo", OTHERS[0]), ("ppo", OTHERS[2]), ("ppo", OTHERS[-1])]
+BF16_CASES = [("sft", Layout(2, 4, 100, True)), ("train-rm", Layout(2, 0, 100, True)), ("ppo", Layout(2, 4, 100, True))]
 
 # The preset keeps small weights gathered, which is all of a tiny model's. These keep none.
 SHARDED = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
@@ -84,6 +85,9 @@ def settings_of(command, layout, files, folder):
 def two_rank_runs(files, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two-ranks")
     jobs = [running.arguments(c, settings_of(c, layout, files, folder)) for c, layout in CASES if layout.ranks == 2]
+    for command, layout in BF16_CASES:
+        in_bf16 = {"engine.dtype": "bf16", "trainer.output_dir": folder / f"bf16-{command}-{layout}"}
+        jobs.append(running.arguments(command, settings_of(command, layout, files, folder) | in_bf16))
     (folder / "jobs.json").write_text(json.dumps(jobs))
     exit_code, output = running.torchrun("tests/helpers/many_runs.py", folder / "jobs.json")
     assert exit_code == 0, output[-6000:]
@@ -123,3 +127,15 @@ def test_run_matches_plain_pytorch(command, layout, files, tmp_path, request):
         ids, classifier = torch.tensor([[5, 80, 200, 9]]), command == "train-rm"
         adapted = PeftModel.from_pretrained(plain.load(settings["model.path"], classifier), out / "adapter")
         torch.testing.assert_close(adapted(input_ids=ids).logits, expected.model(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
+@pytest.mark.parametrize(("command", "layout"), BF16_CASES, ids=str)
+def test_bf16_on_two_ranks_stays_close(command, layout, files, two_rank_runs):
+    found = running.metrics(two_rank_runs / f"bf16-{command}-{layout}")
+    if command == "ppo":  # rounding changes which tokens are drawn, so there is no one run to compare with
+        assert max(row["rollout/logprob_gap"] for row in found) < 0.05
+        assert found[-1]["kl/per_token"] != 0
+        return
+    wanted = truth(command, files.policy, files.reward, layout.lora).log[0]
+    assert {name: found[0][name] for name in wanted} == pytest.approx(wanted, rel=0.03)
