@@ -113,3 +113,9 @@ def test_lora_targets(sft, out):
     running.run("sft", sft | {"model.lora_targets": "[q_proj,v_proj]", "model.lora_alpha": 8, "optim.lr": 0.01})
     before, after = plain.load(sft["model.path"]).state_dict(), plain.load(out / "final").state_dict()
     assert {name.split(".")[-2] for name in before if not before[name].equal(after[name])} == {"q_proj", "v_proj"}
+
+
+def test_a_leak_below_rounding_error_is_found(sft, tmp_path):
+    # With small weights the convolutions carry little across a boundary: less than bf16's tolerance.
+    model = tiny.save_model(tmp_path / "faint", "lfm2", initializer_range=0.01)
+    assert PADDED in running.run("sft", sft | {"model.path": model, "engine.dtype": "bf16"})

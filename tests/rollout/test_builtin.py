@@ -87,3 +87,18 @@ def test_collectives_do_not_grow_with_the_response(ppo, out, monkeypatch):
 
     start, short, long = collectives(1), collectives(2), collectives(30)
     assert long - short == short - start > 0
+
+
+def test_a_few_dozen_rows_keep_their_biases(tmp_path):
+    """That many rows take another matrix product on a CPU, and a new model's biases are all 0."""
+    path = tiny.save_model(tmp_path / "biased", "qwen2")
+    model = plain.load(path)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter)
+    model.save_pretrained(path)
+    requests = [Request(PROMPTS[1], (index,), 1.0) for index in range(12)]
+    completions = make_sampler(path, max_new_tokens=4).generate(requests)
+    assert [c.ids for c in completions] == [
+        plain.sample(model, list(r.prompt), r.seed, 1.0, 4, [4, 0]) for r in requests
+    ]
