@@ -57,7 +57,7 @@ def _world() -> World:
     # Loading reports list the heads that a stage adds on purpose; the real problems among them become errors.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    # DeepSpeed collects garbage often, and would walk the libraries' million permanent objects each time.
+    # DeepSpeed collects garbage often, and would walk the libraries' permanent objects each time.
     gc.freeze()
     device = torch.device(deepspeed.get_accelerator().current_device_name())
     return World(dist.get_rank(), dist.get_world_size(), device)

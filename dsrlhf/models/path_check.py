@@ -44,7 +44,7 @@ class _PathCheck:
     def __init__(self, network: Network, device: torch.device, dtype: torch.dtype) -> None:
         self.network, self.device, self.dtype = network, device, dtype
         self.failure = ""
-        vocabulary = min(network.source.embedding_rows, len(network.source.chat.tokenizer))
+        vocabulary = network.source.token_count
         ordinary = np.setdiff1d(np.arange(vocabulary), [network.pad_id, *network.source.chat.tokenizer.all_special_ids])
         ids = np.random.default_rng(0).choice(ordinary, 17).tolist()
         # Some classifiers look for the end-of-sequence token to pool at.

@@ -55,6 +55,11 @@ class ModelSource:
         return int(self.config.get_text_config().vocab_size)
 
     @property
+    def token_count(self) -> int:
+        """Ids below this have both a spelling and an embedding."""
+        return min(self.embedding_rows, len(self.chat.tokenizer))
+
+    @property
     def is_classifier(self) -> bool:
         return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
 
@@ -71,6 +76,9 @@ class ModelSource:
             return None
         # RoBERTa and its kin spend two positions on padding, which only their tokenizer knows.
         return int(positions - 2 if self.chat.tokenizer.model_max_length == positions - 2 else positions)
+
+    def length_limit(self, wanted: int) -> int:
+        return min(wanted, self.context_length or wanted)
 
     def load(self, auto_class: Any, dtype: torch.dtype) -> tuple[Any, set[str]]:
         """The model in evaluation mode, and the names of the parameters that the checkpoint lacks."""

@@ -22,7 +22,7 @@ class ModelReward:
         world = self.engine.world
         share = samples[world.rank :: world.size]
         encoded = world.interleave(world.on_each(lambda: [self._encode(sample) for sample in share]))
-        limit = self._source.context_length or max(map(len, encoded))
+        limit = self._source.length_limit(max(map(len, encoded)))
         # Too long a conversation loses the start of its prompt, but not its first token (BOS or CLS).
         batch = [Tokens.of(ids if len(ids) <= limit else ids[:1] + ids[1 - limit :]) for ids in encoded]
         raw = self.engine.infer(batch, self.engine.network.scores, per="sequence")

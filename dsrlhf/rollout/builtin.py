@@ -149,7 +149,7 @@ class BuiltinSampler:
     def _decodes_correctly(self, lengths: Sequence[int]) -> bool:
         """Whether a few tokens, decoded in a batch that shrinks, have the log-probs of the model's plain forward."""
         random = np.random.default_rng(0)
-        vocabulary = min(self._source.embedding_rows, len(self._source.chat.tokenizer))
+        vocabulary = self._source.token_count
         requests = [Request(tuple(random.integers(vocabulary, size=n).tolist()), (n,), 1.0) for n in lengths]
         try:
             completions = self._decode(requests, limits=(1, 3, 2), stop_ids=())

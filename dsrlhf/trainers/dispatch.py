@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.runs.console import Console
-from dsrlhf.trainers.preflight import check_inputs, run_folder
+from dsrlhf.trainers.preflight import Inputs, check_inputs, run_folder
 
 _TRAINERS = {"sft": "sft", "rm": "reward_model", "ppo": "ppo"}
 
 
-def run_stage(settings: StageSettings, console: Console) -> None:
+def run_stage(settings: StageSettings, console: Console, checked: Inputs | None = None) -> None:
     """Does nothing if the run folder already holds this run, finished."""
-    inputs = check_inputs(settings)
+    inputs = checked or check_inputs(settings)
     folder = run_folder(settings, inputs)
     if folder.is_finished():
         console.say(f"{settings.command}: {folder.path} is already finished.", bold=True)
@@ -29,8 +29,8 @@ def run_stage(settings: StageSettings, console: Console) -> None:
 
 def run_pipeline(stages: Sequence[StageSettings], console: Console) -> None:
     # A wrong path in the last stage should not surface only after the first has trained.
-    for index, settings in enumerate(stages):
-        check_inputs(settings, still_to_come=[str(earlier.output_dir / "final") for earlier in stages[:index]])
-    for settings in stages:
-        run_stage(settings, console)
+    finals = [str(settings.output_dir / "final") for settings in stages]
+    checked = [check_inputs(settings, still_to_come=finals[:index]) for index, settings in enumerate(stages)]
+    for settings, inputs in zip(stages, checked, strict=True):
+        run_stage(settings, console, inputs)
         console.say()

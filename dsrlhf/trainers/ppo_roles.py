@@ -43,10 +43,8 @@ class Roles:
 
     def log_probs(self, sequences: Sequence[Tokens], engine: Engine[Policy] | None = None) -> Tensor:
         """[responses, actions], under the actor unless another engine is given."""
-        policy = (engine or self.actor).network
-        return (engine or self.actor).infer(
-            sequences, lambda batch: policy.log_probs(batch, self.temperature).log_probs
-        )
+        role = engine or self.actor
+        return role.infer(sequences, lambda batch: role.network.log_probs(batch, self.temperature).log_probs)
 
     def reference_log_probs(self, sequences: Sequence[Tokens]) -> Tensor:
         if self.reference:
@@ -141,5 +139,5 @@ def _same_tokens(source: ModelSource, policy: ModelSource) -> bool:
 
 
 def _long_enough(source: ModelSource, settings: PPOSettings, stage: Stage) -> bool:
-    longest = min(settings.data.max_length, stage.source.context_length or settings.data.max_length)
-    return (source.context_length or longest) >= longest
+    longest = stage.source.length_limit(settings.data.max_length)
+    return source.length_limit(longest) == longest

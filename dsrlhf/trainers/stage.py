@@ -64,12 +64,11 @@ class Stage:
                 raise
 
     def length_limit(self) -> int:
-        wanted, context = self.settings.data.max_length, self.source.context_length
-        if context and context < wanted:
-            self.run.console.say(
-                f"The model's context of {context} tokens applies in place of data.max_length={wanted}."
-            )
-        return min(wanted, context or wanted)
+        wanted = self.settings.data.max_length
+        limit = self.source.length_limit(wanted)
+        if limit < wanted:
+            self.run.console.say(f"The model's context of {limit} tokens applies in place of data.max_length={wanted}.")
+        return limit
 
     def examples(self, key: str, convert: Callable[[Row], Kept[T] | Dropped], columns: Collection[str] = ()) -> list[T]:
         """The usable rows of a data setting, on every rank. Each rank tokenises a share."""
