@@ -11,15 +11,9 @@ SERVERS = ("vllm-server", "sglang")
 # The keys that only some samplers read.
 SAMPLERS_OF = {
     **dict.fromkeys(
-        (
-            "tensor_model_parallel_size",
-            "gpu_memory_utilization",
-            "max_num_batched_tokens",
-            "sleep_level",
-            "enforce_eager",
-        ),
-        ("vllm",),
+        ("tensor_model_parallel_size", "gpu_memory_utilization", "max_num_batched_tokens", "sleep_level"), ("vllm",)
     ),
+    "enforce_eager": ("vllm", "builtin"),
     **dict.fromkeys(("url", "timeout_seconds", "retries"), SERVERS),
     "merge_lora": ("vllm", *SERVERS),
 }
@@ -55,7 +49,7 @@ class RolloutSettings(Section):
         description="During training `vllm`'s weights stay (0), wait in host memory (1) or are discarded (2). "
         "Default: 1 where only an adapter is sent, else 2",
     )
-    enforce_eager: bool = Field(False, description="Start `vllm` without compiling and without CUDA graphs")
+    enforce_eager: bool = Field(False, description="No CUDA graphs in `builtin` and `vllm`, and no compiling in `vllm`")
 
     url: Locations = Field([], description="The address of a `vllm-server` or `sglang` server, or a list of them")
     timeout_seconds: PositiveFloat = Field(600, description="How long a server may take over one request")

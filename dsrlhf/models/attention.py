@@ -27,6 +27,11 @@ class Window:
     size: int | None
 
 
+def packed_inputs(ids: Tensor, positions: Tensor) -> dict[str, Tensor]:
+    # Without a mask, transformers would search the positions for boundaries, and wait for a GPU to tell it.
+    return {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
+
+
 def _describe_mask(*, local_size: int | None = None, config: Any = None, **_: Any) -> Window:
     # Taking the window from the mask covers the models that do not pass it to their attention function.
     if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):

@@ -15,7 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.errors import InputError
-from dsrlhf.models.attention import PACKED
+from dsrlhf.models.attention import PACKED, packed_inputs
 from dsrlhf.models.router_loss import RouterLoss
 from dsrlhf.models.sequence_parallel import SequenceGroup
 from dsrlhf.models.source import ModelSource
@@ -63,8 +63,8 @@ class Network:
         if self.path is ForwardPath.PACKED:
             shared = None if group else batch.shared
             part = group.my_slice if group else shared.distinct if shared else _same
-            options |= {"position_ids": part(batch.position_ids)[None], "packed_batch": batch, "sequence_group": group}
-            output = self.backbone(input_ids=part(batch.input_ids)[None], **options)
+            inputs = packed_inputs(part(batch.input_ids)[None], part(batch.position_ids)[None])
+            output = self.backbone(**inputs, **options, packed_batch=batch, sequence_group=group)
             restore = shared.whole if shared else _same
         else:
             ids, mask = batch.padded(self.pad_id)

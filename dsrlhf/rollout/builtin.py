@@ -5,8 +5,9 @@ stop tokens: responses follow the very distribution that the trainer computes.
 """
 
 import copy
-import inspect
+import math
 from collections.abc import Container, Iterable, Iterator, Sequence
+from enum import Enum, auto
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -21,11 +22,25 @@ from dsrlhf.config.ppo_sections import RolloutSettings
 from dsrlhf.engine.memory import free_memory, is_out_of_memory
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import DsrlhfError, InputError
+from dsrlhf.models.kv_cache import CACHED
+from dsrlhf.models.network import ForwardPath
 from dsrlhf.models.policy import Policy
+from dsrlhf.rollout.decoders import Decoder, OwnDecoder, PackedDecoder, cuda_graph
 from dsrlhf.rollout.sampler import Completion, Request
 
 # Mean log-prob error against an uncached forward that rounding explains.
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
+# MKL has a kernel of its own for up to eight rows, but uses it only on Intel's CPUs.
+_FEW_ROWS = range(2 if "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") else 9, 49)
+
+
+class Way(Enum):
+    """Of decoding, fastest first."""
+
+    GRAPHED = auto()  # packed, with CUDA graphs
+    PACKED = auto()
+    PADDED = auto()
+    BY_LENGTH = auto()  # only prompts of one length go together
 
 
 class BuiltinSampler:
@@ -46,10 +61,10 @@ class BuiltinSampler:
             for module in self._model.modules():
                 if type(module) is nn.Linear:
                     module.forward = partial(_few_rows_linear, module)  # type: ignore[method-assign]
-        self._accepted = inspect.signature(self._model.forward).parameters
-        # The name depends on the family and on the version of transformers.
-        self._cache_name = next((n for n in ("cache", "past_key_values", "cache_params") if n in self._accepted), "")
-        self._pads_prompts = self._checked = False  # settled at the first sync
+        self._own_attention, packs = policy.own_attention, policy.path is ForwardPath.PACKED
+        graphs = packs and self._device.type == "cuda" and not settings.enforce_eager
+        self._ways = [Way.GRAPHED] * graphs + [Way.PACKED] * packs + [Way.PADDED, Way.BY_LENGTH]
+        self.way: Way | None = None  # settled at the first sync
 
     def _assign(self, name: str, tensor: Tensor) -> None:
         owner, _, leaf = name.rpartition(".")
@@ -61,17 +76,28 @@ class BuiltinSampler:
     def sync(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         for name, tensor in named_tensors:
             self._assign(name, tensor)
-        if not self._checked:
-            self._choose_batching()
+        if not self.way:
+            self._choose_way()
 
-    def _choose_batching(self) -> None:
-        """Left-pad prompts where the model allows it; otherwise batch only prompts of one length."""
-        self._checked = True
-        for pads, lengths in ((True, (9, 3, 6)), (False, (6, 6, 6))):
-            self._pads_prompts = pads
-            if self._decodes_correctly(lengths):
+    def _choose_way(self) -> None:
+        for self.way in self._ways:
+            if self._decodes_correctly((6, 6, 6) if self.way is Way.BY_LENGTH else (9, 3, 6)):
+                self._use_attention()
                 return
         raise InputError(f"{self._source} gives other outputs with a KV cache than without, so PPO cannot use it.")
+
+    @property
+    def _packs(self) -> bool:
+        return self.way in (Way.GRAPHED, Way.PACKED)
+
+    def _use_attention(self, own: bool = False) -> None:
+        self._model.set_attn_implementation(CACHED if self._packs and not own else self._own_attention)
+
+    def _decoder(self, longest_reply: int) -> Decoder:
+        if not self._packs:
+            return OwnDecoder(self._model, pads=self.way is Way.PADDED)
+        record = cuda_graph if self.way is Way.GRAPHED else None
+        return PackedDecoder(self._model, self._setup.token_budget, longest_reply, record)
 
     def sleep(self) -> None:
         for name, parameter in list(self._model.named_parameters(remove_duplicate=False)):
@@ -102,10 +128,11 @@ class BuiltinSampler:
         free_memory()
 
     def _batches(self, requests: Sequence[Request], done: Container[int] = ()) -> Iterator[list[int]]:
-        """Prompts of similar length go together. The token budget bounds a prefill, in which a prompt counts once."""
-        budget, waiting = self._setup.token_budget, (i for i in range(len(requests)) if i not in done)
+        """Prompts of similar length go together. The token budget bounds a padded prefill, in which each counts once."""
+        budget = math.inf if self._packs else self._setup.token_budget
+        waiting = (index for index in range(len(requests)) if index not in done)
         order = sorted(waiting, key=lambda index: (-len(requests[index].prompt), requests[index].prompt))
-        for _, alike in groupby(order, key=lambda index: self._pads_prompts or len(requests[index].prompt)):
+        for _, alike in groupby(order, key=lambda index: self.way is not Way.BY_LENGTH or len(requests[index].prompt)):
             members: list[int] = []
             prompts: set[tuple[int, ...]] = set()
             for index in alike:
@@ -123,17 +150,16 @@ class BuiltinSampler:
             return torch.as_tensor(values, dtype=dtype, device=self._device)
 
         prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
-        width = max(map(len, prompts))
-        mask = tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        logits, cache = self._forward(tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts]), mask, None)
+        decoder = self._decoder(max(limits))
+        logits = decoder.start(list(prompts))
 
         draws = tensor(np.stack([np.random.default_rng(r.seed).random(max(limits)) for r in requests]), torch.float64)
         temperatures = tensor([request.temperature for request in requests], torch.float32)
         ids: list[list[int]] = [[] for _ in requests]
         log_probs: list[list[float]] = [[] for _ in requests]
         active = list(range(len(requests)))
-        cache_rows = [prompts[request.prompt] for request in requests]  # of each active request
-        logits = logits[cache_rows]
+        rows = [prompts[request.prompt] for request in requests]  # each active request's, in the decoder
+        logits = logits[rows]
         for position in range(max(limits)):
             tokens, chosen = _sample(logits, temperatures[active], draws[active, position])
             for index, token, log_prob in zip(active, tokens.tolist(), chosen.tolist(), strict=True):
@@ -142,27 +168,12 @@ class BuiltinSampler:
             going = [row for row, i in enumerate(active) if ids[i][-1] not in stop_ids and len(ids[i]) < limits[i]]
             if not going:
                 break
-            kept = [cache_rows[row] for row in going]
-            if kept != list(range(len(mask))):
-                cache.reorder_cache(tensor(kept))
-                mask = mask[kept]
-            active, cache_rows = [active[row] for row in going], list(range(len(going)))
-            mask = nn.functional.pad(mask, (0, 1), value=1)
-            logits, cache = self._forward(tokens[going, None], mask, cache)
+            logits = decoder.advance([rows[row] for row in going], tokens[going])
+            active, rows = [active[row] for row in going], list(range(len(going)))
         return [
             Completion(tokens, scores, "stop" if tokens[-1] in stop_ids else "length")
             for tokens, scores in zip(ids, log_probs, strict=True)
         ]
-
-    def _forward(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """The next token's logits, [rows, vocabulary]. `mask` covers the cached tokens and the new ones."""
-        optional: dict[str, Any] = {"logits_to_keep": 1}
-        if self._pads_prompts:
-            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-            optional |= {"attention_mask": mask, "position_ids": positions}
-        arguments = {name: value for name, value in optional.items() if name in self._accepted}
-        output = self._model(input_ids=ids, use_cache=True, **{self._cache_name: cache}, **arguments)
-        return output.logits[:, -1], output[self._cache_name]
 
     @torch.no_grad()
     def _decodes_correctly(self, lengths: Sequence[int]) -> bool:
@@ -171,11 +182,13 @@ class BuiltinSampler:
         vocabulary = self._source.token_count
         requests = [Request(tuple(random.integers(vocabulary, size=n).tolist()), (n,), 1.0) for n in lengths]
         try:
+            self._use_attention()
             completions = self._decode(requests, limits=(1, 3, 2), stop_ids=())
         except torch.OutOfMemoryError:
             raise
         except Exception:  # any failure of a model's code means that this way of decoding does not suit it
             return False
+        self._use_attention(own=True)
         # The second prompt is the most padded, and outlives the others.
         ids = torch.tensor([[*requests[1].prompt, *completions[1].ids]], device=self._device)
         expected = (
@@ -185,8 +198,8 @@ class BuiltinSampler:
 
 
 def _few_rows_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    """For a few dozen rows, a CPU's fp32 matrix product is up to twice as fast with the weight on the left."""
-    if not 8 < inputs.shape[:-1].numel() <= 48:
+    """For a few rows, a CPU's fp32 matrix product is up to three times as fast with the weight on the left."""
+    if inputs.shape[:-1].numel() not in _FEW_ROWS:
         return nn.Linear.forward(layer, inputs)
     outputs = (layer.weight @ inputs.flatten(0, -2).T).T.contiguous().view(*inputs.shape[:-1], -1)
     return outputs if layer.bias is None else outputs + layer.bias
