@@ -32,6 +32,21 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
     return torch.where(mask, advantages, 0), torch.where(mask, advantages + values, 0)
 
 
+def packed_returns(rewards: Tensor, values: Tensor, goes_on: Tensor, gamma: float, lam: float) -> Tensor:
+    """GAE's returns for sequences that lie end to end. All are [actions]; `goes_on` is false at each one's last.
+
+    Each round doubles how far ahead an action's sum reaches, so a device needs few calls for it.
+    """
+
+    def ahead(row: Tensor, steps: int) -> Tensor:
+        return torch.nn.functional.pad(row[steps:], (0, steps))
+
+    advantages, decay = rewards + gamma * goes_on * ahead(values, 1) - values, goes_on * (gamma * lam)
+    for reach in (2**power for power in range((len(rewards) - 1).bit_length())):
+        advantages, decay = advantages + decay * ahead(advantages, reach), decay * ahead(decay, reach)
+    return advantages + values
+
+
 def grpo(rewards: Tensor, groups: Tensor, mask: Tensor, by_deviation: bool = True) -> Tensor:
     """A response's reward against its group's mean (Shao et al., 2024). `groups` is [sequences], from 0."""
     totals, sizes = rewards.sum(1).double(), groups.bincount()[groups]

@@ -55,7 +55,7 @@ def gspo_loss(
     clip_high: float,
 ) -> tuple[Tensor, Tensor]:
     """Each token has its sequence's geometric mean ratio, and its own gradient (GSPO-token; Zheng et al., 2025)."""
-    lengths = torch.tensor(counts, device=log_probs.device)
+    lengths = torch.tensor(counts).to(log_probs.device, non_blocking=True)
     means = sequence_sums((log_probs - old_log_probs).detach(), counts) / lengths
     log_ratio = means.repeat_interleave(lengths, output_size=len(log_probs)) + (log_probs - log_probs.detach())
     return _surrogate(log_ratio.clamp(max=10).exp(), advantages, clip_low, clip_high)

@@ -9,6 +9,7 @@ from dsrlhf.config.sections import EngineSettings
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.errors import InputError
 
+DEFAULT_BUCKET = 5e8  # DeepSpeed's reduce_bucket_size, in elements
 _SET_ELSEWHERE = {
     "train_batch_size": "data.train_batch_size",
     "train_micro_batch_size_per_gpu": "engine.max_tokens_per_rank",

@@ -180,7 +180,7 @@ class OptimSettings(Section):
 class EngineSettings(Section):
     dtype: Literal["auto", "bf16", "fp32"] = Field("auto", description="`auto` is bf16 where the hardware has it")
     max_tokens_per_rank: PositiveInt | None = Field(
-        None, description="Tokens per micro-batch. Default: 16384 on a GPU, 1024 on a CPU"
+        None, description="Tokens per micro-batch. Default: 16384 on a GPU, 512 on a CPU"
     )
     micro_batch_size: PositiveInt | None = Field(None, description="Most examples, pairs or responses per micro-batch")
     use_token_budget: bool = Field(True, description="Off, a micro-batch size alone decides, for roles that have one")
@@ -192,7 +192,7 @@ class EngineSettings(Section):
     peak_tflops: PositiveFloat | None = Field(None, description="One device's peak, for MFU. Default: by GPU model")
 
     def token_budget(self, device: str) -> int:
-        return self.max_tokens_per_rank or (1024 if device == "cpu" else 16384)
+        return self.max_tokens_per_rank or (512 if device == "cpu" else 16384)
 
 
 class TrainerSettings(Section):

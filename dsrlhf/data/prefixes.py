@@ -1,5 +1,6 @@
 """Sequences that open alike, such as a pair or a prompt's responses, so that their opening is computed once."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -12,6 +13,7 @@ from torch import Tensor
 Ids = NDArray[np.int32]
 LEAST_SAVING = 0.1  # of a row's tokens; less does not pay for the copying around attention
 _LEAST_SHARED = 0.25  # of a sequence's tokens, for it to be kept with the one before
+_SHARED_COST = 0.25  # of a token's memory, for one that passes only through attention
 
 
 def common_length(one: Ids, other: Ids) -> int:
@@ -40,7 +42,7 @@ class SharedPrefixes:
         if count > (1 - LEAST_SAVING) * len(every):
             return None
         firsts = np.unique(every, return_index=True)[1]
-        return cls(torch.as_tensor(firsts, device=device), torch.as_tensor(every, device=device))
+        return cls(*(torch.as_tensor(array).to(device, non_blocking=True) for array in (firsts, every)))
 
     def distinct(self, row: Tensor) -> Tensor:
         return row.index_select(0, self.firsts)
@@ -54,11 +56,19 @@ def runs_that_open_alike(openings: Sequence[Ids], sizes: Sequence[int], most_tok
     """Item numbers, in runs of neighbours that should share a micro-batch."""
     runs: list[list[int]] = []
     load = 0
-    for item, (ids, size) in enumerate(zip(openings, sizes, strict=True)):
-        alike = item and common_length(openings[item - 1], ids) >= _LEAST_SHARED * len(ids)
-        if not alike or load + size > most_tokens:
+    for item, (size, cost) in enumerate(zip(sizes, costs_after_neighbour(openings, sizes), strict=True)):
+        if cost == size or load + cost > most_tokens:
             runs.append([])
-            load = 0
+            load, cost = 0, size
         runs[-1].append(item)
-        load += size
+        load += cost
     return runs
+
+
+def costs_after_neighbour(openings: Sequence[Ids], sizes: Sequence[int]) -> list[int]:
+    """What each item takes of the token budget, if it follows the one before it in a micro-batch."""
+    shared = [common_length(openings[item - 1], ids) if item else 0 for item, ids in enumerate(openings)]
+    return [
+        size - math.ceil((1 - _SHARED_COST) * length) * (length >= _LEAST_SHARED * len(ids))
+        for ids, size, length in zip(openings, sizes, shared, strict=True)
+    ]

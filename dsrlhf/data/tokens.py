@@ -56,7 +56,7 @@ class PackedBatch:
         lengths = [len(tokens) for tokens in chosen]
 
         def tensor(array: NDArray[np.integer], dtype: torch.dtype = torch.long) -> Tensor:
-            return torch.as_tensor(array, dtype=dtype, device=device)
+            return torch.as_tensor(array, dtype=dtype).to(device, non_blocking=True)
 
         return cls(
             indices=list(indices),
@@ -82,7 +82,7 @@ class PackedBatch:
     def select(self, table: Tensor) -> Tensor:
         """[loss tokens] of this row, from a global batch's right-padded [sequences, most loss tokens]."""
         rows = [table[index, :count] for index, count in zip(self.indices, self.loss_counts, strict=True)]
-        return torch.cat(rows).to(self.input_ids.device)
+        return torch.cat(rows).to(self.input_ids.device, non_blocking=True)
 
     def padded(self, pad_id: int) -> tuple[Tensor, Tensor]:
         """Right-padded ids and their mask, both [sequences, longest]. Indexing by the mask packs them again."""

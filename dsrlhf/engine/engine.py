@@ -8,7 +8,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from functools import partial
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import deepspeed
 import torch
@@ -17,19 +18,21 @@ from torch import Tensor, nn
 from dsrlhf.algorithms.schedule import lr_factor
 from dsrlhf.config.sections import OptimSettings
 from dsrlhf.data.batching import plan_micro_batches
-from dsrlhf.data.prefixes import runs_that_open_alike
+from dsrlhf.data.prefixes import costs_after_neighbour, runs_that_open_alike
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.engine.blocks import gather_by_block
 from dsrlhf.engine.flops import FlopCounter
+from dsrlhf.engine.frozen_base import FrozenBase
 from dsrlhf.engine.memory import forget_interrupted_pass, free_memory, is_out_of_memory
 from dsrlhf.engine.optimizer import Optimizer
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import Diverged, DsrlhfError, InputError
 from dsrlhf.models.lora import add_lora
 from dsrlhf.models.lora_linear import fuse_adapters
-from dsrlhf.models.network import ForwardPath, Network
+from dsrlhf.models.network import ForwardPath, Network, full_shape
 from dsrlhf.models.path_check import add_router_loss, choose_path, split_sequences
 from dsrlhf.models.router_loss import RouterLoss, recording
+from dsrlhf.models.scorer import Scorer
 
 N = TypeVar("N", bound=Network)
 T = TypeVar("T")
@@ -47,6 +50,15 @@ class Update:
     loss: float
     grad_norm: float  # before clipping
     figures: dict[str, float]
+    kept: Tensor | None = None  # the figure asked for, laid out as `Engine.infer` would give it
+
+
+class _Output(NamedTuple):
+    """Of one micro-batch."""
+
+    indices: list[int]
+    sizes: list[int] | int  # how many of the values each sequence has
+    values: Tensor
 
 
 class _Root(nn.Module):
@@ -62,15 +74,22 @@ class _Root(nn.Module):
 
 class Engine(Generic[N]):
     def __init__(
-        self, setup: EngineSetup, load: Callable[[torch.dtype], N], optim: OptimSettings | None = None
+        self,
+        setup: EngineSetup,
+        load: Callable[[torch.dtype], N],
+        optim: OptimSettings | None = None,
+        base: FrozenBase | None = None,
     ) -> None:
-        """Without `optim` the model is frozen."""
+        """Without `optim` the model is frozen. A scorer takes from `base` whatever weights it has in common with it."""
         self.setup, self.world, self._optim = setup, setup.world, optim
         with setup.sharded_loading(optim):
             self.network = network = load(setup.dtype)
         network.model.requires_grad_(optim is not None)
         if optim and setup.model.lora_rank:
             add_lora(network, setup.model, setup.dtype, setup.seed)
+        self.borrowed = base.lend_to(network, setup) if base and isinstance(network, Scorer) else 0.0
+        if self.borrowed:
+            free_memory()  # ZeRO-3's parameters refer to themselves
         if optim and setup.model.gradient_checkpointing:
             network.checkpoint_blocks()
         if setup.zero_stage < 3 or gather_by_block(network):
@@ -79,7 +98,8 @@ class Engine(Generic[N]):
         trainable = [parameter for parameter in network.model.parameters() if parameter.requires_grad]
         self._optimizer = Optimizer(trainable, optim, setup) if optim else None
         adamw = self._optimizer.adamw if self._optimizer else None
-        self._ds, *_ = deepspeed.initialize(model=_Root(network.model), optimizer=adamw, config=setup.config(optim))
+        config = setup.config(optim, sum(math.prod(full_shape(parameter)) for parameter in trainable))
+        self._ds, *_ = deepspeed.initialize(model=_Root(network.model), optimizer=adamw, config=config)
         if self._optimizer:
             self._optimizer.wrapped_by(self._ds.optimizer)
         self.notes: list[str] = []  # for the user: where this model is not run in the usual way
@@ -165,8 +185,10 @@ class Engine(Generic[N]):
         padded, most_items = self.network.path is not ForwardPath.PACKED, self.setup.micro_batch_size
         if padded or most_items or self.network.sequence_group:
             return plan_micro_batches(sizes, budget, ranks, padded, most_items)
-        runs = runs_that_open_alike([first.ids for first in firsts], sizes, min(budget, math.ceil(sum(sizes) / ranks)))
-        plan = plan_micro_batches([sum(sizes[item] for item in run) for run in runs], budget, ranks)
+        openings = [first.ids for first in firsts]
+        costs = costs_after_neighbour(openings, sizes)
+        runs = runs_that_open_alike(openings, sizes, min(budget, math.ceil(sum(costs) / ranks)))
+        plan = plan_micro_batches([sizes[run[0]] + sum(costs[item] for item in run[1:]) for run in runs], budget, ranks)
         return [[[item for run in members for item in runs[run]] for members in share] for share in plan]
 
     @torch.no_grad()
@@ -175,20 +197,28 @@ class Engine(Generic[N]):
     ) -> Tensor:
         """`fn` over the batch, on the CPU of every rank: [sequences], or right-padded [sequences, most loss tokens]."""
 
-        def compute(micro_batches: MicroBatches) -> dict[int, Any]:
-            mine: dict[int, Any] = {}  # as NumPy arrays: a pickled view of a tensor takes its whole storage along
+        def compute(micro_batches: MicroBatches) -> list[_Output]:
+            outputs = []
             for packed, counts in micro_batches:
-                output = self._ds(lambda packed=packed: fn(packed)).float().cpu()
+                values = self._ds(partial(fn, packed))
                 if counts:
-                    parts = output.split(packed.loss_counts if per == "token" else 1)
-                    mine |= {index: part.numpy() for index, part in zip(packed.indices, parts, strict=True)}
-            return mine
+                    outputs.append(_Output(packed.indices, packed.loss_counts if per == "token" else 1, values))
+            return outputs
 
         mine = self._over_micro_batches(batch, 1, compute)
         self.release()
+        table = self._table(mine)
+        return table if per == "token" else table[:, 0]
+
+    def _table(self, outputs: Sequence[_Output]) -> Tensor:
+        """Every rank's rows, in the batch's order. Until here, no micro-batch has waited for the device."""
+        mine = {  # as NumPy arrays: a pickled view of a tensor takes its whole storage along
+            index: part.numpy()
+            for output in outputs
+            for index, part in zip(output.indices, output.values.float().cpu().split(output.sizes), strict=True)
+        }
         found = {index: part for share in self.world.gather(mine) for index, part in share.items()}
-        rows = [torch.from_numpy(found[index]) for index in range(len(batch))]
-        return nn.utils.rnn.pad_sequence(rows, batch_first=True) if per == "token" else torch.cat(rows)
+        return nn.utils.rnn.pad_sequence([torch.from_numpy(found[index]) for index in sorted(found)], batch_first=True)
 
     def set_lr(self, step: int, total_steps: int, factor: float = 1.0) -> float:
         """Move to the schedule's rate for `step` (from 1), times `factor`, and return it."""
@@ -200,23 +230,32 @@ class Engine(Generic[N]):
             group["lr"] = lr
         return lr
 
-    def update(self, batch: Sequence[Tokens], loss_fn: LossFn, per: Literal["token", "pair"] = "token") -> Update:
-        """One optimizer step on the mean loss per loss token, or per pair of neighbouring sequences."""
+    def update(
+        self, batch: Sequence[Tokens], loss_fn: LossFn, per: Literal["token", "pair"] = "token", keep: str = ""
+    ) -> Update:
+        """One optimizer step on the mean loss per loss token, or per pair of neighbouring sequences.
+
+        `keep` names a figure to return for each loss token, in place of its mean.
+        """
         count = sum(tokens.loss_count for tokens in batch) if per == "token" else len(batch) // 2
         if count == 0:
             return Update(0.0, 0.0, {})  # a step would still move the weights, by momentum
 
         group, router_loss, tokens = self.network.sequence_group, self.network.router_loss, sum(map(len, batch))
         reports = not (group and group.rank)  # the ranks of a sequence group all have the same figures
+        kept: list[_Output] = []
 
         def sum_gradients(micro_batches: MicroBatches) -> dict[str, Tensor]:
             sums: dict[str, Tensor] = {}
+            kept.clear()
             for packed, counts in micro_batches:
 
                 def forward(packed: PackedBatch = packed, counts: bool = counts) -> Tensor:
                     with recording(router_loss) as terms:
                         losses, figures = loss_fn(packed)
                     total, figures = losses.sum(), figures | {"loss": losses}
+                    if keep:
+                        kept.extend([_Output(packed.indices, packed.loss_counts, figures.pop(keep).detach())] * counts)
                     if router_loss:
                         figures["router_aux_loss"] = terms[0] * (count / tokens)  # a mean over all tokens
                         total = total + router_loss.coef * figures["router_aux_loss"]
@@ -237,7 +276,7 @@ class Engine(Generic[N]):
             totals.update(share)
         self.flops += self._flop_counter.of(batch, totals.pop(_SPARED))
         means = {name: total / count for name, total in totals.items()}
-        update = Update(means.pop("loss"), self._grad_norm(), means)
+        update = Update(means.pop("loss"), self._grad_norm(), means, self._table(kept) if keep else None)
         if not math.isfinite(update.loss + update.grad_norm):
             raise Diverged(
                 f"Training diverged: the loss is {update.loss:g} and the gradient norm {update.grad_norm:g}. "

@@ -23,7 +23,8 @@ class Optimizer:
             {"params": [p for p in trainable if len(full_shape(p)) > 1], "weight_decay": optim.weight_decay},
             {"params": [p for p in trainable if len(full_shape(p)) <= 1], "weight_decay": 0.0},
         ]
-        self.adamw = torch.optim.AdamW(groups, lr=optim.peak_lr, betas=optim.betas, eps=optim.eps)
+        # Fused, it makes one pass over the state and no temporary of its size.
+        self.adamw = torch.optim.AdamW(groups, lr=optim.peak_lr, betas=optim.betas, eps=optim.eps, fused=True)
         self.own_grad_norm = 0.0  # where the setup says that DeepSpeed does not measure it
         self.has_stepped = False  # only then can the moments be read or written
         self.adamw.register_step_post_hook(lambda *_: setattr(self, "has_stepped", True))
@@ -50,7 +51,9 @@ class Optimizer:
     def _allocate_moments(self) -> None:
         for shard in self._shards():
             if not self.adamw.state[shard]:
-                self.adamw.state[shard] = {"step": torch.tensor(0.0)} | {m: torch.zeros_like(shard) for m in MOMENTS}
+                self.adamw.state[shard] = {"step": shard.new_zeros((), dtype=torch.float32)} | {
+                    m: torch.zeros_like(shard) for m in MOMENTS
+                }
 
     @property
     def steps(self) -> int:

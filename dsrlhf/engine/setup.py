@@ -10,7 +10,7 @@ import torch
 from deepspeed.runtime.config import DeepSpeedConfig
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from dsrlhf.config.deepspeed_json import read_deepspeed_json, with_offload
+from dsrlhf.config.deepspeed_json import DEFAULT_BUCKET, read_deepspeed_json, with_offload
 from dsrlhf.config.sections import EngineSettings, ModelSettings, OptimSettings
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.engine.flops import peak_flops
@@ -73,12 +73,16 @@ class EngineSetup:
         return int(self.base_config["zero_optimization"]["stage"])
 
     @property
+    def offloads_weights(self) -> bool:
+        return bool(self.base_config["zero_optimization"].get("offload_param", {}).get("device", "none") != "none")
+
+    @property
     def clips_itself(self) -> bool:
         """Without ZeRO and in fp32, DeepSpeed does not report the gradient norm, so the engine clips and measures."""
         return self.zero_stage == 0 and self.dtype == torch.float32
 
-    def config(self, optim: OptimSettings | None) -> dict[str, Any]:
-        """For an engine that trains with `optim`, or for a frozen one."""
+    def config(self, optim: OptimSettings | None, trained: int = 0) -> dict[str, Any]:
+        """For an engine that trains with `optim`, or for a frozen one. `trained` counts its weights that do."""
         config = copy.deepcopy(self.base_config)
         config |= {
             "train_micro_batch_size_per_gpu": 1,
@@ -97,8 +101,11 @@ class EngineSetup:
             # Summing micro-batches and ranks in bf16 loses about 1% of the gradient.
             config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
             config.setdefault("communication_data_type", "fp32")
+        if trained and self.zero_stage > 0:
+            # An adapter's gradients are often far fewer than the bucket that DeepSpeed keeps for them.
+            zero["reduce_bucket_size"] = min(zero.get("reduce_bucket_size", DEFAULT_BUCKET), trained)
         if self.zero_stage == 3:
-            gathers = self.world.size > 1 or zero.get("offload_param", {}).get("device", "none") != "none"
+            gathers = self.world.size > 1 or self.offloads_weights
             # Swaps torch's linear for a slower one that lets go of gathered weights. A recomputed block holds none.
             zero.setdefault("memory_efficient_linear", gathers and not self.model.gradient_checkpointing)
             if not gathers:

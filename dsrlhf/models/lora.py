@@ -91,9 +91,13 @@ def merged_weight(model: nn.Module, name: str, weight: Tensor) -> Tensor:
         return weight.detach()
     layer = model.get_submodule(layer_name)
     assert isinstance(layer, LoraLayer)
-    down, up = (side[_ADAPTER].weight.detach().float() for side in (layer.lora_A, layer.lora_B))
-    left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
-    merged = torch.addmm(weight.detach().float(), left, right, alpha=layer.scaling[_ADAPTER])
+    down, up = (side[_ADAPTER].weight.detach() for side in (layer.lora_A, layer.lora_B))
+    return merge(weight.detach(), down, up, layer.scaling[_ADAPTER], layer.fan_in_fan_out)
+
+
+def merge(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
+    left, right = (down.T, up.T) if transposed else (up, down)
+    merged = torch.addmm(weight.float(), left.float(), right.float(), alpha=scale)
     return round_without_bias(merged) if weight.dtype == torch.bfloat16 else merged
 
 

@@ -10,6 +10,8 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from dsrlhf.models.fixed_adapter import FixedAdapter, attached_to
+
 
 def fuse_adapters(model: nn.Module) -> None:
     """The layers inside are then never called, so under ZeRO-3 their block must be gathered as a whole."""
@@ -23,20 +25,30 @@ def _forward(layer: Any, inputs: Tensor) -> Tensor:
     if layer.disable_adapters:
         return nn.functional.linear(inputs, base.weight, base.bias)
     down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-    outputs: Tensor = _AdaptedLinear.apply(inputs.flatten(0, -2), base.weight, base.bias, down, up, layer.scaling[name])
+    rows, scale = inputs.flatten(0, -2), layer.scaling[name]
+    outputs: Tensor = _AdaptedLinear.apply(rows, base.weight, base.bias, down, up, scale, attached_to(base))
     return outputs.view(*inputs.shape[:-1], outputs.shape[1])
 
 
 class _AdaptedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        down: Tensor,
+        up: Tensor,
+        scale: float,
+        fixed: FixedAdapter | None,
     ) -> Tensor:
         narrow = inputs @ down.T
         # Parameters are kept as they are, and not as saved tensors, so that ZeRO-3 can free them until they are needed.
-        ctx.parameters, ctx.scale = (weight, down, up), scale
+        ctx.parameters, ctx.scale, ctx.fixed = (weight, down, up), scale, fixed
         ctx.save_for_backward(inputs, narrow)
         outputs = inputs @ weight.T if bias is None else torch.addmm(bias, inputs, weight.T)
+        if fixed:
+            outputs.addmm_(inputs @ fixed.down.T, fixed.up.T, alpha=fixed.scale)
         return outputs.addmm_(narrow, up.T, alpha=scale)
 
     @staticmethod
@@ -44,4 +56,6 @@ class _AdaptedLinear(torch.autograd.Function):
         (inputs, narrow), (weight, down, up), grad = ctx.saved_tensors, ctx.parameters, grads[0]
         narrow_grad = (grad @ up).mul_(ctx.scale)
         inputs_grad = (grad @ weight).addmm_(narrow_grad, down) if ctx.needs_input_grad[0] else None
-        return inputs_grad, None, None, narrow_grad.T @ inputs, (grad.T @ narrow).mul_(ctx.scale), None
+        if (fixed := ctx.fixed) and inputs_grad is not None:
+            inputs_grad.addmm_(grad @ fixed.up, fixed.down, alpha=fixed.scale)
+        return inputs_grad, None, None, narrow_grad.T @ inputs, (grad.T @ narrow).mul_(ctx.scale), None, None

@@ -80,8 +80,9 @@ class BuiltinSampler:
             self._choose_way()
 
     def _choose_way(self) -> None:
-        for self.way in self._ways:
-            if self._decodes_correctly((6, 6, 6) if self.way is Way.BY_LENGTH else (9, 3, 6)):
+        for way in self._ways:
+            self.way = way
+            if self._decodes_correctly((6, 6, 6) if way is Way.BY_LENGTH else (9, 3, 6)):
                 self._use_attention()
                 return
         raise InputError(f"{self._source} gives other outputs with a KV cache than without, so PPO cannot use it.")
@@ -128,7 +129,7 @@ class BuiltinSampler:
         free_memory()
 
     def _batches(self, requests: Sequence[Request], done: Container[int] = ()) -> Iterator[list[int]]:
-        """Prompts of similar length go together. The token budget bounds a padded prefill, in which each counts once."""
+        """Prompts of similar length go together. In a padded prefill each counts once against the token budget."""
         budget = math.inf if self._packs else self._setup.token_budget
         waiting = (index for index in range(len(requests)) if index not in done)
         order = sorted(waiting, key=lambda index: (-len(requests[index].prompt), requests[index].prompt))

@@ -55,4 +55,4 @@ def check_gap(
 
 
 def _stop(diagnosis: str) -> DsrlhfError:
-    return DsrlhfError(f"{diagnosis} Nothing was trained on these responses, and the same command resumes.")
+    return DsrlhfError(f"{diagnosis} Nothing is kept from these responses, and the same command resumes.")

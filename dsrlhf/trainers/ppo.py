@@ -10,11 +10,12 @@ from dsrlhf.errors import InputError
 from dsrlhf.rollout.start import start_sampler
 from dsrlhf.runs.loop import Loop
 from dsrlhf.trainers.evaluating import Evaluator
+from dsrlhf.trainers.ppo_experience import Spared, estimate_advantages
 from dsrlhf.trainers.ppo_kl import KLWeights
 from dsrlhf.trainers.ppo_responses import Responder, Scored, show_replies
 from dsrlhf.trainers.ppo_roles import start_roles
 from dsrlhf.trainers.ppo_sampling import sample_and_score
-from dsrlhf.trainers.ppo_update import estimate_advantages, update_actor, update_critic
+from dsrlhf.trainers.ppo_update import train_actor, train_critic
 from dsrlhf.trainers.stage import Stage
 
 HEADLINE = {
@@ -44,19 +45,23 @@ def train(settings: PPOSettings, stage: Stage) -> None:
 
         rollout, scores = scored.to_train_on()
         kl_coefs = kl.at(step, steer)
-        experience = estimate_advantages(rollout, scores, kl_coefs.penalty, roles, settings, run)
-        run.record(experience.metrics() | scored.training_metrics() | kl_coefs.metrics)
+        spared = Spared.at(rollout, kl_coefs.penalty, roles, sampler, settings)
+        experience = estimate_advantages(rollout, scores, kl_coefs.penalty, roles, settings, run, spared)
+        figures = scored.training_metrics() | kl_coefs.metrics
+        run.record(experience.metrics() | figures)  # for the guard, should an update diverge
         loop.stop_point()
-        kl.controller.update(experience.kl, rollout.mask)
 
         if roles.critic:
             with loop.updating("critic"):
                 run.record({"critic/lr": roles.critic.engine.set_lr(step, total_steps, steer.critic_lr)})
-                run.record(update_critic(experience, roles, settings))
+                experience, metrics = train_critic(experience, roles, settings)
+            run.record(experience.metrics() | figures | metrics)
         if step > warmup:
             with loop.updating("actor"):
                 run.record({"actor/lr": roles.actor.set_lr(step - warmup, total_steps - warmup, steer.actor_lr)})
-                run.record(update_actor(experience, roles, settings, kl_coefs.loss))
+                experience, metrics = train_actor(experience, roles, settings, kl_coefs.loss)
+            run.record(experience.metrics() | figures | metrics)
+        kl.controller.update(experience.kl, rollout.mask)
         return sum(map(len, rollout.sequences))
 
     shown: dict[int, Scored] = {}

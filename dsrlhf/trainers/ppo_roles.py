@@ -10,6 +10,7 @@ from torch import Tensor
 from dsrlhf.config.stages import PPOSettings
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.engine.engine import Engine
+from dsrlhf.engine.frozen_base import FrozenBase
 from dsrlhf.errors import InputError
 from dsrlhf.models.lora import adapters_off
 from dsrlhf.models.policy import Policy
@@ -72,22 +73,29 @@ def start_roles(settings: PPOSettings, stage: Stage) -> Roles:
 
     actor = stage.engine(partial(Policy, stage.source), settings.actor.optim, "actor")
     reference = stage.engine(partial(Policy, reference_source), role="reference") if settings.loads_reference else None
-    place = (stage.run.world, partial(stage.engine, role="reward"), stage.run.console.say)
+    lender = actor if settings.model.lora_rank or not reference else reference
+    base = FrozenBase(lender.network, lender.setup)
+    place = (stage.run.world, partial(stage.engine, role="reward", base=base), stage.run.console.say)
     reward = rewards.start(settings.reward.training_parts(), *place)
     # Halfway, as a weight that starts from 0 would leave the critic with no gradient.
     weight = reward.weights(0.5).get("model") or 1.0
     critic = None
     if settings.algorithm.has_critic:
-        critic = _start_critic(settings, stage, critic_source, rewards.models.get("reward.model"), weight)
+        critic = _start_critic(settings, stage, critic_source, rewards.models.get("reward.model"), weight, base)
     judges = settings.reward.validation_parts()
     independent = rewards.start(judges, *place) if judges else None
     return Roles(actor, reference, reward, critic, settings.rollout.temperature, independent)
 
 
 def _start_critic(
-    settings: PPOSettings, stage: Stage, source: ModelSource | None, reward: ModelReward | None, weight: float
+    settings: PPOSettings,
+    stage: Stage,
+    source: ModelSource | None,
+    reward: ModelReward | None,
+    weight: float,
+    base: FrozenBase,
 ) -> Critic:
-    start = partial(stage.engine, optim=settings.critic.optim, role="critic")
+    start = partial(stage.engine, optim=settings.critic.optim, role="critic", base=base)
     scorer = reward.engine.network if reward else None
     if reward and scorer and (source is None or source.path == scorer.source.path):
         if reward.can_seed_critic and stage.same_tokens(scorer.source) and stage.long_enough(scorer.source):

@@ -1,135 +1,76 @@
-"""From a scored rollout to advantages, and from those to updates of the critic and the actor."""
+"""Updates of the critic and the actor from a step's experience."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dsrlhf.algorithms import advantages as estimators
-from dsrlhf.algorithms.advantages import explained_variance, masked_mean, overlong_share, token_rewards, whiten
-from dsrlhf.algorithms.kl import kl_estimate, kl_loss
+from dsrlhf.algorithms.advantages import masked_mean, packed_returns
+from dsrlhf.algorithms.kl import kl_loss
 from dsrlhf.algorithms.losses import aggregation_weights, gspo_loss, importance_weights, policy_loss, value_loss
-from dsrlhf.config.algorithm_section import AlgorithmSettings
 from dsrlhf.config.stages import PPOSettings
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.engine.engine import Update
-from dsrlhf.rollout.gap import check_gap
 from dsrlhf.rollout.rollout import Rollout
-from dsrlhf.runs.run import Run
+from dsrlhf.trainers.ppo_experience import Experience as Experience
+from dsrlhf.trainers.ppo_experience import estimate_advantages as estimate_advantages
 from dsrlhf.trainers.ppo_roles import Roles
 
-
-@dataclass(frozen=True)
-class Experience:
-    """Tensors are [responses, actions], aligned as in the rollout, unless noted."""
-
-    rollout: Rollout
-    scores: Tensor  # [responses]; what the reward gave, before any penalty
-    log_probs: Tensor  # under the policy that sampled
-    ref_log_probs: Tensor
-    kl: Tensor  # the chosen estimator
-    values: Tensor | None  # the critic's
-    rewards: Tensor  # with the penalties
-    returns: Tensor | None  # its targets
-    advantages: Tensor
-
-    def metrics(self) -> dict[str, float]:
-        mask = self.rollout.mask
-        lengths, log_ratio = mask.sum(1).float(), self.log_probs - self.ref_log_probs
-        figures = {
-            "critic/score/mean": self.scores.mean(),
-            "critic/score/std": self.scores.std(correction=0),
-            "critic/score/min": self.scores.min(),
-            "critic/score/max": self.scores.max(),
-            "critic/rewards/mean": self.rewards.sum(1).mean(),
-            "kl/per_token": masked_mean(log_ratio, mask),
-            "kl/per_sequence": log_ratio.sum(1).mean(),
-            "response_length/mean": lengths.mean(),
-            "response_length/max": lengths.max(),
-            "response_length/clip_ratio": self.rollout.unfinished.float().mean(),
-            "rollout/logprob_gap": masked_mean((self.log_probs - self.rollout.sampler_log_probs).abs(), mask),
-        }
-        if self.values is not None and self.returns is not None:
-            figures |= {
-                "critic/values/mean": masked_mean(self.values, mask),
-                "critic/returns/mean": masked_mean(self.returns, mask),
-                "critic/vf_explained_var": explained_variance(self.values, self.returns, mask),
-            }
-        return {name: value.item() for name, value in figures.items()}
+Loss = tuple[Tensor, dict[str, Tensor]]
 
 
-def estimate_advantages(
-    rollout: Rollout, scores: Tensor, kl_coef: float, roles: Roles, settings: PPOSettings, run: Run
-) -> Experience:
-    algorithm, mask = settings.algorithm, rollout.mask
-    with run.timed("old_log_prob"):
-        log_probs = roles.log_probs(rollout.sequences)
-    with run.timed("ref"):
-        untrained = rollout.policy_version <= settings.trainer.critic_warmup and not settings.other_reference
-        ref_log_probs = log_probs if untrained else roles.reference_log_probs(rollout.sequences)
-    check_gap(rollout, log_probs, ref_log_probs, settings.rollout, roles.actor.setup.dtype, run.world.size)
-    values = None
-    if roles.critic:
-        with run.timed("values"):
-            values = roles.critic.engine.infer(rollout.sequences, roles.critic.values)
-    with run.timed("adv"):
-        kl = kl_estimate(log_probs, ref_log_probs, algorithm.kl_penalty, algorithm.clip_kl)
-        rewards = token_rewards(scores - _length_penalties(rollout, settings), kl, mask, kl_coef)
-        advantages, returns = _estimate(rewards, values, rollout, algorithm)
-        if algorithm.normalize_advantages:
-            advantages = whiten(advantages, mask)
-    return Experience(rollout, scores, log_probs, ref_log_probs, kl, values, rewards, returns, advantages)
+class Trained(NamedTuple):
+    experience: Experience  # with whatever it was waiting for from this role
+    metrics: dict[str, float]
 
 
-def _length_penalties(rollout: Rollout, settings: PPOSettings) -> Tensor:
-    reward, limit = settings.reward, settings.rollout.max_new_tokens
-    overlong = overlong_share(rollout.mask.sum(1), limit, reward.overlong_buffer) if reward.overlong_buffer else 0
-    return reward.missing_eos_penalty * rollout.unfinished + reward.overlong_penalty * overlong
+def train_critic(experience: Experience, roles: Roles, settings: PPOSettings) -> Trained:
+    critic, options, algorithm, rollout = roles.critic, settings.critic, settings.algorithm, experience.rollout
+    assert critic
 
+    def loss(shares: Tensor, values: Tensor, old: Tensor, returns: Tensor) -> Loss:
+        error, clipped = value_loss(values, old, returns, options.cliprange_value)
+        return options.vf_coef * shares * error, {"vf_loss": error, "vf_clipfrac": clipped}
 
-def _estimate(
-    rewards: Tensor, values: Tensor | None, rollout: Rollout, algorithm: AlgorithmSettings
-) -> tuple[Tensor, Tensor | None]:
-    """Every rank has the whole rollout, so a group is never split."""
-    mask, groups = rollout.mask, torch.tensor(rollout.group_ids)
-    match algorithm.adv_estimator:
-        case "gae":
-            assert values is not None
-            return estimators.gae(rewards, values, mask, algorithm.gamma, algorithm.lam)
-        case "grpo":
-            return estimators.grpo(rewards, groups, mask, algorithm.norm_adv_by_std_in_grpo), None
-        case "rloo":
-            return estimators.rloo(rewards, groups, mask), None
-        case "reinforce_plus_plus":
-            return estimators.discounted_returns(rewards, mask, algorithm.gamma), None
+    def against_tables(tables: Sequence[Tensor], batch: PackedBatch) -> Loss:
+        shares, old, returns = map(batch.select, tables)
+        return loss(shares, critic.values(batch), old, returns)
 
+    def against_itself(tables: Sequence[Tensor], batch: PackedBatch) -> Loss:
+        shares, rewards, goes_on = map(batch.select, tables)
+        old = (values := critic.values(batch)).detach()
+        losses, figures = loss(
+            shares, values, old, packed_returns(rewards, old, goes_on, algorithm.gamma, algorithm.lam)
+        )
+        return losses, figures | {"values": old}
 
-def update_critic(experience: Experience, roles: Roles, settings: PPOSettings) -> dict[str, float]:
-    critic, options, old_values, returns = roles.critic, settings.critic, experience.values, experience.returns
-    assert critic and old_values is not None and returns is not None
-
-    def loss_fn(tables: Sequence[Tensor], batch: PackedBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        shares, old, targets = map(batch.select, tables)
-        loss, clipped = value_loss(critic.values(batch), old, targets, options.cliprange_value)
-        return options.vf_coef * shares * loss, {"vf_loss": loss, "vf_clipfrac": clipped}
-
+    if experience.values is None or experience.returns is None:
+        goes_on = torch.nn.functional.pad(rollout.mask[:, 1:], (0, 1))
+        ((batch, tables),) = _mini_batches(rollout, settings, 1, experience.rewards, goes_on)
+        update = critic.engine.update(batch, partial(against_itself, tables), "token", "values")
+        return Trained(experience.with_values(update.kept, algorithm), _averaged("critic", [update]))
     epochs = options.ppo_epochs or settings.actor.ppo_epochs
-    batches = _mini_batches(experience.rollout, settings, epochs, old_values, returns)
-    return _averaged("critic", [critic.engine.update(batch, partial(loss_fn, tables)) for batch, tables in batches])
+    batches = _mini_batches(rollout, settings, epochs, experience.values, experience.returns)
+    updates = [critic.engine.update(batch, partial(against_tables, tables)) for batch, tables in batches]
+    return Trained(experience, _averaged("critic", updates))
 
 
-def update_actor(experience: Experience, roles: Roles, settings: PPOSettings, kl_coef: float = 0.0) -> dict[str, float]:
+def train_actor(experience: Experience, roles: Roles, settings: PPOSettings, kl_coef: float = 0.0) -> Trained:
     """`kl_coef` weighs the KL loss."""
     actor, rollout, cap = settings.actor, experience.rollout, settings.rollout.importance_cap
     clips = (actor.clip_ratio_low or actor.clip_ratio, actor.clip_ratio_high or actor.clip_ratio)
+    keep = "old" if experience.is_provisional else ""
 
-    def loss_fn(tables: Sequence[Tensor], batch: PackedBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        shares, old, reference, advantages = map(batch.select, tables)
+    def loss_fn(tables: Sequence[Tensor], batch: PackedBatch) -> Loss:
+        shares, sampled, old, reference, advantages = map(batch.select, tables)
         log_probs, entropy = roles.actor.network.log_probs(batch, roles.temperature, with_entropy=True)
+        old = log_probs.detach() if keep else old
+        # The surrogate is linear in the advantage, so weighting that weights the token's loss.
+        advantages = importance_weights(old, sampled, cap) * advantages
         if actor.loss_mode == "gspo":
             loss, clipped = gspo_loss(log_probs, old, advantages, batch.loss_counts, *clips)
         else:
@@ -138,16 +79,29 @@ def update_actor(experience: Experience, roles: Roles, settings: PPOSettings, kl
         if actor.use_kl_loss:
             kl = kl_loss(log_probs, reference, actor.kl_loss_type, settings.algorithm.clip_kl)
             loss, figures["kl_loss"] = loss + kl_coef * kl, shares * kl
-        return shares * (loss - actor.entropy_coeff * entropy), figures
+        return shares * (loss - actor.entropy_coeff * entropy), figures | ({keep: old} if keep else {})
 
-    # The surrogate is linear in the advantage, so weighting that weights the token's loss.
-    weights = importance_weights(experience.log_probs, rollout.sampler_log_probs, cap)
-    known = (experience.log_probs, experience.ref_log_probs, weights * experience.advantages)
+    known = (rollout.sampler_log_probs, experience.log_probs, experience.ref_log_probs, experience.advantages)
     batches = _mini_batches(rollout, settings, actor.ppo_epochs, *known)
-    return _averaged("actor", [roles.actor.update(batch, partial(loss_fn, tables)) for batch, tables in batches]) | {
+    updates = [roles.actor.update(batch, partial(loss_fn, tables), "token", keep) for batch, tables in batches]
+    if updates[0].kept is not None:
+        experience = experience.with_log_probs(updates[0].kept, roles, settings)
+    weights = importance_weights(experience.log_probs, rollout.sampler_log_probs, cap)
+    metrics = {
         "rollout/importance_weight": masked_mean(weights, rollout.mask).item(),
         "rollout/importance_clipfrac": masked_mean((weights == cap).float(), rollout.mask).item(),
     }
+    return Trained(experience, _averaged("actor", updates) | metrics)
+
+
+def update_critic(experience: Experience, roles: Roles, settings: PPOSettings) -> dict[str, float]:
+    """For a loop that spares no pass, and so needs only the metrics."""
+    return train_critic(experience, roles, settings).metrics
+
+
+def update_actor(experience: Experience, roles: Roles, settings: PPOSettings, kl_coef: float = 0.0) -> dict[str, float]:
+    """For a loop that spares no pass, and so needs only the metrics."""
+    return train_actor(experience, roles, settings, kl_coef).metrics
 
 
 def _mini_batches(

@@ -17,6 +17,7 @@ from dsrlhf.data.importing import direct
 from dsrlhf.data.importing.sources import shown
 from dsrlhf.data.tables import REQUIRED_COLUMNS, Row, column_names, read_rows
 from dsrlhf.engine.engine import Engine
+from dsrlhf.engine.frozen_base import FrozenBase
 from dsrlhf.engine.launch import skip_farewell, start
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import InputError
@@ -173,13 +174,19 @@ class Stage:
         return order, order.total_steps(trainer.max_steps, trainer.total_epochs)
 
     def engine(
-        self, load: Callable[[torch.dtype], N], optim: OptimSettings | None = None, role: str = "model"
+        self,
+        load: Callable[[torch.dtype], N],
+        optim: OptimSettings | None = None,
+        role: str = "model",
+        base: FrozenBase | None = None,
     ) -> Engine[N]:
         settings = self.settings
         budget, size = settings.token_budget(role, self.setup.world.device.type), settings.micro_batch_size(role)
         setup = replace(self.setup.for_role(role, settings.engine), token_budget=budget, micro_batch_size=size)
-        engine = Engine(setup, load, optim)
+        engine = Engine(setup, load, optim, base)
         self.at_end(engine.close)
+        if engine.borrowed > 0.5:
+            self.run.console.say(f"The {role} model shares its frozen weights, and holds no copy of its own.")
         for note in engine.notes:
             self.run.console.say(note)
         return engine

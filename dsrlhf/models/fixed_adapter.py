@@ -1,0 +1,49 @@
+"""The adapter that a finished run merged into its final/, put back on that run's base as a part that never trains."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+
+class FixedAdapter(NamedTuple):
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+    scale: float
+
+    def attach(self, layer: nn.Module) -> None:
+        layer.fixed_adapter = self  # type: ignore[assignment]
+        layer.register_forward_hook(self._add)
+
+    def _add(self, _layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+        narrow = inputs[0].flatten(0, -2) @ self.down.T
+        return torch.addmm(outputs.flatten(0, -2), narrow, self.up.T, alpha=self.scale).view_as(outputs)
+
+
+def attached_to(layer: Any) -> FixedAdapter | None:
+    return vars(layer).get("fixed_adapter")
+
+
+def adapters_beside(path: str, dtype: torch.dtype, device: torch.device) -> dict[str, FixedAdapter]:
+    """By layer name, from the adapter/ next to a model folder. They are a guess, which the weights must bear out."""
+    if not Path(path).is_dir():
+        return {}
+    folder = Path(path).resolve().parent / "adapter"
+    try:
+        config = json.loads((folder / "adapter_config.json").read_bytes())
+        tensors = {
+            key: tensor.to(device, dtype) for key, tensor in load_file(folder / "adapter_model.safetensors").items()
+        }
+        return {
+            key.removeprefix("base_model.model.").removesuffix(".lora_A.weight"): FixedAdapter(
+                down, tensors[key.replace(".lora_A.", ".lora_B.")], config["lora_alpha"] / config["r"]
+            )
+            for key, down in tensors.items()
+            if key.endswith(".lora_A.weight")
+        }
+    except (OSError, ValueError, KeyError, SafetensorError):
+        return {}
