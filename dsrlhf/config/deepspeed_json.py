@@ -59,6 +59,18 @@ def read_deepspeed_json(settings: StageSettings) -> dict[str, Any]:
     return config
 
 
+def for_ranks(config: dict[str, Any], settings: StageSettings, ranks: int, bf16: bool) -> dict[str, Any]:
+    """On one rank, the `zero3` preset would only cost an adapter's training time, with hooks that gather nothing.
+
+    ZeRO-2 stands in where gradients must be summed in fp32. Full fine-tuning keeps ZeRO-3, which steps in parts.
+    """
+    engine = settings.engine
+    offloads = engine.param_offload or engine.optimizer_offload
+    if engine.ds_config != "zero3" or ranks > 1 or offloads or not settings.model.lora_rank:
+        return config
+    return config | {"zero_optimization": {"stage": 2, "reduce_bucket_size": 50_000_000} if bf16 else {"stage": 0}}
+
+
 def _without_auto(entries: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if value != "auto"}
 

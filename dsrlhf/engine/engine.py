@@ -6,7 +6,7 @@ keeping ranks in step.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -72,6 +72,12 @@ class _Root(nn.Module):
         return work()
 
 
+def _move_from_files(model: nn.Module, device: torch.device, moved: Iterable[nn.Parameter]) -> None:
+    """Loaded weights map their file, which stays in memory whole while any does, and which someone may overwrite."""
+    for parameter in set(model.parameters()).difference(moved):
+        parameter.data = parameter.data.to(device, copy=True)
+
+
 class Engine(Generic[N]):
     def __init__(
         self,
@@ -88,8 +94,8 @@ class Engine(Generic[N]):
         if optim and setup.model.lora_rank:
             add_lora(network, setup.model, setup.dtype, setup.seed)
         self.borrowed = base.lend_to(network, setup) if base and isinstance(network, Scorer) else 0.0
-        if self.borrowed:
-            free_memory()  # ZeRO-3's parameters refer to themselves
+        if setup.zero_stage < 3:
+            _move_from_files(network.model, self.world.device, base.weights.values() if base else ())
         if optim and setup.model.gradient_checkpointing:
             network.checkpoint_blocks()
         if setup.zero_stage < 3 or gather_by_block(network):
@@ -100,6 +106,7 @@ class Engine(Generic[N]):
         adamw = self._optimizer.adamw if self._optimizer else None
         config = setup.config(optim, sum(math.prod(full_shape(parameter)) for parameter in trainable))
         self._ds, *_ = deepspeed.initialize(model=_Root(network.model), optimizer=adamw, config=config)
+        free_memory()  # what loading left, and the weights that borrowed ones replaced
         if self._optimizer:
             self._optimizer.wrapped_by(self._ds.optimizer)
         self.notes: list[str] = []  # for the user: where this model is not run in the usual way

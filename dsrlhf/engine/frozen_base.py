@@ -26,7 +26,7 @@ class FrozenBase:
     def __init__(self, lender: Network, setup: EngineSetup) -> None:
         self._setup = setup
         # Each engine moves offloaded weights by itself.
-        self._weights = {} if setup.offloads_weights else {name: weight for name, _, _, weight in _frozen(lender)}
+        self.weights = {} if setup.offloads_weights else {name: weight for name, _, _, weight in _frozen(lender)}
         self._adapters = cache(partial(adapters_beside, dtype=setup.dtype, device=setup.world.device))
 
     def lend_to(self, network: Network, setup: EngineSetup) -> float:
@@ -37,7 +37,7 @@ class FrozenBase:
         total = sum(math.prod(full_shape(parameter)) for parameter in network.backbone.parameters())
         names = {module: lora.plain_name(f"{name}.")[:-1] for name, module in network.model.named_modules()}
         for name, layer, leaf, own in list(_frozen(network)):
-            if (base := self._weights.get(name)) is None or full_shape(base) != full_shape(own):
+            if (base := self.weights.get(name)) is None or full_shape(base) != full_shape(own):
                 continue
             adapter = adapters.get(names[layer]) if leaf == "weight" and type(layer) in (nn.Linear, Conv1D) else None
             with zero.GatheredParameters([base, own]):

@@ -1,6 +1,8 @@
 """Running out of memory: the token budget that then shrinks, and getting DeepSpeed out of the pass that failed."""
 
+import ctypes
 import gc
+import platform
 import resource
 import sys
 from collections.abc import Callable
@@ -31,6 +33,8 @@ def free_memory() -> None:
     """Call it outside the `except` block, whose traceback still holds the activations."""
     gc.collect()
     torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)  # it would otherwise keep the pages
 
 
 def peak_memory(device: torch.device) -> dict[str, float]:

@@ -10,7 +10,7 @@ import torch
 from deepspeed.runtime.config import DeepSpeedConfig
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from dsrlhf.config.deepspeed_json import DEFAULT_BUCKET, read_deepspeed_json, with_offload
+from dsrlhf.config.deepspeed_json import DEFAULT_BUCKET, for_ranks, read_deepspeed_json, with_offload
 from dsrlhf.config.sections import EngineSettings, ModelSettings, OptimSettings
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.engine.flops import peak_flops
@@ -45,6 +45,7 @@ class EngineSetup:
         bf16 = base.get("bf16", {}).get("enabled", {"bf16": True, "fp32": False}.get(settings.engine.dtype))
         if bf16 is None:
             bf16 = all(world.gather(_has_fast_bf16(world.device)))
+        base = for_ranks(base, settings, world.size, bf16)
         budget = settings.engine.token_budget(world.device.type)
         dtype, tflops = torch.bfloat16 if bf16 else torch.float32, settings.engine.peak_tflops
         device_name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else ""

@@ -20,8 +20,8 @@ class FixedAdapter(NamedTuple):
         layer.register_forward_hook(self._add)
 
     def _add(self, _layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
-        narrow = inputs[0].flatten(0, -2) @ self.down.T
-        return torch.addmm(outputs.flatten(0, -2), narrow, self.up.T, alpha=self.scale).view_as(outputs)
+        narrow, add = inputs[0].flatten(0, -2) @ self.down.T, Tensor.addmm if outputs.requires_grad else Tensor.addmm_
+        return add(outputs.flatten(0, -2), narrow, self.up.T, alpha=self.scale).view_as(outputs)
 
 
 def attached_to(layer: Any) -> FixedAdapter | None:

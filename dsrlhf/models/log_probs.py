@@ -1,10 +1,12 @@
 """Log-probs and entropies of chosen tokens, without ever holding the logits of a whole micro-batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from dsrlhf.models.fusing import fused_on_gpus
 
 # Logits per chunk: 512 MiB of fp32 on a GPU, 128 MiB on a CPU.
 CHUNK_ELEMENTS = {"cuda": 2**27, "cpu": 2**25}
@@ -30,31 +32,58 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 
-def _distribution(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, query: HeadQuery
-) -> tuple[Tensor, Tensor | None]:
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return hidden @ weight.T if bias is None else torch.addmm(bias, hidden, weight.T)
+
+
+def _distribution(logits: Tensor, query: HeadQuery) -> tuple[Tensor, Tensor | None]:
     """Log-probs, [rows, vocabulary], and under a cap the tanh whose slope the backward pass needs."""
-    logits = (hidden @ weight.T if bias is None else torch.addmm(bias, hidden, weight.T)).float()
     if query.cap is not None:
-        squashed = logits.mul_(query.scale / query.cap).tanh_()
+        squashed = (logits.float() * (query.scale / query.cap)).tanh_()
         return (squashed * (query.cap / query.temperature)).log_softmax(-1), squashed
+    factor = query.scale / query.temperature
+    return (logits if factor == 1 else logits.float() * factor).log_softmax(-1, dtype=torch.float32), None
+
+
+@fused_on_gpus
+def _read(logits: Tensor, query: HeadQuery) -> Tensor:
+    """[2, rows]"""
+    log_probs = _distribution(logits, query)[0]
+    chosen = log_probs.gather(1, query.targets[:, None])[:, 0]
+    entropy = -log_probs.exp().mul_(log_probs).sum(1) if query.with_entropy else torch.zeros_like(chosen)
+    return torch.stack([chosen, entropy])
+
+
+@fused_on_gpus
+def _logits_grad(logits: Tensor, query: HeadQuery, entropy: Tensor, by_log_prob: Tensor, by_entropy: Tensor) -> Tensor:
+    """The last three are [rows, 1]."""
+    log_probs, squashed = _distribution(logits, query)
+    # d log p(target) / d logit = onehot - p, and d entropy / d logit = -p (log p + entropy).
+    if query.with_entropy:
+        grad = log_probs.exp().mul_(log_probs.add_(entropy).mul_(-by_entropy).sub_(by_log_prob))
+    else:
+        grad = log_probs.exp_().mul_(-by_log_prob)
+    if torch.compiler.is_compiling():  # a scatter would make the kernel write the whole gradient out in fp32
+        grad = grad + by_log_prob * (torch.arange(grad.shape[1], device=grad.device) == query.targets[:, None])
+    else:
+        grad.scatter_add_(1, query.targets[:, None], by_log_prob)
+    if squashed is not None:
+        grad.mul_(1 - squashed.square_())
     if query.scale != query.temperature:
-        logits.mul_(query.scale / query.temperature)
-    return logits.log_softmax(-1), None
+        grad.mul_(query.scale / query.temperature)
+    return grad.to(logits.dtype)
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
-    """Keeps the last chunk's distribution for the backward pass, and recomputes the others there."""
+    """Keeps the last chunk's logits for the backward pass, and recomputes the others there."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, query: HeadQuery) -> Tensor:
         result = hidden.new_zeros(2, len(hidden), dtype=torch.float32)
         for rows in _chunks(hidden, weight):
             ctx.last = None  # frees the previous chunk before the next is made
-            ctx.last = _distribution(hidden[rows], weight, bias, query)
-            result[0, rows] = ctx.last[0].gather(1, query.targets[rows, None])[:, 0]
-            if query.with_entropy:
-                result[1, rows] = -ctx.last[0].exp().mul_(ctx.last[0]).sum(1)
+            ctx.last = _logits(hidden[rows], weight, bias)
+            result[:, rows] = _read(ctx.last, replace(query, targets=query.targets[rows]))
         # Saving the parameter itself, not a view of it, lets ZeRO-3 free it until the backward pass.
         ctx.save_for_backward(hidden, weight, bias, result[1].clone())
         ctx.query = query
@@ -64,28 +93,18 @@ class _ChunkedLogProbs(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, entropy = ctx.saved_tensors
         query: HeadQuery = ctx.query
-        by_log_prob, by_entropy = grads[0][:, :, None]  # [tokens, 1] each
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for rows in reversed(_chunks(hidden, weight)):
-            log_probs, squashed = ctx.last or _distribution(hidden[rows], weight, bias, query)
-            ctx.last = None
-            # d log p(target) / d logit = onehot - p, and d entropy / d logit = -p (log p + entropy).
-            grad = log_probs.exp()
-            if query.with_entropy:
-                grad.mul_(log_probs.add_(entropy[rows, None]).mul_(-by_entropy[rows]).sub_(by_log_prob[rows]))
-            else:
-                grad.mul_(-by_log_prob[rows])
-            grad.scatter_add_(1, query.targets[rows, None], by_log_prob[rows])
-            if squashed is not None:
-                grad.mul_(1 - squashed.square_())
-            if query.scale != query.temperature:
-                grad.mul_(query.scale / query.temperature)
+            if ctx.last is None:
+                ctx.last = _logits(hidden[rows], weight, bias)
+            part = replace(query, targets=query.targets[rows])
+            grad, ctx.last = _logits_grad(ctx.last, part, entropy[rows, None], *grads[0][:, rows, None]), None
             if bias_grad is not None:
-                bias_grad += grad.sum(0)
-            grad = grad.to(hidden.dtype)
+                bias_grad += grad.sum(0, dtype=torch.float32)
             hidden_grad[rows] = grad @ weight
             if weight_grad is not None:
                 weight_grad += grad.T @ hidden[rows]
+            del grad
         return hidden_grad, weight_grad, bias_grad, None

@@ -145,7 +145,7 @@ class BuiltinSampler:
                 members.append(index)
             yield members
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _decode(self, requests: Sequence[Request], limits: Sequence[int], stop_ids: Sequence[int]) -> list[Completion]:
         def tensor(values: Any, dtype: torch.dtype = torch.long) -> Tensor:
             return torch.as_tensor(values, dtype=dtype, device=self._device)
@@ -202,7 +202,7 @@ def _few_rows_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     """For a few rows, a CPU's fp32 matrix product is up to three times as fast with the weight on the left."""
     if inputs.shape[:-1].numel() not in _FEW_ROWS:
         return nn.Linear.forward(layer, inputs)
-    outputs = (layer.weight @ inputs.flatten(0, -2).T).T.contiguous().view(*inputs.shape[:-1], -1)
+    outputs = layer.weight.mm(inputs.flatten(0, -2).t()).t().contiguous().view(*inputs.shape[:-1], -1)
     return outputs if layer.bias is None else outputs + layer.bias
 
 

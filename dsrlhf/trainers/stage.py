@@ -62,8 +62,9 @@ class Stage:
                 run.after_status = partial(report_on, folder.path, run.console)
             remember_memory_limit(run, setup)
             method = f"LoRA rank {model.lora_rank}" if model.lora_rank else "full fine-tuning"
+            lone = " (one rank has nothing to shard)" * (settings.engine.ds_config == "zero3" and setup.zero_stage < 3)
             run.console.say(
-                f"{settings.command}: {model.path}, {method}, ZeRO-{setup.zero_stage}, "
+                f"{settings.command}: {model.path}, {method}, ZeRO-{setup.zero_stage}{lone}, "
                 f"{'bf16' if setup.dtype == torch.bfloat16 else 'fp32'}, {world.size} x {world.device.type}, "
                 + (
                     f"{setup.tokens_per_micro_batch} tokens per micro-batch"
