@@ -12,7 +12,7 @@ CPU_TORCH := torch==2.13.0+cpu
 DSRLHF := $(if $(GPUS),$(BIN)/deepspeed --num_gpus $(GPUS) --module dsrlhf,$(BIN)/dsrlhf)
 PIPELINE = $(DSRLHF) pipeline --recipe "$(RECIPE)" --out "$(OUT)"
 
-.PHONY: setup demo data sft rm ppo pipeline test test-kills test-vllm test-gpu gpu-checks bench lint constraints
+.PHONY: setup demo data sft rm ppo pipeline test test-kills test-vllm test-gpu gpu-checks bench bench-gpu lint constraints
 
 setup: $(INSTALLED)
 
@@ -58,7 +58,7 @@ test-vllm: .venv-vllm/.installed
 	OMP_NUM_THREADS=1 $(VLLM_BIN)/pytest -q -rs -n 2 --dist loadfile --no-skips tests/vllm $(ARGS)
 
 # Needs no network and no .venv: without one, it uses the packages of $(PYTHON).
-test-gpu: RUN = PYTHONPATH=$(CURDIR) $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+test-gpu bench-gpu: RUN = PYTHONPATH=$(CURDIR) $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 test-gpu:
 	@if $(RUN) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then $(MAKE) gpu-checks RUN="$(RUN)"; \
 	else echo "Skipped every GPU check: PyTorch finds no GPU here, or is not installed."; fi
@@ -71,11 +71,19 @@ gpu-checks:
 	$(RUN) benchmarks/stage_speed.py
 
 # Each TRL lies in a folder of its own, over the same torch, transformers and peft as dsrlhf's.
-.peers/trl-%: | $(INSTALLED)
-	$(BIN)/pip install --quiet --no-deps --target $@ trl==$*
+.peers/trl-%:
+	$(PYTHON) -m pip install --quiet --no-deps --target $@ trl==$*
+PEERS := .peers/trl-1.12.0 .peers/trl-1.20.0
 
-bench: $(INSTALLED) .peers/trl-1.12.0 .peers/trl-1.20.0
-	$(BIN)/python benchmarks/peers/compare.py "$(or $(DATA),$(error Name GSM8K's train.jsonl: make bench DATA=FILE))" $(ARGS)
+bench: PYTHON = $(BIN)/python
+bench: $(INSTALLED) $(PEERS)
+	$(BIN)/python benchmarks/peers.py $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+# Random weights of Qwen2.5's shapes. Once .peers/ is there it needs no network. A missed target does not end it.
+bench-gpu: $(PEERS)
+	@$(RUN) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no GPU here.")'
+	-$(RUN) benchmarks/peers.py --shape 0.5b --steps 3 $(ARGS)
+	-$(RUN) benchmarks/peers.py --shape 7b --steps 3 --cases ppo --micro-batch 4 --set engine.max_tokens_per_rank=2560 $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

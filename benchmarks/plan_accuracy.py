@@ -74,7 +74,7 @@ def compare(model: str, overrides: Sequence[str], folder: Path) -> dict[str, dic
         gc.collect()
         with peaks_by_phase() as measured:
             run_stage(settings, Console(enabled=False))
-        results[name] = {phase: (peak, float(measured[phase])) for phase, peak in planned.items()}
+        results[name] = {phase: (peak, float(measured[phase])) for phase, peak in planned.items() if phase in measured}
     return results
 
 

@@ -76,7 +76,7 @@ def _of_stage(stage: str, config: Path | None, overrides: Sequence[str]) -> tupl
     if stage == "ppo" and not any(_NAMES_REWARD.search(key) for flat in layers for key in flat):
         layers.append({"reward.model": _UNTRAINED})
     settings = build_settings(kind, *layers)
-    return settings, partial(_plan, kind, flatten(settings, given_only=True), {_UNTRAINED: settings.model.path})
+    return settings, partial(_plan, kind, flatten(settings, given_only=True), {_UNTRAINED: settings.model.path}, {})
 
 
 def _of_recipe(recipe: str, overrides: Sequence[str]) -> list[tuple["StageSettings", "Planner"]]:
@@ -86,18 +86,24 @@ def _of_recipe(recipe: str, overrides: Sequence[str]) -> list[tuple["StageSettin
     stages, stand_ins = load_recipe(recipe, Path("outputs", recipe_name(recipe)), overrides), dict[str, str]()
     for settings in stages:
         stand_ins[str(settings.output_dir / "final")] = stand_ins.get(settings.model.path, settings.model.path)
-    return [(stage, partial(_plan, type(stage), flatten(stage, given_only=True), stand_ins)) for stage in stages]
+    bases = {str(stage.output_dir / "final"): stage.model.path for stage in stages if stage.model.lora_rank}
+    return [(stage, partial(_plan, type(stage), flatten(stage, given_only=True), stand_ins, bases)) for stage in stages]
 
 
 def _plan(
-    kind: type["StageSettings"], flat: "Flat", stand_ins: dict[str, str], machine: "Machine", changes: "Flat"
+    kind: type["StageSettings"],
+    flat: "Flat",
+    stand_ins: dict[str, str],
+    bases: dict[str, str],
+    machine: "Machine",
+    changes: "Flat",
 ) -> tuple["StageSettings", "Plan"]:
     from dsrlhf.config.loading import build_settings
     from dsrlhf.planning.estimate import estimate
 
     ranks = {"trainer.n_gpus_per_node": machine.ranks, "trainer.nnodes": 1, "trainer.hostfile": None}
     settings = build_settings(kind, flat | changes | ranks)
-    return settings, estimate(settings, machine, stand_ins)
+    return settings, estimate(settings, machine, stand_ins, bases)
 
 
 def _machine(ranks: int, gib: float | None) -> "Machine":

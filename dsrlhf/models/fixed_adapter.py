@@ -28,11 +28,21 @@ def attached_to(layer: Any) -> FixedAdapter | None:
     return vars(layer).get("fixed_adapter")
 
 
+def _folder_beside(path: str) -> Path:
+    return Path(path).resolve().parent / "adapter"
+
+
+def base_beside(path: str) -> str | None:
+    """What the adapter/ next to a model folder says that it was trained on."""
+    try:
+        return str(json.loads((_folder_beside(path) / "adapter_config.json").read_bytes())["base_model_name_or_path"])
+    except (OSError, ValueError, KeyError):
+        return None
+
+
 def adapters_beside(path: str, dtype: torch.dtype, device: torch.device) -> dict[str, FixedAdapter]:
     """By layer name, from the adapter/ next to a model folder. They are a guess, which the weights must bear out."""
-    if not Path(path).is_dir():
-        return {}
-    folder = Path(path).resolve().parent / "adapter"
+    folder = _folder_beside(path)
     try:
         config = json.loads((folder / "adapter_config.json").read_bytes())
         tensors = {

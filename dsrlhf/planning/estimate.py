@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from dsrlhf.config.deepspeed_json import read_deepspeed_json, with_offload
+from dsrlhf.config.deepspeed_json import for_ranks, read_deepspeed_json, with_offload
 from dsrlhf.config.stages import PPOSettings, StageSettings
+from dsrlhf.models.fixed_adapter import base_beside
 from dsrlhf.planning.role import Role
 from dsrlhf.planning.shape import Shape, shape_of
 
@@ -44,9 +46,14 @@ class Plan:
         return not self.excess and not self.obstacles
 
 
-def estimate(settings: StageSettings, machine: Machine, stand_ins: Mapping[str, str] | None = None) -> Plan:
-    """`stand_ins` names, for each model that is not trained yet, one of its shape."""
-    roles = _roles(settings, machine, stand_ins or {})
+def estimate(
+    settings: StageSettings,
+    machine: Machine,
+    stand_ins: Mapping[str, str] | None = None,
+    bases: Mapping[str, str] | None = None,
+) -> Plan:
+    """For a model that is not trained yet, `stand_ins` names one of its shape, and `bases` what it will adapt."""
+    roles = _roles(settings, machine, stand_ins or {}, bases or {})
     first, sharing = next(iter(roles.values())), settings.engine.sequence_parallel_size
     length = min(settings.data.max_length, first.shape.context or math.inf)
     ppo = settings if isinstance(settings, PPOSettings) else None
@@ -88,7 +95,9 @@ def estimate(settings: StageSettings, machine: Machine, stand_ins: Mapping[str, 
                 generating, host = share, host + weights * (ppo.syncs_adapter or rollout.sleep_level == 1)
         elif rollout.name in ("auto", "builtin"):
             generating = _builtin_work(ppo, first, machine, length)
+        loading = max(role.loading() for role in roles.values())
         working = {"generate": generating, "score": max(scoring.values())} | working
+        working = {"load": loading} | working if loading else working
     # A teacher, and DPO's reference, have gone before the model that trains is loaded.
     gone = [name for name, role in roles.items() if not (ppo or role.trains or name.startswith("eval"))]
     before = {"score": sum(map(at_rest.pop, gone)) + max(scoring[name] for name in gone)} if gone else {}
@@ -100,19 +109,31 @@ def uses_vllm(settings: PPOSettings, machine: Machine) -> bool:
     return settings.rollout.name == "vllm" or (settings.rollout.name == "auto" and machine.has_vllm)
 
 
-def _roles(settings: StageSettings, machine: Machine, stand_ins: Mapping[str, str]) -> dict[str, Role]:
+def _roles(
+    settings: StageSettings, machine: Machine, stand_ins: Mapping[str, str], bases: Mapping[str, str]
+) -> dict[str, Role]:
     config, model = read_deepspeed_json(settings), settings.model
     size = 2 if config.get("bf16", {}).get("enabled", settings.engine.dtype != "fp32") else 4
+    config = for_ranks(config, settings, machine.ranks, size == 2)
+    lender = model.path if model.lora_rank else settings.model_paths().get("ref.model.path", model.path)
+    roles: dict[str, Role] = {}
 
     def role(name: str, key: str, path: str, generates: bool = False) -> Role:
         shape = shape_of(key, stand_ins.get(path, path), generates, model.trust_remote_code)
-        zero = with_offload(config, name, settings.engine)["zero_optimization"]
-        return Role(
-            shape, settings.roles().get(name, False), generates, model, zero, machine.ranks, machine.device, size
+        zero, trains = (
+            with_offload(config, name, settings.engine)["zero_optimization"],
+            settings.roles().get(name, False),
         )
+        found = Role(shape, trains, generates, model, zero, machine.ranks, machine.device, size, name == "actor")
+        if name not in ("reward", "critic") or generates:
+            return found
+        lends = roles.get("actor" if model.lora_rank else "reference")
+        origins = {Path(each).resolve() for each in (path, bases.get(path) or base_beside(path)) if each}
+        shares = bool(lends and lends.can_share and found.can_share and Path(lender).resolve() in origins)
+        return replace(found, borrows=shares)
 
     policies: list[str] = [name for name in ("model", "actor", "reference") if name in settings.roles()]
-    roles = {name: role(name, "model.path", model.path, settings.stage != "rm") for name in policies}
+    roles |= {name: role(name, "model.path", model.path, settings.stage != "rm") for name in policies}
     if other := settings.model_paths().get("ref.model.path"):
         roles["reference"] = role("reference", "ref.model.path", other, generates=True)
     judge = "reward" if isinstance(settings, PPOSettings) else "teacher"
@@ -155,10 +176,8 @@ def _builtin_work(settings: PPOSettings, actor: Role, machine: Machine, length: 
     sequences = min(rollout.max_num_seqs, math.ceil(settings.data.largest_batch * rollout.n / machine.ranks))
     prompt = length - rollout.max_new_tokens
     prefill = min(sequences * prompt, max(prompt, settings.engine.token_budget(machine.device)))
-    sequences = min(sequences, math.ceil(prefill / prompt) * rollout.n)
-    forward = prefill * actor.size * (5 * shape.width + 3 * shape.inner_width) + _cache_bytes(
-        shape, actor.size, prefill
-    )
+    forward = prefill * actor.size * (5 * shape.width + 3 * shape.inner_width)
+    forward += _cache_bytes(shape, actor.size, math.ceil(sequences / rollout.n) * prompt)
     # Logits, log-probs, probabilities, and their running sum in fp64.
     decoding = _cache_bytes(shape, actor.size, sequences * length) + sequences * shape.vocabulary * (actor.size + 16)
     return copy + max(forward, decoding)

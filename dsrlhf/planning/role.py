@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from dsrlhf.config.deepspeed_json import DEFAULT_BUCKET
 from dsrlhf.config.sections import ModelSettings
 from dsrlhf.models.log_probs import CHUNK_ELEMENTS
 from dsrlhf.planning.shape import Shape
@@ -12,7 +13,7 @@ from dsrlhf.planning.shape import Shape
 _FP32 = 4
 # DeepSpeed's, in elements, for what a JSON file leaves out.
 _ZERO_DEFAULTS = {
-    "reduce_bucket_size": 5e8,
+    "reduce_bucket_size": DEFAULT_BUCKET,
     "stage3_prefetch_bucket_size": 5e7,
     "stage3_max_reuse_distance": 1e9,
     "sub_group_size": 1e9,
@@ -29,6 +30,8 @@ class Role:
     ranks: int
     device: str
     size: int  # bytes of a weight or an activation
+    has_entropy: bool = False  # its update computes that
+    borrows: bool = False  # its frozen weights are another role's
 
     @cached_property
     def trained(self) -> int:
@@ -53,29 +56,43 @@ class Role:
     def _stage(self) -> int:
         return int(self.zero["stage"])
 
+    @property
+    def can_share(self) -> bool:
+        return not (self.is_full or self._offloads("param"))
+
     def _offloads(self, what: str) -> bool:
         return self.zero.get(f"offload_{what}", {}).get("device", "none") != "none"
 
     def _elements(self, key: str) -> float:
         return float(self.zero.get(key, _ZERO_DEFAULTS[key]))
 
+    @property
+    def _bucket(self) -> float:
+        return min(self._elements("reduce_bucket_size"), self.trained)
+
+    def loading(self) -> float:
+        """Under ZeRO-3, a role that borrows first loads its own shard, to compare it."""
+        return self._shard(self.shape.weights, 3) * self.size * (self.borrows and self._stage == 3)
+
     def _shard(self, elements: float, from_stage: int) -> float:
         return elements / self.ranks if self._stage >= from_stage else elements
 
     def at_rest(self, on_host: bool = False) -> float:
         """Weights; fp32 master weights and two moments; and ZeRO-3's room for gradients."""
-        weights = self._shard(self.weights, 3) * self.size
+        weights = self._shard(self.weights - self.shape.weights * self.borrows, 3) * self.size
         has_master = self.size < _FP32 or self._stage in (1, 2) or self._offloads("optimizer")
         copies = 2 + has_master + (self._stage == 3 or self._offloads("optimizer"))
         state = self._shard(self.trained, 1) * copies * _FP32
-        bucket = self._elements("reduce_bucket_size") * _FP32 * (self.trains and self._stage == 3)
+        bucket = self._bucket * _FP32 * (self.trains and self._stage == 3)
         placed = ((weights, self._offloads("param")), (state, self._offloads("optimizer")), (bucket, False))
         return sum(amount for amount, offloaded in placed if offloaded == on_host)
 
     def scoring(self, tokens: int, loss_tokens: int) -> float:
         shape = self.shape
         block = tokens * self.size * (5 * shape.width + 3 * shape.inner_width)
-        head = tokens * self.size * shape.width + self._logits(loss_tokens) * 2 * _FP32
+        head = tokens * self.size * shape.width + self._logits(loss_tokens) * (
+            self.size + _FP32 + _FP32 * (self.size < _FP32)
+        )
         return self._gathered(0) + max(block, head)
 
     def backward(self, tokens: int, loss_tokens: int) -> float:
@@ -89,7 +106,8 @@ class Role:
         # The head's gradient is summed in fp32. Where it is also the embedding's, it waits for the whole pass.
         head_gradient = shape.embedding * self.is_full * self.generates
         in_head = max(
-            self._logits(loss_tokens) * (2 * _FP32 + size * (size < _FP32)) + head_gradient * _FP32,
+            self._logits(loss_tokens) * (size + _FP32 * (1 + self.has_entropy) + size * (size < _FP32))
+            + head_gradient * _FP32,
             self._logits(loss_tokens) * (_FP32 + size) + head_gradient * (_FP32 + size),
         )
         in_block = block * self.model.gradient_checkpointing + tokens * size * 2 * shape.inner_width
@@ -100,23 +118,22 @@ class Role:
         return self._gradients() + max(gathered + kept + max(in_head, in_block), self._gathered(0) + in_embedding)
 
     def stepping(self, on_host: bool = False) -> float:
-        """A flat copy of the gradients, and what AdamW computes from the second moment."""
+        """A flat copy of the gradients. Fused AdamW makes no temporary."""
         at_once = self._shard(self.trained, 1)
         if self._stage == 3:
             at_once = min(at_once, self._elements("sub_group_size"))
         if self._offloads("optimizer"):
-            return at_once * 2 * _FP32 * on_host
-        if self._stage == 0 and self.device == "cpu":
-            return self._gradients() + 2 * _FP32 * self.shape.embedding * self.is_full  # a parameter at a time
-        copies = 3 if self.device == "cpu" else 2
-        return (self._gradients() * (self._stage == 0) + at_once * copies * _FP32) * (not on_host)
+            return at_once * _FP32 * on_host
+        if self._stage == 0:
+            return (self._gradients() + at_once * _FP32 * (self.size < _FP32)) * (not on_host)
+        return at_once * _FP32 * (not on_host)
 
     def _gradients(self) -> float:
         if self._stage == 3:
             return 0  # counted at rest
         if self._stage == 0:
             return self.trained * self.size
-        buckets = (1 + bool(self.zero.get("overlap_comm"))) * self._elements("reduce_bucket_size") * self.size
+        buckets = (1 + bool(self.zero.get("overlap_comm"))) * self._bucket * self.size
         return buckets + self._shard(self.trained, 2) * _FP32 * (not self._offloads("optimizer"))
 
     def _gathered(self, kept: float) -> float:

@@ -101,6 +101,28 @@ def test_bf16_follows_fp32(preset, sft, files, out):
     assert expected.update_error(out / "final") < 0.5  # mostly the rounding of the base weights
 
 
+@pytest.mark.parametrize(
+    ("changes", "stage"),
+    [
+        ({}, 0),
+        ({"engine__dtype": "bf16"}, 2),
+        ({"engine__optimizer_offload": "all"}, 3),
+        ({"engine__ds_config": "ds_configs/zero3.json"}, 3),
+        ({"model__lora_rank": 0}, 3),
+    ],
+)
+def test_a_lone_rank_trains_an_adapter_without_zero3s_hooks(changes, stage, make_engine):
+    assert make_engine(**{"model__lora_rank": 4} | changes)._ds.zero_optimization_stage() == stage
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_lone_rank_sums_bf16_gradients_in_fp32(rank, make_engine):
+    # In bf16, a sum of equal terms stops growing at 256 of them.
+    options = {"engine__dtype": "bf16", "model__lora_rank": rank, "model__gradient_checkpointing": False}
+    one, many = (step(make_engine(engine__micro_batch_size=1, **options), [sequence(3)] * n) for n in (1, 512))
+    assert many.grad_norm == pytest.approx(one.grad_norm, rel=1e-3)
+
+
 def test_bf16_updates_below_its_resolution_add_up(make_engine):
     engine = make_engine(engine__dtype="bf16", optim__lr=5e-4)
     for _ in range(12):

@@ -1,10 +1,15 @@
-"""What only a GPU runs: flash attention, and bf16 as the default."""
+"""What only a GPU runs: flash attention, CUDA graphs, compiled log-probs, and bf16 as the default."""
+
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.models.attention import Window, packed_attention
+from dsrlhf.models.log_probs import HeadQuery, chunked_log_probs
+from dsrlhf.rollout import decoders
+from dsrlhf.rollout.builtin import BuiltinSampler, Way
 from tests.helpers import plain, running, tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -34,3 +39,30 @@ def test_the_default_is_packed_bf16(family, sft, ppo, out, tmp_path):
     expected = plain.sft(model, tiny.CHATS, steps=1).log[0]["train/loss"]
     assert running.metrics(out)[0]["train/loss"] == pytest.approx(expected, rel=0.02)
     assert running.metrics(out / "ppo")[0]["rollout/logprob_gap"] < 0.1
+
+
+def test_cuda_graphs_change_no_sample(ppo, out, monkeypatch):
+    monkeypatch.setattr(decoders, "GROWTH", 5)
+    settings = ppo | {"rollout.name": "builtin", "rollout.n": 4, "rollout.max_new_tokens": 16, "trainer.max_steps": 2}
+    for eager, way in ((False, Way.GRAPHED), (True, Way.PACKED)):
+        with patch.object(BuiltinSampler, "sleep", autospec=True, side_effect=BuiltinSampler.sleep) as sleep:
+            running.run("ppo", settings | {"rollout.enforce_eager": eager, "trainer.output_dir": out / way.name})
+        assert sleep.call_args.args[0].way is way
+    graphed, packed = ([row["response"] for row in running.responses(out / name)] for name in ("GRAPHED", "PACKED"))
+    assert graphed == packed
+
+
+@pytest.mark.filterwarnings("error:Log-probs run unfused")
+@pytest.mark.parametrize(("temperature", "with_entropy", "cap"), [(1, False, None), (0.7, True, None), (1, True, 3.0)])
+def test_compiled_log_probs_match_the_cpu_path(temperature, with_entropy, cap):
+    torch.manual_seed(0)
+    tensors, targets = (
+        (torch.randn(37, 64).bfloat16(), torch.randn(20000, 64).bfloat16() / 8),
+        torch.randint(20000, (37,)),
+    )
+    upstream, results = torch.randn(2, 37), []
+    for device, dtype in (("cuda", torch.bfloat16), ("cpu", torch.float32)):
+        inputs = [tensor.to(device, dtype).requires_grad_() for tensor in tensors]
+        output = chunked_log_probs(*inputs, None, HeadQuery(targets.to(device), temperature, with_entropy, cap=cap))
+        results.append([t.float().cpu() for t in (output, *torch.autograd.grad(output, inputs, upstream.to(device)))])
+    torch.testing.assert_close(*results, rtol=0.03, atol=0.03)

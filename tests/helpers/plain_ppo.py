@@ -37,7 +37,7 @@ SETTINGS = {
 }
 
 
-def ppo(policy_path, reward_path, prompts, rank=0):
+def ppo(policy_path, reward_path, prompts, rank=0, mini_batch=MINI_BATCH, epochs=EPOCHS):
     tokenizer, reference, reward = (
         AutoTokenizer.from_pretrained(policy_path),
         load(policy_path),
@@ -93,12 +93,12 @@ def ppo(policy_path, reward_path, prompts, rank=0):
         beta *= 1 + np.clip(fmean(s.kl.mean().item() for s in batch) / TARGET_KL - 1, -0.2, 0.2) * len(batch) / HORIZON
 
         updates = []
-        for epoch in range(EPOCHS):
+        for epoch in range(epochs):
             order = (
                 np.random.default_rng([0, step - 1, epoch]).permutation(len(prompts)) if epoch else range(len(prompts))
             )
-            for start in range(0, len(prompts), MINI_BATCH):
-                mini = [s for s in batch if s.group in order[start : start + MINI_BATCH]]
+            for start in range(0, len(prompts), mini_batch):
+                mini = [s for s in batch if s.group in order[start : start + mini_batch]]
                 old_values, returns, old, advantages = (
                     torch.cat([getattr(s, name) for s in mini]) for name in ("values", "returns", "old", "advantages")
                 )

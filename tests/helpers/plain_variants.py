@@ -98,7 +98,7 @@ def _loss(name, model, batch, moving_coef):
     return torch.cat(rows).mean()
 
 
-def critic_free(name, path, prompts, rank=0, reference_path=None):
+def critic_free(name, path, prompts, rank=0, reference_path=None, mini_batch=MINI_BATCH):
     tokenizer, reference, actor = (
         AutoTokenizer.from_pretrained(path),
         load(reference_path or path),
@@ -125,7 +125,7 @@ def critic_free(name, path, prompts, rank=0, reference_path=None):
             log["rollout/kept_prompts"] = len(groups)
         _set_advantages(name, groups)
         minis = [
-            [s for group in groups[at : at + MINI_BATCH] for s in group] for at in range(0, len(groups), MINI_BATCH)
+            [s for group in groups[at : at + mini_batch] for s in group] for at in range(0, len(groups), mini_batch)
         ]
         norms = [actor.step(_loss(name, actor.model, mini, moving_coef)) for mini in minis]
         actor.log.append(log | {"actor/grad_norm": fmean(norms)})

@@ -1,3 +1,4 @@
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsrlhf.data.tokens import PackedBatch, Tokens
-from dsrlhf.models import attention, log_probs
+from dsrlhf.models import attention, fusing, log_probs
 from dsrlhf.models.network import ForwardPath, attention_implementation
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
@@ -29,6 +30,28 @@ def test_chunked_log_probs_and_gradients(rows_per_chunk, temperature, scale, cap
     torch.testing.assert_close(
         torch.autograd.grad(found, inputs, upstream), torch.autograd.grad(expected, inputs, upstream)
     )
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "missing"])
+def test_compiled_log_probs_and_their_fallback(backend, monkeypatch):
+    """The graphs that a GPU's compiler would be given, whole and without a break."""
+    real = torch.compile
+
+    def missing(*_):
+        raise RuntimeError("no C compiler")
+
+    chosen = missing if backend == "missing" else backend
+    monkeypatch.setattr(fusing, "is_worth_fusing", lambda _: True)
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **more: real(function, backend=chosen, fullgraph=True, **more)
+    )
+    for name in ("_read", "_logits_grad"):
+        monkeypatch.setattr(log_probs, name, fusing.fused_on_gpus(getattr(log_probs, name).__wrapped__))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        test_chunked_log_probs_and_gradients(4, 0.7, 2, 3.0, True, monkeypatch)
+        test_chunked_log_probs_and_gradients(4, 1, 1, None, False, monkeypatch)
+    assert sum("run unfused" in str(each.message) for each in caught) == 2 * (backend == "missing")
 
 
 class Shapes(TorchDispatchMode):

@@ -8,9 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, inject_adapter_in_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from dsrlhf.data.prefixes import SharedPrefixes, runs_that_open_alike
 from dsrlhf.data.tokens import PackedBatch, Tokens
+from dsrlhf.engine.engine import Engine
 from dsrlhf.models import lora_linear
 from dsrlhf.models.network import ForwardPath
 from dsrlhf.models.policy import Policy
@@ -32,7 +35,13 @@ def test_places_share_a_token_only_if_all_before_it_is_the_same(rows):
 def test_runs_keep_the_order_and_the_budget(rows, budget):
     runs = runs_that_open_alike([np.array(row) for row in rows], list(map(len, rows)), budget)
     assert [item for run in runs for item in run] == list(range(len(rows)))
-    assert all(len(run) == 1 or sum(len(rows[item]) for item in run) <= budget for run in runs)
+    for run in (run for run in runs if len(run) > 1):
+        assert len({tuple(rows[item][: end + 1]) for item in run for end in range(len(rows[item]))}) <= budget
+
+
+def test_a_shared_token_takes_a_quarter_of_the_budget():
+    rows = [np.array([*range(40), 100 + row, 7]) for row in range(8)]
+    assert [len(run) for run in runs_that_open_alike(rows, [42] * 8, 42 + 4 * 12)] == [5, 3]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mistral", "opt", "qwen3_moe"])
@@ -85,3 +94,36 @@ def test_a_run_computes_each_prompt_of_a_group_once_with_fused_adapters(ppo):
         running.run("ppo", ppo | {"rollout.n": 4, "algorithm.adv_estimator": "grpo", "engine.max_tokens_per_rank": 300})
     assert apply.called
     assert sum(len(batch.shared.firsts) for batch in batches) < 0.5 * sum(len(batch.input_ids) for batch in batches)
+
+
+class HostReads(TorchDispatchMode):
+    """The operations after which a GPU would have to wait for its results."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        by_mask = "index" in str(operator) and any(
+            getattr(a, "dtype", None) == torch.bool for a in tree_leaves(args[1:])
+        )
+        reads = {torch.Tag.data_dependent_output} & set(operator.tags) or "nonzero" in str(operator)
+        if by_mask or reads:
+            self.found.append(str(operator))
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("changes", [{}, {"algorithm.adv_estimator": "grpo", "actor.loss_mode": "gspo"}])
+def test_no_micro_batch_reads_a_tensors_value(changes, ppo):
+    reads, over = HostReads(), Engine._over_micro_batches
+
+    def watched(engine, *arguments, **options):
+        with reads:
+            return over(engine, *arguments, **options)
+
+    with patch.object(Engine, "_over_micro_batches", watched):
+        running.run("ppo", ppo | changes | {"rollout.n": 2, "trainer.max_steps": 2, "engine.max_tokens_per_rank": 100})
+    assert reads.found == []
+    with reads:
+        torch.ones(2)[torch.ones(2, dtype=torch.bool)].sum().item()
+    assert len(reads.found) == 2

@@ -1,11 +1,10 @@
-"""TRL's side of compare.py. It takes a job as JSON, and writes trl.json in the job's folder."""
+"""TRL's side of peer_job.py. It takes a job as JSON, and writes trl.json in the job's folder."""
 
 import json
 import resource
 import sys
 import time
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import pyarrow.parquet as pq
@@ -20,11 +19,13 @@ folder, steps, dtype = Path(job["folder"]), job["steps"], {"fp32": torch.float32
 rows = pq.read_table(folder / f"{job['case']}.parquet").to_pylist()
 tokenizer = AutoTokenizer.from_pretrained(folder / "policy")
 ends: list[float] = []
+on_gpu = torch.cuda.is_available()
 common = {
     "output_dir": str(folder / "trl"),
-    "use_cpu": True,
+    "use_cpu": not on_gpu,
     "bf16": job["dtype"] == "bf16",
-    "gradient_checkpointing": False,
+    "gradient_checkpointing": job["checkpointing"],
+    "seed": job["seed"],
     "per_device_train_batch_size": job["micro_batch"],
     "gradient_accumulation_steps": len(rows) * job["group"] // job["micro_batch"],
     "learning_rate": job["lr"],
@@ -37,12 +38,14 @@ common = {
 
 class Clock(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        if on_gpu:
+            torch.cuda.synchronize()
         ends.append(time.perf_counter())
 
 
 def load(name: str) -> Any:
     kind = AutoModelForCausalLM if name == "policy" else AutoModelForSequenceClassification
-    return kind.from_pretrained(folder / name, dtype=dtype)
+    return kind.from_pretrained(folder / ("rm/final" if name == "reward" else name), dtype=dtype)
 
 
 def lora(task: str | None = "CAUSAL_LM") -> LoraConfig:
@@ -101,9 +104,6 @@ trainer.add_callback(Clock())
 trainer.train()
 figure = {"ppo": "objective/scores", "grpo": "reward"}.get(job["case"], "loss")
 values = [entry[figure] for entry in trainer.state.log_history if figure in entry]
-measured = {
-    "seconds": (ends[-1] - ends[0]) / (steps - 1),
-    "gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
-    "result": values[-1] if figure == "loss" else fmean(values),
-}
+peak = torch.cuda.max_memory_allocated() if on_gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+measured = {"seconds": (ends[-1] - ends[0]) / (steps - 1), "gib": peak / 2**30, "values": values}
 (folder / "trl.json").write_text(json.dumps(measured))

@@ -1,0 +1,54 @@
+"""Whether dsrlhf and TRL reach the same reward, on a tiny random model whose reward model likes half of its words.
+
+It exits with 1 if dsrlhf gains under nine tenths of what TRL does.
+"""
+
+import random
+import sys
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+
+from harness import metrics_of, row_of, write_random_model
+from peer_job import Job
+
+from dsrlhf.data.tables import write_table
+
+STEPS, LAST, WORDS, SEEDS = 60, 10, 8, 3
+
+
+def write_inputs(folder: Path) -> None:
+    words, rng = write_random_model("tiny", folder / "policy"), random.Random(0)
+
+    def reply(liked: int) -> str:
+        return " ".join(rng.choice(words[side::2]) for side in rng.sample([0, 1], WORDS, counts=[liked, WORDS - liked]))
+
+    rows = [
+        row_of(" ".join(rng.choices(words, k=4)), *map(reply, sorted(rng.sample(range(WORDS + 1), 2), reverse=True)))
+        for _ in range(6000)
+    ]
+    for name, count in (("train-rm", len(rows)), ("ppo", 32), ("grpo", 4)):
+        write_table(folder / f"{name}.parquet", rows[:count])
+    inputs = {"model.path": folder / "policy", "data.train_files": folder / "train-rm.parquet", "engine.dtype": "fp32"}
+    quick = {"model.lora_rank": 0, "optim.lr": 2e-3, "trainer.save_freq": 0, "trainer.logger": "console"}
+    metrics_of("train-rm", inputs | quick | {"trainer.output_dir": folder / "rm"})
+
+
+def main() -> int:
+    behind = False
+    with TemporaryDirectory() as scratch:
+        write_inputs(Path(scratch))
+        for case, group in (("ppo", 1), ("grpo", 8)):
+            jobs = [Job(case, scratch, "fp32", STEPS, 32, WORDS, group, lr=3e-3, seed=seed) for seed in range(SEEDS)]
+            ours = [job.by_dsrlhf({"guard.enabled": False, "trainer.logger": "console"}).values for job in jobs]
+            gains = []
+            for who, curves in (("dsrlhf", ours), ("TRL", [job.by_trl().values for job in jobs])):
+                start, ends = fmean(curve[0] for curve in curves), [fmean(curve[-LAST:]) for curve in curves]
+                print(f"{case}, {who}: {start:.2f} to {fmean(ends):.2f} ({min(ends):.2f} to {max(ends):.2f} by seed)")
+                gains.append(fmean(ends) - start)
+            behind |= gains[0] < 0.9 * gains[1]
+    return behind
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,151 @@
+"""dsrlhf and TRL in alternation, on the same tokens, weights, precision, LoRA rank and gradient checkpointing.
+
+Every step takes the same batch. A run's first step warms up and is not timed. It exits with 1 if a target is missed.
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from statistics import fmean, median
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+from harness import SHAPES, TEMPLATE, metrics_of, random_rows, row_of, write_random_model
+from peer_job import Job, Result
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from dsrlhf.data.tables import write_table
+from dsrlhf.engine.flops import peak_flops
+
+ON_GPU = torch.cuda.is_available()
+# A GPU gets larger batches, and longer texts if they are random.
+BATCHES, WORDS = (8, 128) if ON_GPU else (1, 32)
+
+
+class Case(NamedTuple):
+    label: str
+    rows: int
+    target: float
+    micro_batch: int  # TRL's fastest on a CPU
+    group: int = 1
+
+
+CASES = {
+    "sft": Case("SFT", 8 * BATCHES, 1.5, 1),
+    "train-rm": Case("Reward model", 4 * BATCHES, 1.35, 1),
+    "ppo": Case("PPO", 8 * BATCHES, 2, 2),
+    "grpo": Case("GRPO, 8 responses a prompt", 2 * BATCHES, 2, 4, group=8),
+}
+
+
+def write_pretrained(model: str, folder: Path) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(model, chat_template=TEMPLATE)
+    spare = max(set(tokenizer.all_special_ids) - {tokenizer.eos_token_id})
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(spare)
+    AutoModelForCausalLM.from_pretrained(model).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def gsm8k_rows(data: Path, count: int) -> list[dict[str, Any]]:
+    with data.open(encoding="utf-8-sig") as lines:
+        problems = [json.loads(line) for line in islice(lines, 2 * count)]
+    pairs = zip(problems[:count], problems[count:], strict=True)
+    return [row_of(problem["question"], problem["answer"], other["answer"]) for problem, other in pairs]
+
+
+def write_inputs(options: argparse.Namespace, folder: Path, dtype: str) -> None:
+    """As in a pipeline, the reward model is an adapter that was trained on the policy and merged."""
+    count = CASES["sft"].rows
+    if options.shape:
+        rows = random_rows(write_random_model(options.shape, folder / "policy"), count, WORDS, WORDS)
+    else:
+        write_pretrained(options.model, folder / "policy")
+        rows = gsm8k_rows(options.data, count)
+    for name, case in CASES.items():
+        write_table(folder / f"{name}.parquet", rows[: case.rows])
+    inputs = {"model.path": folder / "policy", "data.train_files": folder / "grpo.parquet", "engine.dtype": dtype}
+    metrics_of("train-rm", inputs | {"trainer.output_dir": folder / "rm", "trainer.report": False})
+
+
+def matrix_rate(dtype: torch.dtype) -> float:
+    """TFLOP/s, at its best."""
+    size, device = (8192, "cuda") if ON_GPU else (1024, "cpu")
+    square, times = torch.randn(size, size, device=device).to(dtype), list[float]()
+    while sum(times) < 4:
+        started = time.perf_counter()
+        (square @ square)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times) / 1e12
+
+
+def report(job: Job, rounds: Sequence[tuple[Result, Result]], rate: float, shape: str | None) -> bool:
+    """Whether the targets are met."""
+    case, ratios = CASES[job.case], [theirs.seconds / ours.seconds for ours, theirs in rounds]
+    print(f"{case.label}: {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}); target {case.target}x")
+    steps = [ours.last_step for ours, _ in rounds if ours.last_step]
+    figures, peaks = {name: median(step[name] for step in steps) for name in steps[0]}, []
+    for who, runs in zip(("dsrlhf", f"TRL {job.trl_version}"), zip(*rounds, strict=True), strict=True):
+        seconds = median(run.seconds for run in runs)
+        peaks.append(median(run.gib for run in runs))
+        value = fmean(fmean(run.values) if job.samples else run.values[-1] for run in runs)
+        speed = f"{seconds:.1f} s a step, {figures['perf/total_num_tokens'] / seconds:.0f} tokens/s"
+        print(f"  {who:<11}{speed}, {peaks[-1]:.2f} GiB, {'mean reward' if job.samples else 'last loss'} {value:.3f}")
+    phases = (f"{name.partition('/')[2]} {value:.1f}" for name, value in figures.items() if name.startswith("timing"))
+    print(f"  dsrlhf's seconds: {', '.join(phases)}")
+    share, met = figures[f"perf/mfu/{'actor' if job.samples else 'model'}"], median(ratios) >= case.target
+    print(f"  Its update runs at {share:.0%} of the matrix-product rate", flush=True)
+    if ON_GPU and (peak := peak_flops(torch.cuda.get_device_name(), torch.bfloat16)):
+        print(f"  That is an MFU of {(mfu := share * rate * 1e12 / peak):.0%}")
+        met &= shape != "7b" or mfu > 0.5
+    if job.case == "ppo":
+        limit = 40e9 / 2**30 if shape == "7b" else peaks[1] / 2
+        print(f"  Memory: {peaks[0] / peaks[1]:.0%} of TRL's; target {limit:.2f} GiB", flush=True)
+        met &= peaks[0] <= limit
+    return met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="GSM8K's train.jsonl")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--shape", choices=SHAPES, help="a random model and random text, in place of those two")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2, choices=range(2, 100), metavar="N")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--checkpointing", action="store_true", help="on both sides")
+    parser.add_argument("--micro-batch", type=int, nargs="+", help="TRL's; the fastest of several counts")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for dsrlhf")
+    options, met = parser.parse_args(), True
+    if bool(options.data) == bool(options.shape):
+        parser.error("name GSM8K's train.jsonl (make bench DATA=FILE), or choose a --shape.")
+    rate, dtype = max((matrix_rate(torch.float32), "fp32"), (matrix_rate(torch.bfloat16), "bf16"))
+    device = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
+    print(f"{options.shape or options.model}, {dtype}, {device}, matrix products at {1000 * rate:.0f} GFLOP/s")
+    more = dict(word.split("=", 1) for word in options.set) | {"engine.peak_tflops": rate}
+    with TemporaryDirectory() as scratch:
+        write_inputs(options, Path(scratch), dtype)
+        for name in options.cases:
+            case, rounds = CASES[name], []
+            jobs = [
+                Job(name, scratch, dtype, options.steps, size, WORDS, case.group, options.checkpointing)
+                for size in options.micro_batch or [case.micro_batch * BATCHES]
+            ]
+            for _ in range(options.rounds):
+                ours, theirs = jobs[0].by_dsrlhf(more), {job: job.by_trl() for job in jobs}
+                if len(jobs) > 1:
+                    print(
+                        "TRL by micro-batch:", *(f"{j.micro_batch}: {run.seconds:.1f} s" for j, run in theirs.items())
+                    )
+                jobs = [min(theirs, key=lambda job: theirs[job].seconds)]
+                rounds.append((ours, theirs[jobs[0]]))
+            met &= report(jobs[0], rounds, rate, options.shape)
+    return not met
+
+
+if __name__ == "__main__":
+    sys.exit(main())
