@@ -51,6 +51,13 @@ def write_random_model(shape: str, folder: Path) -> list[str]:
     return words[3:]
 
 
+def train_reward_model(folder: Path, settings: Mapping[str, Any]) -> None:
+    """From policy/ to rm/. TRL's PPO scores the sampled tokens as they are, so this adds no end token either."""
+    (folder / "scoring.jinja").write_text(TEMPLATE.replace("{{ eos_token }}", ""))
+    paths = {"model.path": folder / "policy", "model.chat_template": folder / "scoring.jinja"}
+    metrics_of("train-rm", {**paths, "trainer.output_dir": folder / "rm", "trainer.report": False, **settings})
+
+
 def row_of(question: str, chosen: str, rejected: str) -> dict[str, Any]:
     """With the columns of every stage."""
     prompt = [{"role": "user", "content": question}]

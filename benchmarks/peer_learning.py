@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from harness import metrics_of, row_of, write_random_model
+from harness import row_of, train_reward_model, write_random_model
 from peer_job import Job
 
 from dsrlhf.data.tables import write_table
@@ -25,13 +25,12 @@ def write_inputs(folder: Path) -> None:
 
     rows = [
         row_of(" ".join(rng.choices(words, k=4)), *map(reply, sorted(rng.sample(range(WORDS + 1), 2), reverse=True)))
-        for _ in range(6000)
+        for _ in range(4000)
     ]
     for name, count in (("train-rm", len(rows)), ("ppo", 32), ("grpo", 4)):
         write_table(folder / f"{name}.parquet", rows[:count])
-    inputs = {"model.path": folder / "policy", "data.train_files": folder / "train-rm.parquet", "engine.dtype": "fp32"}
-    quick = {"model.lora_rank": 0, "optim.lr": 2e-3, "trainer.save_freq": 0, "trainer.logger": "console"}
-    metrics_of("train-rm", inputs | quick | {"trainer.output_dir": folder / "rm"})
+    quick = {"model.lora_rank": 0, "optim.lr": 2e-3, "trainer.save_freq": 0, "engine.dtype": "fp32"}
+    train_reward_model(folder, quick | {"data.train_files": folder / "train-rm.parquet"})
 
 
 def main() -> int:

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 job = json.loads(sys.argv[1])
 folder, steps, dtype = Path(job["folder"]), job["steps"], {"fp32": torch.float32, "bf16": torch.bfloat16}[job["dtype"]]
 rows = pq.read_table(folder / f"{job['case']}.parquet").to_pylist()
-tokenizer = AutoTokenizer.from_pretrained(folder / "policy")
+tokenizer = AutoTokenizer.from_pretrained(folder / ("rm/final" if job["case"] == "train-rm" else "policy"))
 ends: list[float] = []
 on_gpu = torch.cuda.is_available()
 common = {

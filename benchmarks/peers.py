@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
-from harness import SHAPES, TEMPLATE, metrics_of, random_rows, row_of, write_random_model
+from harness import SHAPES, TEMPLATE, random_rows, row_of, train_reward_model, write_random_model
 from peer_job import Job, Result
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -68,8 +68,7 @@ def write_inputs(options: argparse.Namespace, folder: Path, dtype: str) -> None:
         rows = gsm8k_rows(options.data, count)
     for name, case in CASES.items():
         write_table(folder / f"{name}.parquet", rows[: case.rows])
-    inputs = {"model.path": folder / "policy", "data.train_files": folder / "grpo.parquet", "engine.dtype": dtype}
-    metrics_of("train-rm", inputs | {"trainer.output_dir": folder / "rm", "trainer.report": False})
+    train_reward_model(folder, {"data.train_files": folder / "grpo.parquet", "engine.dtype": dtype})
 
 
 def matrix_rate(dtype: torch.dtype) -> float:

@@ -37,6 +37,10 @@ class Role:
     def trained(self) -> int:
         if not self.trains or not self.model.lora_rank:
             return self.shape.weights * self.trains
+        return self._adapter
+
+    @property
+    def _adapter(self) -> int:
         return self.model.lora_rank * sum(map(sum, self.shape.adapted(self.model.lora_targets)))
 
     @property
@@ -80,6 +84,7 @@ class Role:
     def at_rest(self, on_host: bool = False) -> float:
         """Weights; fp32 master weights and two moments; and ZeRO-3's room for gradients."""
         weights = self._shard(self.weights - self.shape.weights * self.borrows, 3) * self.size
+        weights += self._adapter * self.size * (self.borrows and not self.trains)  # its own, taken to be of this rank
         has_master = self.size < _FP32 or self._stage in (1, 2) or self._offloads("optimizer")
         copies = 2 + has_master + (self._stage == 3 or self._offloads("optimizer"))
         state = self._shard(self.trained, 1) * copies * _FP32

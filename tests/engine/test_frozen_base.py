@@ -133,11 +133,13 @@ def test_a_critic_from_the_actor_shares_and_resumes_exactly(ppo, reward_function
 
 def test_a_plan_counts_the_base_once(files, reward):
     def at_rest(path, *more):
-        words = (f"model.path={files.policy}", f"reward.model={path}", "rollout.name=builtin", *more)
+        words = (f"model.path={files.policy}", f"reward.model={path}", "model.lora_rank=3", *more)
         return json.loads(running.invoke("plan", "--json", *words).stdout)["at_rest"]
 
     shared, apart = at_rest(reward), at_rest(files.reward)
     base = 2 * sum(parameter.numel() for parameter in plain.load(files.policy).parameters())
-    assert {role: apart[role] - shared[role] for role in apart} == {"actor": 0, "critic": base, "reward": base}
-    assert at_rest(reward, "engine.optimizer_offload=all")["reward"] == 0
+    tensors = load_file(reward.parent / "adapter/adapter_model.safetensors")
+    adapter = 2 * sum(tensor.numel() for name, tensor in tensors.items() if "lora" in name)
+    assert shared == {"actor": apart["actor"], "critic": apart["critic"] - base, "reward": adapter}
+    assert at_rest(reward, "engine.optimizer_offload=all")["reward"] == adapter
     assert at_rest(reward, "engine.param_offload=actor")["reward"] == base

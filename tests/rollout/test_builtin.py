@@ -131,7 +131,7 @@ def test_collectives_do_not_grow_with_the_response(ppo, out, monkeypatch):
 
     def collectives(tokens):
         changes = {
-            "model.path": ppo["model.path"],
+            "engine.ds_config": running.ROOT / "ds_configs" / "zero3.json",  # the preset would make none on one rank
             "rollout.max_new_tokens": tokens,
             "trainer.output_dir": out / str(tokens),
         }
