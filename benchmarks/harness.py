@@ -82,11 +82,12 @@ def quietly(*command: object, **environment: str) -> None:
         sys.exit(done.stdout[-3000:] + done.stderr[-3000:])
 
 
-def metrics_of(command: str, settings: Mapping[str, Any]) -> list[dict[str, float]]:
+def metrics_of(command: str, settings: Mapping[str, Any], profile: bool = False) -> list[dict[str, float]]:
     """Each step's, from a run whose folder is not kept unless the settings name one."""
     with TemporaryDirectory() as scratch:
         given = {"trainer.output_dir": scratch, **settings}
-        quietly("-m", "dsrlhf", command, *(f"{key}={value}" for key, value in given.items()))
+        program = [str(Path(__file__).with_name("profiled.py"))] if profile else ["-m", "dsrlhf"]
+        quietly(*program, command, *(f"{key}={value}" for key, value in given.items()))
         return [
             json.loads(line) for line in Path(given["trainer.output_dir"], "metrics.jsonl").read_text().splitlines()
         ]

@@ -43,7 +43,7 @@ class Job:
     def trl_version(self) -> str:
         return "1.12.0" if self.case == "ppo" else "1.20.0"  # the first is the last with PPO
 
-    def by_dsrlhf(self, more: dict[str, Any]) -> Result:
+    def by_dsrlhf(self, more: dict[str, Any], profile: bool = False) -> Result:
         folder, optim = Path(self.folder), "actor.optim" if self.samples else "optim"
         settings: dict[str, Any] = {
             "model.path": folder / ("rm/final" if self.case == "train-rm" else "policy"),
@@ -67,7 +67,7 @@ class Job:
             settings |= {"critic.optim.lr": self.lr, "algorithm.kl_ctrl.kl_coef": self.kl_coef}
         if self.case == "grpo":
             settings |= {"algorithm.adv_estimator": "grpo", "actor.kl_loss_coef": self.kl_coef}
-        rows = metrics_of("ppo" if self.samples else self.case, settings | more)
+        rows = metrics_of("ppo" if self.samples else self.case, settings | more, profile)
         values = [row["critic/score/mean" if self.samples else "train/loss"] for row in rows]
         return Result(fmean(row["timing_s/step"] for row in rows[1:]), peak_gib(rows[-1]), values, rows[-1])
 

@@ -8,6 +8,7 @@ import json
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, median
@@ -39,7 +40,7 @@ CASES = {
     "sft": Case("SFT", 8 * BATCHES, 1.5, 1),
     "train-rm": Case("Reward model", 4 * BATCHES, 1.35, 1),
     "ppo": Case("PPO", 8 * BATCHES, 2, 2),
-    "grpo": Case("GRPO, 8 responses a prompt", 2 * BATCHES, 2, 4, group=8),
+    "grpo": Case("GRPO, 8 responses a prompt", 2 * BATCHES, 2, 2, group=8),
 }
 
 
@@ -118,6 +119,9 @@ def main() -> int:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--checkpointing", action="store_true", help="on both sides")
     parser.add_argument("--micro-batch", type=int, nargs="+", help="TRL's; the fastest of several counts")
+    parser.add_argument(
+        "--profile", action="store_true", help="say where a CPU's time goes in dsrlhf, and compare nothing"
+    )
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for dsrlhf")
     options, met = parser.parse_args(), True
     if bool(options.data) == bool(options.shape):
@@ -134,6 +138,10 @@ def main() -> int:
                 Job(name, scratch, dtype, options.steps, size, WORDS, case.group, options.checkpointing)
                 for size in options.micro_batch or [case.micro_batch * BATCHES]
             ]
+            if options.profile:
+                step = replace(jobs[0], steps=2).by_dsrlhf(more, profile=True).last_step or {}
+                print(f"{case.label}:", *(f"{key[8:]} {step[key]:.0%};" for key in step if key.startswith("profile/")))
+                continue
             for _ in range(options.rounds):
                 ours, theirs = jobs[0].by_dsrlhf(more), {job: job.by_trl() for job in jobs}
                 if len(jobs) > 1:

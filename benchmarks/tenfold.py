@@ -1,6 +1,8 @@
 """A step's time and the peak memory at ten times the batch, the response length and the data set, on a random model.
 
 It exits with 1 if either grows faster than the work. A larger data set gives a step no more work.
+
+Usage: python benchmarks/tenfold.py [sft] [train-rm [ppo]]
 """
 
 import sys
@@ -33,8 +35,11 @@ def measure(command: str, size: Size, folder: Path, words: list[str]) -> tuple[f
     settings |= {"data.train_batch_size": size.batch, "trainer.logger": "console", "trainer.report": False}
     if command == "ppo":
         settings |= {"reward.model": folder / "rm/final", "rollout.max_new_tokens": size.response}
-    elif command == "train-rm" and size == Size():
-        settings["trainer.output_dir"] = folder / "rm"
+    elif command == "train-rm":
+        # Without validation pairs, it would end by scoring a thousand others for its scale.
+        write_table(folder / "val.parquet", random_rows(words, 32, PROMPT, size.response))
+        settings |= {"data.val_files": folder / "val.parquet"}
+        settings |= {"trainer.output_dir": folder / "rm"} if size == Size() else {}
     started = time.monotonic()
     rows = metrics_of(command, settings)
     steps = [row["timing_s/step"] for row in rows]
@@ -45,7 +50,7 @@ def main() -> int:
     too_fast = False
     with TemporaryDirectory() as scratch:
         words = write_random_model("small", (folder := Path(scratch)) / "model")
-        for command in ("sft", "train-rm", "ppo"):
+        for command in sys.argv[1:] or ("sft", "train-rm", "ppo"):
             base = measure(command, Size(), folder, words)
             print(f"{command}: {base[0]:.2f} s a step, {base[1]:.2f} GiB, {base[2]:.0f} s to start and end")
             for name, (size, work) in LARGER.items():

@@ -1,6 +1,7 @@
 """The `dsrlhf` command."""
 
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from dsrlhf.cli.recipes import recipes
 from dsrlhf.errors import DsrlhfError
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Check the settings and print them resolved, as YAML.")
-_overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+_overrides = partial(click.argument, "overrides", nargs=-1, metavar="[KEY=VALUE]...")
 
 
 class _Commands(click.Group):
@@ -34,6 +35,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="dsrlhf", message="dsrlhf %(version)s")
 @local_rank
 def main() -> None:
     """Align a language model: supervised fine-tuning, a reward model, then PPO.
@@ -69,6 +71,13 @@ def _print_resolved(tree: dict[str, Any], notices: list[str]) -> None:
         click.echo(notice, err=True)
 
 
+def _keys_starting(stage: str, _ctx: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
+    from dsrlhf.config.loading import fields
+    from dsrlhf.config.stages import STAGES
+
+    return [key for key in fields(STAGES[stage]) if key.startswith(typed)]
+
+
 def _stage_command(name: str, stage: str, summary: str, example: str) -> None:
     @main.command(
         name,
@@ -79,7 +88,7 @@ def _stage_command(name: str, stage: str, summary: str, example: str) -> None:
     @click.option("--config", type=click.Path(path_type=Path), metavar="FILE.yaml", help="Settings as YAML.")
     @_dry_run
     @local_rank
-    @_overrides
+    @_overrides(shell_complete=partial(_keys_starting, stage))
     def command(config: Path | None, dry_run: bool, overrides: tuple[str, ...]) -> None:
         from dsrlhf.config.loading import load_settings
         from dsrlhf.config.stages import STAGES
@@ -132,7 +141,7 @@ _stage_command(
 @click.option("--until", type=click.Choice(["sft", "rm", "dpo", "ppo"]), help="Stop after this stage.")
 @_dry_run
 @local_rank
-@_overrides
+@_overrides()
 def pipeline(recipe: str, out: Path | None, until: str | None, dry_run: bool, overrides: tuple[str, ...]) -> None:
     """Run a recipe's stages in turn, each on the models of the ones before, skipping those that are finished.
 

@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dsrlhf.data.batching import plan_micro_batches
+
 Ids = NDArray[np.int32]
 LEAST_SAVING = 0.1  # of a row's tokens; less does not pay for the copying around attention
 _LEAST_SHARED = 0.25  # of a sequence's tokens, for it to be kept with the one before
@@ -52,11 +54,21 @@ class SharedPrefixes:
         return distinct.index_select(0, self.sources) if distinct.is_cpu else distinct[self.sources]
 
 
+def plan_with_shared_openings(
+    openings: Sequence[Ids], sizes: Sequence[int], budget: int, ranks: int
+) -> list[list[list[int]]]:
+    """As `plan_micro_batches`, but neighbours that open alike stay together."""
+    costs = _costs_after_neighbour(openings, sizes)
+    runs = runs_that_open_alike(openings, sizes, min(budget, math.ceil(sum(costs) / ranks)))
+    plan = plan_micro_batches([sizes[run[0]] + sum(costs[item] for item in run[1:]) for run in runs], budget, ranks)
+    return [[[item for run in members for item in runs[run]] for members in share] for share in plan]
+
+
 def runs_that_open_alike(openings: Sequence[Ids], sizes: Sequence[int], most_tokens: int) -> list[list[int]]:
     """Item numbers, in runs of neighbours that should share a micro-batch."""
     runs: list[list[int]] = []
     load = 0
-    for item, (size, cost) in enumerate(zip(sizes, costs_after_neighbour(openings, sizes), strict=True)):
+    for item, (size, cost) in enumerate(zip(sizes, _costs_after_neighbour(openings, sizes), strict=True)):
         if cost == size or load + cost > most_tokens:
             runs.append([])
             load, cost = 0, size
@@ -65,7 +77,7 @@ def runs_that_open_alike(openings: Sequence[Ids], sizes: Sequence[int], most_tok
     return runs
 
 
-def costs_after_neighbour(openings: Sequence[Ids], sizes: Sequence[int]) -> list[int]:
+def _costs_after_neighbour(openings: Sequence[Ids], sizes: Sequence[int]) -> list[int]:
     """What each item takes of the token budget, if it follows the one before it in a micro-batch."""
     shared = [common_length(openings[item - 1], ids) if item else 0 for item, ids in enumerate(openings)]
     return [

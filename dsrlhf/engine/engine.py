@@ -6,7 +6,7 @@ keeping ranks in step.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from dsrlhf.algorithms.schedule import lr_factor
 from dsrlhf.config.sections import OptimSettings
 from dsrlhf.data.batching import plan_micro_batches
-from dsrlhf.data.prefixes import costs_after_neighbour, runs_that_open_alike
+from dsrlhf.data.prefixes import plan_with_shared_openings
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.engine.blocks import gather_by_block
 from dsrlhf.engine.flops import FlopCounter
 from dsrlhf.engine.frozen_base import FrozenBase
-from dsrlhf.engine.memory import forget_interrupted_pass, free_memory, is_out_of_memory
+from dsrlhf.engine.memory import forget_interrupted_pass, free_memory, is_out_of_memory, move_from_files
 from dsrlhf.engine.optimizer import Optimizer
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import Diverged, DsrlhfError, InputError
@@ -72,12 +72,6 @@ class _Root(nn.Module):
         return work()
 
 
-def _move_from_files(model: nn.Module, device: torch.device, moved: Iterable[nn.Parameter]) -> None:
-    """Loaded weights map their file, which stays in memory whole while any does, and which someone may overwrite."""
-    for parameter in set(model.parameters()).difference(moved):
-        parameter.data = parameter.data.to(device, copy=True)
-
-
 class Engine(Generic[N]):
     def __init__(
         self,
@@ -95,7 +89,7 @@ class Engine(Generic[N]):
             add_lora(network, setup.model, setup.dtype, setup.seed)
         self.borrowed = base.lend_to(network, setup) if base and isinstance(network, Scorer) else 0.0
         if setup.zero_stage < 3:
-            _move_from_files(network.model, self.world.device, base.weights.values() if base else ())
+            move_from_files(network.model, self.world.device, base.weights.values() if base else ())
         if optim and setup.model.gradient_checkpointing:
             network.checkpoint_blocks()
         if setup.zero_stage < 3 or gather_by_block(network):
@@ -192,11 +186,7 @@ class Engine(Generic[N]):
         padded, most_items = self.network.path is not ForwardPath.PACKED, self.setup.micro_batch_size
         if padded or most_items or self.network.sequence_group:
             return plan_micro_batches(sizes, budget, ranks, padded, most_items)
-        openings = [first.ids for first in firsts]
-        costs = costs_after_neighbour(openings, sizes)
-        runs = runs_that_open_alike(openings, sizes, min(budget, math.ceil(sum(costs) / ranks)))
-        plan = plan_micro_batches([sizes[run[0]] + sum(costs[item] for item in run[1:]) for run in runs], budget, ranks)
-        return [[[item for run in members for item in runs[run]] for members in share] for share in plan]
+        return plan_with_shared_openings([first.ids for first in firsts], sizes, budget, ranks)
 
     @torch.no_grad()
     def infer(

@@ -1,11 +1,11 @@
-"""Running out of memory: the token budget that then shrinks, and getting DeepSpeed out of the pass that failed."""
+"""Giving memory back, and running out of it: the token budget that then shrinks, and DeepSpeed's failed pass."""
 
 import ctypes
 import gc
 import platform
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -35,6 +35,12 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)  # it would otherwise keep the pages
+
+
+def move_from_files(model: torch.nn.Module, device: torch.device, moved: Iterable[torch.nn.Parameter]) -> None:
+    """Loaded weights map their file, which stays in memory whole while any does, and which someone may overwrite."""
+    for parameter in set(model.parameters()).difference(moved):
+        parameter.data = parameter.data.to(device, copy=True)
 
 
 def peak_memory(device: torch.device) -> dict[str, float]:

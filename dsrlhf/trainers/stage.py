@@ -187,7 +187,7 @@ class Stage:
         engine = Engine(setup, load, optim, base)
         self.at_end(engine.close)
         if engine.borrowed > 0.5:
-            self.run.console.say(f"The {role} model shares its frozen weights, and holds no copy of its own.")
+            self.run.console.say(f"The {role} model shares its frozen weights ({engine.borrowed:.0%} of them).")
         for note in engine.notes:
             self.run.console.say(note)
         return engine

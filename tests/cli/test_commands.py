@@ -1,5 +1,6 @@
 import shutil
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -20,6 +21,20 @@ def heavy_imports(*words):
 def test_help_and_dry_run_import_nothing_slow():
     assert heavy_imports("--help")[::2] == (0, set())
     assert heavy_imports("pipeline", "--recipe", "demo", "--dry-run")[::2] == (0, {"pydantic"})
+
+
+def test_the_version_is_the_projects():
+    version = tomllib.loads((running.ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert running.invoke("--version").output == f"dsrlhf {version}\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("tr", "train-rm"), ("ppo --dr", "--dry-run"), ("ppo a=1 rollout.te", "rollout.temperature")]
+)
+def test_bash_completes_commands_flags_and_keys(typed, offered):
+    script = f"""eval "$(_DSRLHF_COMPLETE=bash_source dsrlhf)"; COMP_WORDS=(dsrlhf {typed})
+    COMP_CWORD={len(typed.split())}; _dsrlhf_completion dsrlhf; echo "${{COMPREPLY[@]}}" """
+    assert running.launch("bash", "-c", script) == (0, f"{offered}\n")
 
 
 def test_wrong_columns_fail_before_torch_loads(sft, files, out):

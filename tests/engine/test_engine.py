@@ -112,7 +112,9 @@ def test_bf16_follows_fp32(preset, sft, files, out):
     ],
 )
 def test_a_lone_rank_trains_an_adapter_without_zero3s_hooks(changes, stage, make_engine):
-    assert make_engine(**{"model__lora_rank": 4} | changes)._ds.zero_optimization_stage() == stage
+    engine = make_engine(**{"model__lora_rank": 4} | changes)
+    assert engine._ds.zero_optimization_stage() == stage
+    assert engine.network.backbone.rotary_emb.inv_freq.dtype == torch.float32
 
 
 @pytest.mark.parametrize("rank", [0, 4])
