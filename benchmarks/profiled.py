@@ -1,7 +1,7 @@
 """`python -m dsrlhf` with PyTorch's profiler on step 2, whose metrics then have the share of each kind of operation."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 from unittest.mock import patch
 
@@ -21,11 +21,11 @@ def kind_of(operation: str) -> str:
 
 def end_step(run: Run, step: int, *more: Any) -> None:
     if step == 2:
-        total, seconds = time.monotonic() - _started[0], Counter[str]()
+        total, seconds = time.monotonic() - _started[0], defaultdict[str, float](float)
         _profiler.stop()
         for event in _profiler.key_averages():
             seconds[kind_of(event.key)] += event.self_cpu_time_total / 1e6
-        seconds["Python"] += total - seconds.total()
+        seconds["Python"] += total - sum(seconds.values())
         run.record({f"profile/{kind}": amount / total for kind, amount in seconds.items()})
     _end_step(run, step, *more)
     if step == 1:
