@@ -40,9 +40,10 @@ def main() -> int:
         for case, group in (("ppo", 1), ("grpo", 8)):
             jobs = [Job(case, scratch, "fp32", STEPS, 32, WORDS, group, lr=3e-3, seed=seed) for seed in range(SEEDS)]
             ours = [job.by_dsrlhf({"guard.enabled": False, "trainer.logger": "console"}).values for job in jobs]
-            gains = []
-            for who, curves in (("dsrlhf", ours), ("TRL", [job.by_trl().values for job in jobs])):
-                start, ends = fmean(curve[0] for curve in curves), [fmean(curve[-LAST:]) for curve in curves]
+            theirs, gains = [job.by_trl().values for job in jobs], []
+            start = fmean(curve[0] for curve in ours + theirs)  # both begin with the same model
+            for who, curves in (("dsrlhf", ours), ("TRL", theirs)):
+                ends = [fmean(curve[-LAST:]) for curve in curves]
                 print(f"{case}, {who}: {start:.2f} to {fmean(ends):.2f} ({min(ends):.2f} to {max(ends):.2f} by seed)")
                 gains.append(fmean(ends) - start)
             behind |= gains[0] < 0.9 * gains[1]
