@@ -14,3 +14,5 @@ os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 # transformers would otherwise fetch and run compiled kernels from the hub for some architectures.
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
+# And for a hub model with .bin weights, it would ask a service to open a pull request there.
+os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")

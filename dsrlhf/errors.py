@@ -50,5 +50,5 @@ def first_line(error: BaseException) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Without the login that a URL may hold."""
-    return re.sub(r"//[^/\s]*@", "//", text)
+    """Without the login and the query that a URL may hold."""
+    return re.sub(r"(://[^\s?]*)\?\S+", r"\1", re.sub(r"//[^/\s]*@", "//", text))

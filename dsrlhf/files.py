@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from dsrlhf.errors import DsrlhfError, first_line
+from filelock import BaseFileLock, FileLock, Timeout
+
+from dsrlhf.errors import DsrlhfError, InputError, first_line
 
 
 @contextmanager
@@ -23,6 +25,16 @@ def writing(path: Path, resumes: bool = True) -> Iterator[None]:
             f"Cannot write {path}: {getattr(error, 'strerror', None) or first_line(error)}. What was saved before is "
             f"intact. Make room or mend the folder{', and the same command resumes' * resumes}."
         ) from None
+
+
+def claim(folder: Path) -> BaseFileLock:
+    """Keeps other jobs out until it is released, or this process ends."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
+    return lock
 
 
 def sync(path: Path) -> None:

@@ -76,9 +76,9 @@ def prepare(inputs: tuple[str, ...], **options: Any) -> None:
 @opt.reading_options
 def inspect(inputs: tuple[str, ...], model: str | None, row: int, **options: Any) -> None:
     """Show the data as a stage would see it."""
+    from dsrlhf.config.model_paths import check_model_folder
     from dsrlhf.data.importing.cleaning import examine
     from dsrlhf.data.importing.prepare import report
-    from dsrlhf.rewards.programs import check_model_folder
 
     say = opt.console().say
     if model:
@@ -150,11 +150,11 @@ def clean(words: tuple[str, ...], **options: Any) -> None:
 @opt.reading_options
 def pairs(words: tuple[str, ...], policy: str, **options: Any) -> None:
     """Turn prompts and a rule, function or costly model into preference data, with no human label."""
+    from dsrlhf.config.model_paths import check_model_folder
     from dsrlhf.config.ppo_sections import RolloutSettings
     from dsrlhf.data.importing.cleaning import examine
     from dsrlhf.data.importing.prepare import report, require_rows
     from dsrlhf.evaluation.judge import Judge
-    from dsrlhf.rewards.programs import check_model_folder
 
     sources, overrides = opt.inputs_and_overrides(words, options)
     output, settings = opt.output(options, sources), opt.scoring("data pairs", options, overrides)

@@ -1,6 +1,6 @@
 """`dsrlhf eval`, `dsrlhf report` and `dsrlhf chat`."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ def evaluate(words: tuple[str, ...], out: Path, **options: Any) -> None:
     """
     from dsrlhf.config.loading import load_eval_settings
     from dsrlhf.evaluation.marking import load_task
-    from dsrlhf.files import writing
+    from dsrlhf.files import claim, writing
     from dsrlhf.rewards.programs import Programs, check_parts
 
     overrides = [word for word in words if "=" in word and not Path(word).exists()]
@@ -49,12 +49,14 @@ def evaluate(words: tuple[str, ...], out: Path, **options: Any) -> None:
     settings = load_eval_settings({f"eval.{name}": options[name] for name in _FLAGS}, options["config"], overrides)
     check_parts(settings.eval.parts())
     console, out = opt.console(), out.expanduser()
-    with closing(Programs.load(settings.eval.parts())) as programs:
+    with closing(Programs.load(settings.eval.parts())) as programs, ExitStack() as held:
         task = load_task(settings.eval, programs)
         if (out / "status.json").exists():
             raise InputError(f"--out {out} is a run folder. Choose another, such as {out.parent / 'eval'}.")
         with writing(out, resumes=False):
             out.mkdir(parents=True, exist_ok=True)
+            if opt.is_main_rank():
+                held.callback(claim(out).release)
 
         from dsrlhf.evaluation.comparing import Evaluation
         from dsrlhf.evaluation.report.page import write_report

@@ -11,10 +11,10 @@ from dsrlhf.cli.data import data, score
 from dsrlhf.cli.doctor import doctor
 from dsrlhf.cli.evaluate import chat, evaluate, report
 from dsrlhf.cli.launching import hand_over_to_launcher
-from dsrlhf.cli.options import is_main_rank, local_rank
+from dsrlhf.cli.options import console, is_main_rank, local_rank
 from dsrlhf.cli.plan import plan
 from dsrlhf.cli.recipes import recipes
-from dsrlhf.errors import DsrlhfError
+from dsrlhf.errors import DsrlhfError, Interrupted
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Check the settings and print them resolved, as YAML.")
 _overrides = partial(click.argument, "overrides", nargs=-1, metavar="[KEY=VALUE]...")
@@ -24,14 +24,17 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except DsrlhfError as error:
-            from dsrlhf.runs.console import printable
+        except KeyboardInterrupt:
+            error: DsrlhfError = Interrupted("Interrupted. What was saved is intact, and the same command goes on.")
+        except DsrlhfError as raised:
+            error = raised
+        from dsrlhf.runs.console import printable
 
-            if not is_main_rank():
-                # Usually rank 0 has the same error. It then reports it once, and the launcher ends this process.
-                time.sleep(3)
-            click.echo(f"Error: {printable(str(error))}", err=True)
-            ctx.exit(error.exit_code)
+        if not is_main_rank():
+            # Usually rank 0 has the same error. It then reports it once, and the launcher ends this process.
+            time.sleep(3)
+        click.echo(f"Error: {printable(str(error))}", err=True)
+        ctx.exit(error.exit_code)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -101,12 +104,10 @@ def _stage_command(name: str, stage: str, summary: str, example: str) -> None:
         hand_over_to_launcher([settings], [name, *([f"--config={config}"] if config else []), *overrides])
 
         from dsrlhf.cli.next_step import next_step
-        from dsrlhf.runs.console import Console
         from dsrlhf.trainers.dispatch import run_stage
 
-        console = Console(enabled=is_main_rank())
-        run_stage(settings, console)
-        console.say(f"\n{next_step(settings)}")
+        run_stage(settings, console())
+        console().say(f"\n{next_step(settings)}")
 
 
 _stage_command(
@@ -159,12 +160,10 @@ def pipeline(recipe: str, out: Path | None, until: str | None, dry_run: bool, ov
     hand_over_to_launcher(stages, ["pipeline", *flags, *overrides])
 
     from dsrlhf.cli.next_step import next_step
-    from dsrlhf.runs.console import Console
     from dsrlhf.trainers.dispatch import run_pipeline
 
-    console = Console(enabled=is_main_rank())
-    run_pipeline(stages, console)
-    console.say(next_step(stages[-1]))
+    run_pipeline(stages, console())
+    console().say(next_step(stages[-1]))
 
 
 @main.command(short_help="Replay the guard over a metrics file.")

@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -51,7 +52,18 @@ def check_address(key: str, url: str, key_variable: str) -> None:
         raise ValueError(f"{key}={url} is not an address such as http://127.0.0.1:8000.")
 
 
-DataFiles = Annotated[Locations, AfterValidator(_no_password)]
+HIDDEN = "<hidden>"
+
+
+def _without_signatures(patterns: list[str]) -> list[str]:
+    """As they are stored and tracked. A web address may carry a token as its login or in its query."""
+    return [
+        re.sub(r"(?<=://)[^/?]*(?=@)|(?<=\?).+", HIDDEN, pattern) if re.match("https?://", pattern) else pattern
+        for pattern in patterns
+    ]
+
+
+DataFiles = Annotated[Locations, AfterValidator(_no_password), PlainSerializer(_without_signatures)]
 Name = Annotated[str, Field(min_length=1, max_length=128)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]

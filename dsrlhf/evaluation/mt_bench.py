@@ -12,7 +12,7 @@ from dsrlhf.config.eval_section import EvalSettings
 from dsrlhf.data.conversations import Conversation, Message, Question
 from dsrlhf.errors import InputError
 from dsrlhf.evaluation.answers import Answer, Ask, Markers, evenly
-from dsrlhf.guard.replay import read_objects
+from dsrlhf.json_lines import read_objects
 from dsrlhf.rewards.verdicts import filled, read_rating
 
 # As in the official runs.

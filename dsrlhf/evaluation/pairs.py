@@ -73,7 +73,8 @@ def sample_pairs(prompts: Conversion, sampling: Sampling, judge: Judge) -> Itera
                 ]
                 pairs = list(rated_pairs([score for _, score in distinct], sampling.min_gap))
                 if not pairs:
-                    prompts.report(placed, Unusable("its responses all score alike"))
+                    reason = "all score alike" if "".join(texts[span]).strip() else "are all empty"
+                    prompts.report(placed, Unusable(f"its responses {reason}"))
                 for better, worse in ((distinct[a], distinct[b]) for a, b in pairs):
                     sides = {"chosen": [chat.as_message(better[0])], "rejected": [chat.as_message(worse[0])]}
                     yield *placed[:2], placed[2] | sides | {"chosen_score": better[1], "rejected_score": worse[1]}

@@ -88,7 +88,10 @@ def _figure(name: str, values: Iterable[tuple[int, float | None]]) -> Figures:
     """A prompt's samples and turns count as one draw. With no value there is no figure."""
     bounds = None if not name.startswith(SHARES) else (-1.0, 1.0) if name.endswith("_gain") else (0.0, 1.0)
     means = list(map(fmean, _by_prompt(values)))
-    return {name: mean_interval(means, bounds)} if means else {}
+    if not means:
+        return {}
+    estimate = mean_interval(means, bounds)
+    return {name: estimate._replace(low=max(estimate.low, 0.0)) if name == "length" and estimate.low else estimate}
 
 
 def _with_breakdown(name: str, records: Sequence[R], value: Callable[[R], float | None]) -> Figures:

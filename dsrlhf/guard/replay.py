@@ -1,6 +1,5 @@
 """Reads a metrics file, and finds what the guard would have done over it."""
 
-import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,30 +10,7 @@ from dsrlhf.errors import InputError
 from dsrlhf.guard.events import Event
 from dsrlhf.guard.guard import Guard
 from dsrlhf.guard.history import Row, lineage
-
-
-def read_objects(file: Path, may_be_cut: bool = True) -> list[tuple[int, dict[str, Any]]]:
-    """The objects of a JSON Lines file, with their line numbers. A last line that a crash cut short is left out."""
-    try:
-        lines = file.read_text(encoding="utf-8-sig").split("\n")
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8, with a JSON object on each line.") from None
-    objects: list[tuple[int, dict[str, Any]]] = []
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            parsed = json.loads(line)
-        except ValueError:
-            if may_be_cut and number == len(lines) and line.startswith("{"):
-                break
-            parsed = None
-        if not isinstance(parsed, dict):
-            raise InputError(f"{file}, line {number} is not a JSON object. Mend or delete that line.")
-        objects.append((number, parsed))
-    return objects
+from dsrlhf.json_lines import read_objects
 
 
 def read_metrics(file: Path) -> list[Row]:

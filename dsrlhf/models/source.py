@@ -1,17 +1,31 @@
 """A model on the hub or on disk: its config, its tokenizer and, when asked for, its weights."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from json import JSONDecodeError
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.errors import InputError, first_line
+
+# By what the hub's client raised; the first that fits applies.
+_HUB_TROUBLES = {
+    GatedRepoError: "it is gated. Ask for access on its page on the hub, and give your token in HF_TOKEN.",
+    RepositoryNotFoundError: "the hub has no such model, and {here} no such folder. Check its spelling or, if it is "
+    "private, give your token in HF_TOKEN.",
+    LocalEntryNotFoundError: "the hub cannot be reached, the cache lacks it, and {here} has no such folder. Download "
+    "it where there is a network, with `hf download`.",
+}
+_BAD_WEIGHTS = re.compile("PytorchStreamReader|ignore_mismatched_sizes")
 
 
 class ModelSource:
@@ -30,7 +44,10 @@ class ModelSource:
         self.trust_remote_code = trust_remote_code
         self._chat_template = chat_template
         with self._loading("config"):
-            self.config: Any = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+            # A config may name an attention kernel on the hub, which building the model would fetch and run.
+            self.config: Any = AutoConfig.from_pretrained(
+                path, trust_remote_code=trust_remote_code, attn_implementation=None
+            )
         if getattr(self.config, "quantization_config", None):
             raise InputError(f"{self} is quantised. Use a checkpoint with ordinary floating-point weights.")
 
@@ -54,7 +71,9 @@ class ModelSource:
     def _eos_ids(self) -> list[int]:
         try:
             eos = GenerationConfig.from_pretrained(self._tokenizer).eos_token_id
-        except OSError:  # the file is optional
+        except OSError as error:  # the file is optional
+            if isinstance(error.__context__, JSONDecodeError):
+                raise InputError("its generation_config.json, which names the stop tokens, is damaged.") from None
             eos = getattr(self.config.get_text_config(), "eos_token_id", None)
         return [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
 
@@ -113,10 +132,23 @@ class ModelSource:
     def _loading(self, part: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, SafetensorError) as error:
-            hint = " To allow that, set model.trust_remote_code=true." if "trust_remote_code" in str(error) else ""
-            if part == "tokenizer" and Path(self.path).is_file():
-                hint = " Name one with model.tokenizer."
-            elif isinstance(error, OSError) and not Path(self.path).exists():
-                hint = f" There is no such folder in {Path.cwd()}, so it was taken for a hub name."
-            raise InputError(f"Cannot load the {part} of {self}: {first_line(error)}{hint}") from None
+        except (OSError, ValueError, SafetensorError, UnpicklingError, EOFError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not _BAD_WEIGHTS.search(str(error)):
+                raise  # such as running out of memory
+            raise InputError(f"Cannot load the {part} of {self}: {self._trouble(part, error)}") from None
+
+    def _trouble(self, part: str, error: Exception) -> str:
+        for kind, trouble in _HUB_TROUBLES.items():
+            if isinstance(error.__cause__, kind):
+                return trouble.format(here=Path.cwd())
+        if "ignore_mismatched_sizes" in str(error):
+            return "their shapes do not fit its config.json."
+        if isinstance(error, UnpicklingError | EOFError | RuntimeError):
+            return "its .bin file is damaged, or holds more than tensors, and that is never run. Use safetensors."
+        if part == "tokenizer" and Path(self.path).is_file():
+            return f"{first_line(error)} Name one with model.tokenizer."
+        if isinstance(error, OSError) and not Path(self.path).exists():
+            return f"{first_line(error)} There is no such folder in {Path.cwd()}, so it was taken for a hub name."
+        return first_line(error) + " To allow that, set model.trust_remote_code=true." * (
+            "trust_remote_code" in str(error)
+        )

@@ -1,19 +1,15 @@
 """The parts of a reward that need no model, and the checks that they allow before anything heavy loads."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from dsrlhf.config.model_paths import check_model_folder
 from dsrlhf.config.reward_sections import Part
-from dsrlhf.errors import InputError
 from dsrlhf.rewards.function import FunctionReward
 from dsrlhf.rewards.reward import Reward, Thresholded, WeightedSum
 from dsrlhf.rewards.rules import RuleReward
 from dsrlhf.rewards.verdicts import rating_prompt
-
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -72,23 +68,3 @@ def check_parts(parts: Iterable[Part]) -> None:
             check_model_folder(part.key, part.value)
         if part.kind == "judge":
             rating_prompt(part)
-
-
-def check_model_folder(key: str, path: str, config_will_do: bool = False) -> None:
-    folder = Path(path)
-    if config_will_do and path.endswith(".json"):
-        if not folder.is_file():
-            raise InputError(f"{key}: there is no file {path}. The current folder is {Path.cwd()}.")
-        return
-    if (folder / "config.json").is_file():
-        if config_will_do and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
-            raise InputError(f"{key}={path} has no weights. To start from random ones, name {folder / 'config.json'}.")
-        return
-    if (folder / "final").is_dir():
-        raise InputError(f"{key}={path} is a run folder. Its model is {folder / 'final'}.")
-    if (folder / "adapter_config.json").is_file():
-        raise InputError(f"{key}={path} is only an adapter. Use the merged model, such as its run's final/.")
-    if folder.exists():
-        raise InputError(f"{key}={path} has no config.json. Name a Hugging Face model folder.")
-    if not _HUB_NAME.fullmatch(path):
-        raise InputError(f"{key}: there is no folder {path}. The current folder is {Path.cwd()}.")

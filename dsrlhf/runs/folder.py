@@ -3,17 +3,15 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
-
-from filelock import FileLock, Timeout
 
 from dsrlhf.config.loading import to_yaml
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.data.tables import write_table
 from dsrlhf.errors import InputError
-from dsrlhf.files import remove_folder, replace_text, unused_name, writing
+from dsrlhf.files import claim, remove_folder, replace_text, unused_name, writing
 from dsrlhf.guard.events import Event, attempt_after, pending_ending
 from dsrlhf.runs.checkpoint_files import Damaged, Manifest, checkpoint_path, saved_steps
 from dsrlhf.runs.journal import Journal
@@ -40,7 +38,7 @@ class RunFolder:
         self.changes = ""  # once open: how this command differs from the one that it resumes
         self._settings = settings
         self.inputs = dict(inputs)  # fingerprints of data and models, by key
-        self._lock = FileLock(self.path / ".lock")
+        self._held = ExitStack()
 
     def is_finished(self) -> bool:
         """Whether this very run has been completed here. Refuses a folder that this command must not go on in."""
@@ -81,10 +79,7 @@ class RunFolder:
     def open(self) -> str | None:
         """Claim the folder and make it ready to train in. Returns where earlier results were moved, if any were."""
         with self.first_write():
-            try:
-                self._lock.acquire(timeout=0)
-            except Timeout:
-                raise InputError(f"Another run is using {self.path}. Wait for it, or choose another folder.") from None
+            self._held.callback(claim(self.path).release)
         try:
             with writing(self.path):
                 earlier = self._prepare()
@@ -154,7 +149,7 @@ class RunFolder:
         return aside
 
     def close(self) -> None:
-        self._lock.release()
+        self._held.close()
 
     def write_status(self, state: State, step: int, reason: str | None = None) -> None:
         status = {"state": state, "step": step, "reason": reason, "stage": self._settings.stage}

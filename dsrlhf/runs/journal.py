@@ -11,7 +11,8 @@ from dsrlhf.errors import InputError
 from dsrlhf.files import replace_text, sync, writing
 from dsrlhf.guard.events import Event, attempt_after
 from dsrlhf.guard.history import Row, lineage
-from dsrlhf.guard.replay import read_metrics, read_objects
+from dsrlhf.guard.replay import read_metrics
+from dsrlhf.json_lines import read_objects
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import fsspec
 
 from dsrlhf.config import shipped
+from dsrlhf.config.sections import HIDDEN
 from dsrlhf.data.tables import data_files_among, find_files, format_of
 from dsrlhf.errors import InputError, first_line, without_secrets
 
@@ -31,6 +32,8 @@ def shown(source: Source) -> str:
 def find_sources(patterns: Sequence[str], key: str) -> list[Source]:
     found: list[Source] = []
     for pattern in patterns:
+        if is_url(pattern) and HIDDEN in pattern:
+            raise InputError(f"{key}={pattern} was stored without its secret part. Give the whole address again.")
         if is_url(pattern):
             found += _remote_files(pattern, key)
         elif _is_hub_name(pattern):

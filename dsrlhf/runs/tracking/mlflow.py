@@ -27,6 +27,13 @@ def mark_as_pipeline(folder: Path) -> None:
         (folder / _PIPELINE).touch()
 
 
+def _store_uri(file: Path) -> str:
+    """A ? or % in a path would otherwise name another file."""
+    from sqlalchemy import URL
+
+    return str(URL.create("sqlite", database=str(file)))
+
+
 class MLflow:
     name = "MLflow"
 
@@ -41,14 +48,14 @@ class MLflow:
         self._folder = settings.output_dir.absolute()
         self._pipeline = self._folder.parent if (self._folder.parent / _PIPELINE).exists() else None
         self._own_store = (self._pipeline or self._folder) / "mlflow.db"
-        self._uri = os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{self._own_store}"
+        self._uri = os.environ.get("MLFLOW_TRACKING_URI") or _store_uri(self._own_store)
         local = self._uri.startswith(_SQLITE)
         self.hint = f"mlflow ui --backend-store-uri {shlex.quote(self._uri)}" if local else self._uri
         self._client: Any = None
         self._run_ids: list[str] = []  # the stage's, and the pipeline's if there is one
 
     def open(self, run_id: str | None) -> str:
-        if self._uri == f"{_SQLITE}{self._own_store}" and not self._own_store.exists():
+        if self._uri == _store_uri(self._own_store) and not self._own_store.exists():
             self._create_store()
         self._client = client = self._mlflow.MlflowClient(self._uri)
         name, parents = self._settings.trainer.experiment_name, []
@@ -78,7 +85,7 @@ class MLflow:
     def _create_store(self) -> None:
         """Apart, and then moved into place: MLflow can never open a store whose creation a kill has cut short."""
         with TemporaryDirectory(prefix=".mlflow-", dir=self._own_store.parent) as scratch:
-            self._mlflow.MlflowClient(f"{_SQLITE}{scratch}/mlflow.db").search_experiments()
+            self._mlflow.MlflowClient(_store_uri(Path(scratch, "mlflow.db"))).search_experiments()
             Path(scratch, "mlflow.db").rename(self._own_store)
 
     def _continue_or_start(self, run_id: str | None, name: str, tags: dict[str, str]) -> Any:
@@ -97,9 +104,13 @@ class MLflow:
         project = self._settings.trainer.project_name
         if known := self._client.get_experiment_by_name(project):
             return str(known.experiment_id)
-        # For a SQLite store, MLflow would put artifacts under whatever the current folder is.
-        beside = Path(self._uri.removeprefix(_SQLITE)).absolute().with_name("mlartifacts")
-        return str(self._client.create_experiment(project, beside.as_uri() if self._uri.startswith(_SQLITE) else None))
+        if not self._uri.startswith(_SQLITE):
+            return str(self._client.create_experiment(project))
+        from sqlalchemy import make_url
+
+        # MLflow would put artifacts under whatever the current folder is.
+        beside = Path(str(make_url(self._uri).database)).absolute().with_name("mlartifacts")
+        return str(self._client.create_experiment(project, beside.as_uri()))
 
     def log_points(self, points: Sequence[Point]) -> None:
         metric = self._mlflow.entities.Metric
