@@ -151,7 +151,7 @@ def clean(words: tuple[str, ...], **options: Any) -> None:
 def pairs(words: tuple[str, ...], policy: str, **options: Any) -> None:
     """Turn prompts and a rule, function or costly model into preference data, with no human label."""
     from dsrlhf.config.model_paths import check_model_folder
-    from dsrlhf.config.ppo_sections import RolloutSettings
+    from dsrlhf.config.rollout_section import RolloutSettings
     from dsrlhf.data.importing.cleaning import examine
     from dsrlhf.data.importing.prepare import report, require_rows
     from dsrlhf.evaluation.judge import Judge

@@ -29,7 +29,7 @@ def doctor(overrides: Sequence[str]) -> None:
     if not (launched := "WORLD_SIZE" in os.environ):
         say(_versions())  # at once, as a broken installation fails at the imports below
 
-    from dsrlhf.config.loading import parse_overrides
+    from dsrlhf.config.syntax import parse_overrides
     from dsrlhf.engine.launch import start
     from dsrlhf.engine.launcher import launcher_command
     from dsrlhf.trainers.self_test import self_test, self_test_settings

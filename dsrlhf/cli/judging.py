@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsrlhf.cli import options as opt
-from dsrlhf.config.loading import load_scoring_settings, parse_overrides, read_yaml
+from dsrlhf.config.loading import load_scoring_settings
+from dsrlhf.config.syntax import parse_overrides, read_yaml
 from dsrlhf.data.importing.conversion import Conversion
 from dsrlhf.errors import InputError
 from dsrlhf.evaluation.judge import Judge

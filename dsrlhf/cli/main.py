@@ -67,7 +67,7 @@ def _encoded(ctx: click.Context, word: str) -> None:
 
 
 def _print_resolved(tree: dict[str, Any], notices: list[str]) -> None:
-    from dsrlhf.config.loading import to_yaml
+    from dsrlhf.config.syntax import to_yaml
 
     click.echo(to_yaml(tree), nl=False)
     for notice in notices:

@@ -65,8 +65,8 @@ def for_ranks(config: dict[str, Any], settings: StageSettings, ranks: int, bf16:
     ZeRO-2 stands in where gradients must be summed in fp32. Full fine-tuning keeps ZeRO-3, which steps in parts.
     """
     engine = settings.engine
-    offloads = engine.param_offload or engine.optimizer_offload
-    if engine.ds_config != "zero3" or ranks > 1 or offloads or not settings.model.lora_rank:
+    has_offload = engine.param_offload or engine.optimizer_offload
+    if engine.ds_config != "zero3" or ranks > 1 or has_offload or not settings.model.lora_rank:
         return config
     return config | {"zero_optimization": {"stage": 2, "reduce_bucket_size": 50_000_000} if bf16 else {"stage": 0}}
 
@@ -75,12 +75,17 @@ def _without_auto(entries: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if value != "auto"}
 
 
+def offloads(zero: dict[str, Any], what: str) -> bool:
+    """Whether a `zero_optimization` section moves the `param`s, or the `optimizer`, off the device."""
+    return bool(zero.get(f"offload_{what}", {}).get("device", "none") != "none")
+
+
 def with_offload(config: dict[str, Any], role: str, settings: EngineSettings, pinned: bool = True) -> dict[str, Any]:
     """For that role. Where the JSON file has an offload of its own, that applies to every role."""
     zero = dict(config["zero_optimization"])
-    for key, roles in (("offload_param", settings.param_offload), ("offload_optimizer", settings.optimizer_offload)):
-        if {role, "all"}.intersection(roles) and zero.get(key, {}).get("device", "none") == "none":
-            zero[key] = {"device": "cpu", "pin_memory": pinned}
+    for what, roles in (("param", settings.param_offload), ("optimizer", settings.optimizer_offload)):
+        if {role, "all"}.intersection(roles) and not offloads(zero, what):
+            zero[f"offload_{what}"] = {"device": "cpu", "pin_memory": pinned}
     return config | {"zero_optimization": zero}
 
 

@@ -1,5 +1,7 @@
 """The guard's thresholds. docs/guard.md has the rules that they belong to."""
 
+from collections.abc import Sequence
+from statistics import median
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -77,6 +79,10 @@ class PPOGuardSettings(GuardSettings):
     @property
     def kl_per_token_limit(self) -> float:
         return self.kl_limit or KL_LIMIT
+
+    def kl_limit_for(self, lengths: Sequence[float]) -> float:
+        """Per token, for responses of such lengths. A short one carries its KL in fewer tokens."""
+        return max(self.kl_per_token_limit, self.kl_sequence_limit / max(median(lengths), 1) if lengths else 0)
 
     @model_validator(mode="after")
     def _strict_keys_need_strict(self) -> Self:

@@ -1,14 +1,9 @@
-"""Defaults, then YAML, then `key=value`, into a stage's typed settings.
+"""Defaults, then YAML, then `key=value`, into a stage's typed settings."""
 
-Values stay text until pydantic reads them by their field's type, so that `1e-4` is a number and a folder named
-`007` or `no` keeps its name.
-"""
-
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
-import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
@@ -19,14 +14,13 @@ from dsrlhf.config.guard_sections import PPOGuardSettings
 from dsrlhf.config.reward_sections import ScoringSettings
 from dsrlhf.config.sections import Section
 from dsrlhf.config.stages import STAGES, StageSettings
+from dsrlhf.config.syntax import Flat, parse_overrides, read_yaml
+from dsrlhf.config.syntax import to_yaml as to_yaml
 from dsrlhf.config.verl_table import ALIASES, NEAREST, A
 from dsrlhf.errors import InputError, nearest
 
 S = TypeVar("S", bound=StageSettings)
 AnySection = TypeVar("AnySection", bound=Section)
-Flat = dict[str, Any]  # by dotted key
-
-_NULLS = ("", "~", "null", "Null", "NULL", "None")
 
 
 def load_settings(kind: type[S], config: Path | None = None, overrides: Iterable[str] = ()) -> S:
@@ -45,10 +39,6 @@ def read_config(kind: type[StageSettings], config: Path | None) -> list[Flat]:
         {key.removeprefix(prefix): value for key, value in flat.items() if key.startswith(prefix)}
         for prefix in ("common.", f"{kind.stage}.")
     ]
-
-
-def to_yaml(tree: Mapping[str, Any]) -> str:
-    return yaml.safe_dump(dict(tree), sort_keys=False, allow_unicode=True)
 
 
 def fields(section: type[Section], prefix: str = "", given: Collection[str] = ()) -> dict[str, FieldInfo]:
@@ -81,61 +71,6 @@ def dotted(tree: Mapping[str, Any], prefix: str = "") -> Flat:
     flat: Flat = {}
     for name, value in tree.items():
         flat |= dotted(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": plain(value)}
-    return flat
-
-
-def read_yaml(path: Path) -> Flat:
-    try:
-        with path.expanduser().open("rb") as file:
-            root = yaml.compose(file, yaml.SafeLoader)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
-    if root is None:
-        return {}
-    if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} must hold lines of `key: value`, with a space after the colon.")
-    try:
-        return dict(_flatten(root, "", path))
-    except RecursionError:
-        raise InputError(f"{path} holds an alias that contains itself. Write the values out.") from None
-
-
-def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tuple[str, Any]]:
-    merged: Flat = {}
-    own: Flat = {}
-    for name, node in mapping.value:
-        if name.value == "<<":
-            for source in reversed(node.value) if isinstance(node, yaml.SequenceNode) else [node]:
-                merged |= _flatten(source, prefix, path) if isinstance(source, yaml.MappingNode) else {}
-            continue
-        key = f"{prefix}{name.value}"
-        entries = _flatten(node, f"{key}.", path) if isinstance(node, yaml.MappingNode) else [(key, _value(node))]
-        for leaf, value in entries:
-            if leaf in own:
-                raise InputError(f"{path}, line {name.start_mark.line + 1}: {leaf} is set twice. Keep one.")
-            own[leaf] = value
-    yield from (merged | own).items()
-
-
-def _value(node: yaml.Node | None) -> Any:
-    if isinstance(node, yaml.ScalarNode):
-        return None if node.style is None and node.value in _NULLS else node.value
-    return [_value(item) for item in node.value] if isinstance(node, yaml.SequenceNode) else {}
-
-
-def parse_overrides(overrides: Iterable[str]) -> Flat:
-    flat: Flat = {}
-    for override in overrides:
-        key, equals, text = (part.strip() for part in override.partition("="))
-        if not equals or not key:
-            hint = f"--config {override}" if override.endswith((".yaml", ".yml")) else "key=value, without spaces"
-            raise InputError(f"{override!r} is not a setting. Write {hint}.")
-        try:
-            flat[key] = _value(yaml.compose(text)) if text.startswith("[") else None if text in _NULLS else text
-        except yaml.YAMLError:
-            raise InputError(f"{key}: {text!r} is not a list. Write it as [a,b], in quotes if it has spaces.") from None
     return flat
 
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from dsrlhf.config import shipped
-from dsrlhf.config.loading import Flat, build_settings, fields, parse_overrides, read_yaml
+from dsrlhf.config.loading import build_settings, fields
 from dsrlhf.config.stages import STAGES, StageSettings
+from dsrlhf.config.syntax import Flat, parse_overrides, read_yaml
 from dsrlhf.errors import InputError
 
 _SECTIONS = ("common", *STAGES)

@@ -85,7 +85,7 @@ class RewardOptions(Section):
         if self.judge_url:
             check_address(f"{prefix}.judge_url", self.judge_url, JUDGE_KEY)
         for name, (needed, present) in needs.items():
-            if getattr(self, name) != RewardOptions.model_fields[name].default and not present:
+            if self.changed(name) and not present:
                 raise ValueError(f"{prefix}.{name} does nothing without {prefix}.{needed}. Remove it.")
         for source, rule in self.rules_by_source().items():
             if not source or rule not in get_args(Rule)[1:]:

@@ -57,8 +57,7 @@ class RolloutSettings(Section):
 
     def unused_by(self, sampler: str) -> list[str]:
         """The keys that are off their defaults, but that this sampler does not read."""
-        changed = (key for key in SAMPLERS_OF if getattr(self, key) != type(self).model_fields[key].default)
-        return [key for key in changed if sampler not in SAMPLERS_OF[key]]
+        return [key for key in self.changed(*SAMPLERS_OF) if sampler not in SAMPLERS_OF[key]]
 
     @model_validator(mode="after")
     def _keys_suit_the_sampler(self) -> Self:

@@ -175,7 +175,7 @@ class OptimSettings(Section):
 
     @model_validator(mode="after")
     def _floor_needs_decay(self) -> Self:
-        if self.schedule == "constant" and self.min_lr_ratio != OptimSettings.model_fields["min_lr_ratio"].default:
+        if self.schedule == "constant" and self.changed("min_lr_ratio"):
             raise ValueError("optim.min_lr_ratio does nothing with optim.schedule=constant. Choose linear or cosine.")
         return self
 

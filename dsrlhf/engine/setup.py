@@ -10,7 +10,7 @@ import torch
 from deepspeed.runtime.config import DeepSpeedConfig
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from dsrlhf.config.deepspeed_json import DEFAULT_BUCKET, for_ranks, read_deepspeed_json, with_offload
+from dsrlhf.config.deepspeed_json import DEFAULT_BUCKET, for_ranks, offloads, read_deepspeed_json, with_offload
 from dsrlhf.config.sections import EngineSettings, ModelSettings, OptimSettings
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.engine.flops import peak_flops
@@ -75,7 +75,7 @@ class EngineSetup:
 
     @property
     def offloads_weights(self) -> bool:
-        return bool(self.base_config["zero_optimization"].get("offload_param", {}).get("device", "none") != "none")
+        return offloads(self.base_config["zero_optimization"], "param")
 
     @property
     def clips_itself(self) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dsrlhf.config.ppo_sections import RolloutSettings
+from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.data.examples import Dropped, Prompt, prompt_example
 from dsrlhf.data.importing.conversion import Conversion, Placed
 from dsrlhf.data.importing.judgements import rated_pairs

@@ -35,9 +35,7 @@ def no_validation_gain(history: History, settings: GuardSettings) -> Finding | N
 
 
 def kl_limit(history: History, settings: PPOGuardSettings) -> float:
-    """Per token. A short response carries its KL in fewer tokens."""
-    lengths = history.last("response_length/mean", settings.window)
-    return max(settings.kl_per_token_limit, settings.kl_sequence_limit / max(median(lengths), 1) if lengths else 0)
+    return settings.kl_limit_for(history.last("response_length/mean", settings.window))
 
 
 def kl_is_over(history: History, settings: PPOGuardSettings) -> bool:

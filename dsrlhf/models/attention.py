@@ -110,6 +110,13 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
         return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=repeats > 1)
     key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
     visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
+    return masked_attention(query, key, value, visible, scale, cap)
+
+
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float, cap: float | None
+) -> Tensor:
+    """`cap` is a soft bound on the scores, which torch's kernels lack."""
     if cap is None:
         return scaled_dot_product_attention(query, key, value, attn_mask=visible, scale=scale)
     scores = torch.tanh(query @ key.mT * (scale / cap)) * cap

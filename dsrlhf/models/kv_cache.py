@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from dsrlhf.data.tokens import PackedBatch
-from dsrlhf.models.attention import PACKED, Window, packed_attention
+from dsrlhf.models.attention import PACKED, Window, masked_attention, packed_attention
 
 CACHED = "dsrlhf_cached"
 
@@ -83,12 +82,7 @@ class NextToken:
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         # The query heads that share a key head pass for that many tokens.
         grouped = query[:, :, 0].unflatten(1, (keys.shape[1], -1))
-        if cap is None:
-            output = scaled_dot_product_attention(grouped, keys, values, attn_mask=visible, scale=scale)
-        else:
-            scores = (torch.tanh(grouped @ keys.mT * (scale / cap)) * cap).masked_fill(~visible, -torch.inf)
-            output = scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
-        return output.flatten(1, 2)[:, None]
+        return masked_attention(grouped, keys, values, visible, scale, cap).flatten(1, 2)[:, None]
 
 
 def _cached_attention(

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import GenerationConfig
 
-from dsrlhf.config.loading import read_yaml
+from dsrlhf.config.syntax import read_yaml
 from dsrlhf.data.fingerprint import model_fingerprint
 from dsrlhf.errors import InputError, first_line
 from dsrlhf.models.lora import round_without_bias

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from dsrlhf.config.loading import Flat
 from dsrlhf.config.stages import PPOSettings, StageSettings
+from dsrlhf.config.syntax import Flat
 from dsrlhf.errors import InputError
 from dsrlhf.planning.estimate import USABLE, Machine, Plan, uses_vllm
 

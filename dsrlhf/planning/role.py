@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from dsrlhf.config.deepspeed_json import DEFAULT_BUCKET
+from dsrlhf.config.deepspeed_json import DEFAULT_BUCKET, offloads
 from dsrlhf.config.sections import ModelSettings
 from dsrlhf.models.log_probs import CHUNK_ELEMENTS
 from dsrlhf.planning.shape import Shape
@@ -54,7 +54,7 @@ class Role:
     @property
     def gathers(self) -> bool:
         """A lone rank computes with its shard itself."""
-        return self._stage == 3 and (self.ranks > 1 or self._offloads("param"))
+        return self._stage == 3 and (self.ranks > 1 or offloads(self.zero, "param"))
 
     @property
     def _stage(self) -> int:
@@ -62,10 +62,7 @@ class Role:
 
     @property
     def can_share(self) -> bool:
-        return not (self.is_full or self._offloads("param"))
-
-    def _offloads(self, what: str) -> bool:
-        return self.zero.get(f"offload_{what}", {}).get("device", "none") != "none"
+        return not (self.is_full or offloads(self.zero, "param"))
 
     def _elements(self, key: str) -> float:
         return float(self.zero.get(key, _ZERO_DEFAULTS[key]))
@@ -85,11 +82,11 @@ class Role:
         """Weights; fp32 master weights and two moments; and ZeRO-3's room for gradients."""
         weights = self._shard(self.weights - self.shape.weights * self.borrows, 3) * self.size
         weights += self._adapter * self.size * (self.borrows and not self.trains)  # its own, taken to be of this rank
-        has_master = self.size < _FP32 or self._stage in (1, 2) or self._offloads("optimizer")
-        copies = 2 + has_master + (self._stage == 3 or self._offloads("optimizer"))
+        has_master = self.size < _FP32 or self._stage in (1, 2) or offloads(self.zero, "optimizer")
+        copies = 2 + has_master + (self._stage == 3 or offloads(self.zero, "optimizer"))
         state = self._shard(self.trained, 1) * copies * _FP32
         bucket = self._bucket * _FP32 * (self.trains and self._stage == 3)
-        placed = ((weights, self._offloads("param")), (state, self._offloads("optimizer")), (bucket, False))
+        placed = ((weights, offloads(self.zero, "param")), (state, offloads(self.zero, "optimizer")), (bucket, False))
         return sum(amount for amount, offloaded in placed if offloaded == on_host)
 
     def scoring(self, tokens: int, loss_tokens: int) -> float:
@@ -127,7 +124,7 @@ class Role:
         at_once = self._shard(self.trained, 1)
         if self._stage == 3:
             at_once = min(at_once, self._elements("sub_group_size"))
-        if self._offloads("optimizer"):
+        if offloads(self.zero, "optimizer"):
             return at_once * _FP32 * on_host
         if self._stage == 0:
             return (self._gradients() + at_once * _FP32 * (self.size < _FP32)) * (not on_host)
@@ -139,7 +136,7 @@ class Role:
         if self._stage == 0:
             return self.trained * self.size
         buckets = (1 + bool(self.zero.get("overlap_comm"))) * self._bucket * self.size
-        return buckets + self._shard(self.trained, 2) * _FP32 * (not self._offloads("optimizer"))
+        return buckets + self._shard(self.trained, 2) * _FP32 * (not offloads(self.zero, "optimizer"))
 
     def _gathered(self, kept: float) -> float:
         if not self.gathers:

@@ -18,7 +18,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from dsrlhf.config.ppo_sections import RolloutSettings
+from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.engine.memory import free_memory, is_out_of_memory
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import DsrlhfError, InputError

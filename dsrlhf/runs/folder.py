@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from dsrlhf.config.loading import to_yaml
 from dsrlhf.config.stages import StageSettings
+from dsrlhf.config.syntax import to_yaml
 from dsrlhf.data.tables import write_table
 from dsrlhf.errors import InputError
 from dsrlhf.files import claim, remove_folder, replace_text, unused_name, writing

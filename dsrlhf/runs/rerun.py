@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from dsrlhf.config.loading import build_settings, flatten, read_yaml
+from dsrlhf.config.loading import build_settings, flatten
 from dsrlhf.config.rollout_section import SAMPLERS_OF
 from dsrlhf.config.stages import StageSettings
+from dsrlhf.config.syntax import read_yaml
 from dsrlhf.errors import GuardStop, InputError
 from dsrlhf.runs.checkpoint_files import Damaged, Manifest, checkpoint_path, saved_steps
 

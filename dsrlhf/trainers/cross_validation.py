@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from dsrlhf.config.loading import Flat, build_settings
+from dsrlhf.config.loading import build_settings
 from dsrlhf.config.stages import RewardModelSettings
+from dsrlhf.config.syntax import Flat
 from dsrlhf.data.importing.cleaning import folds_of
 from dsrlhf.data.importing.conversion import Conversion
 from dsrlhf.data.importing.prepare import write_chosen

@@ -12,9 +12,10 @@ from dsrlhf.runs.loop import Loop
 from dsrlhf.trainers.evaluating import Evaluator
 from dsrlhf.trainers.ppo_experience import Spared, estimate_advantages
 from dsrlhf.trainers.ppo_kl import KLWeights
-from dsrlhf.trainers.ppo_responses import Responder, Scored, show_replies
+from dsrlhf.trainers.ppo_responses import Responder
 from dsrlhf.trainers.ppo_roles import start_roles
 from dsrlhf.trainers.ppo_sampling import sample_and_score
+from dsrlhf.trainers.ppo_scored import Scored, show_replies
 from dsrlhf.trainers.ppo_update import train_actor, train_critic
 from dsrlhf.trainers.stage import Stage
 

@@ -21,6 +21,7 @@ from dsrlhf.rollout.rollout import Rollout
 from dsrlhf.rollout.sampler import Sampler
 from dsrlhf.runs.run import Run
 from dsrlhf.trainers.ppo_roles import Roles
+from dsrlhf.trainers.ppo_scored import score_metrics
 
 
 class Spared(NamedTuple):
@@ -78,10 +79,6 @@ class Experience:
         mask = self.rollout.mask
         lengths, log_ratio = mask.sum(1).float(), self.log_probs - self.ref_log_probs
         figures = {
-            "critic/score/mean": self.scores.mean(),
-            "critic/score/std": self.scores.std(correction=0),
-            "critic/score/min": self.scores.min(),
-            "critic/score/max": self.scores.max(),
             "critic/rewards/mean": self.rewards.sum(1).mean(),
             "kl/per_token": masked_mean(log_ratio, mask),
             "kl/per_sequence": log_ratio.sum(1).mean(),
@@ -97,7 +94,7 @@ class Experience:
                 "critic/returns/mean": masked_mean(self.returns, mask),
                 "critic/vf_explained_var": explained_variance(self.values, self.returns, mask),
             }
-        return {name: value.item() for name, value in figures.items()}
+        return score_metrics(self.scores) | {name: value.item() for name, value in figures.items()}
 
 
 def estimate_advantages(

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from dsrlhf.data.batching import BatchOrder
 from dsrlhf.data.examples import Prompt
-from dsrlhf.trainers.ppo_responses import Responder, Scored
+from dsrlhf.trainers.ppo_responses import Responder
+from dsrlhf.trainers.ppo_scored import Scored
 
 
 def sample_and_score(responder: Responder, prompts: Sequence[Prompt], order: BatchOrder, step: int) -> Scored:

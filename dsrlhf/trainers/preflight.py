@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dsrlhf.config.model_paths import check_model_folder
 from dsrlhf.config.stages import PolicySettings, PPOSettings, StageSettings
 from dsrlhf.data.fingerprint import callable_fingerprint, fingerprint, function_fingerprint, model_fingerprint
 from dsrlhf.data.importing.direct import check_source, is_ready
@@ -15,7 +16,7 @@ from dsrlhf.errors import InputError
 from dsrlhf.evaluation.answers import Task
 from dsrlhf.evaluation.marking import load_task
 from dsrlhf.rewards.function import FunctionReward
-from dsrlhf.rewards.programs import Programs, check_model_folder, check_parts
+from dsrlhf.rewards.programs import Programs, check_parts
 from dsrlhf.runs.folder import RunFolder
 
 
@@ -36,47 +37,50 @@ def check_inputs(
     """`still_to_come` are the model folders that earlier stages of a pipeline will write."""
     patterns = {"data.train_files": settings.data.train_files, "data.val_files": settings.data.val_files}
     files = {key: find_sources(found, key) for key, found in patterns.items() if found}
-    programs = Programs.load([*settings.reward_parts(), *settings.eval_parts()], callables)
-    check_parts(part for part in (*settings.reward_parts(), *settings.eval_parts()) if part.value not in still_to_come)
-    task = None
+    parts = [*settings.reward_parts(), *settings.eval_parts()]
+    programs, task = Programs.load(parts, callables), None
+    check_parts(part for part in parts if part.value not in still_to_come)
     if isinstance(settings, PolicySettings) and settings.eval_parts():
         task = load_task(settings.eval, programs.of(settings.eval_parts()))
-    ready: dict[str, list[Path]] = {}
-    for key, found in files.items():
-        local = [source for source in found if isinstance(source, Path)]
-        others = [
-            file
-            for file in local
-            if not is_ready(file, settings.data_kind, programs.of(settings.reward_parts()).columns)
-        ]
-        for file in others:
-            check_source(file, settings.data_kind)
-        if local == found and not others:
-            ready[key] = local
-            if not count_rows(local):
-                raise InputError(f"{key}: {', '.join(map(str, found))} has no rows.")
+    to_convert = {key for key, sources in files.items() if not _are_ready(key, sources, settings, programs)}
+    _check_models(settings, still_to_come)
+    _check_extras(settings)
+    function = programs.by_key.get("reward.function")
+    return Inputs(files, function if isinstance(function, FunctionReward) else None, programs, to_convert, task)
 
+
+def _are_ready(key: str, sources: Sequence[Source], settings: StageSettings, programs: Programs) -> bool:
+    """Whether the stage can read them as they are. Raises for a local file that it could not convert either."""
+    local, claimed = [s for s in sources if isinstance(s, Path)], programs.of(settings.reward_parts()).columns
+    others = [file for file in local if not is_ready(file, settings.data_kind, claimed)]
+    for file in others:
+        check_source(file, settings.data_kind)
+    if others or local != sources:
+        return False
+    if not count_rows(local):
+        raise InputError(f"{key}: {', '.join(map(str, local))} has no rows.")
+    for file in local:
+        programs.of(settings.reward_parts(key)).check_columns(file, column_names(file))
+    return True
+
+
+def _check_models(settings: StageSettings, still_to_come: Collection[str]) -> None:
+    """Other than those of rewards."""
+    rewards = {part.key for part in settings.reward_parts()}
     for key, path in settings.model_paths().items():
-        if path not in still_to_come:
+        if key not in rewards and path not in still_to_come:
             check_model_folder(key, path, config_will_do=key == "model.path" and settings.stage == "rm")
     template = settings.model.chat_template
     if template and not Path(template).is_file():
         raise InputError(f"model.chat_template: there is no file {template}.")
 
+
+def _check_extras(settings: StageSettings) -> None:
     for tracker in {"wandb", "tensorboard"}.intersection(settings.trainer.logger):
         if not importlib.util.find_spec(tracker):
             raise InputError(f"trainer.logger names {tracker}, which is not installed: pip install 'dsrlhf[{tracker}]'")
-
     if isinstance(settings, PPOSettings) and settings.rollout.name == "vllm" and not importlib.util.find_spec("vllm"):
         raise InputError("rollout.name=vllm, but vLLM is not installed: pip install 'dsrlhf[vllm]'")
-
-    for key, local in ready.items():
-        for file in local:
-            programs.of(settings.reward_parts(key)).check_columns(file, column_names(file))
-    function = programs.by_key.get("reward.function")
-    return Inputs(
-        files, function if isinstance(function, FunctionReward) else None, programs, files.keys() - ready, task
-    )
 
 
 def check_pipeline(stages: Sequence[StageSettings]) -> list[Inputs]:

@@ -11,8 +11,9 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaConfig, PreTrainedTokenizerFast
 
-from dsrlhf.config.loading import Flat, build_settings
+from dsrlhf.config.loading import build_settings
 from dsrlhf.config.stages import PPOSettings
+from dsrlhf.config.syntax import Flat
 from dsrlhf.data.tables import write_table
 from dsrlhf.engine.world import World
 from dsrlhf.errors import DsrlhfError

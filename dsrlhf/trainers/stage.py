@@ -61,33 +61,38 @@ class Stage:
             if settings.trainer.report:
                 run.after_status = partial(report_on, folder.path, run.console)
             remember_memory_limit(run, setup)
-            method = f"LoRA rank {model.lora_rank}" if model.lora_rank else "full fine-tuning"
-            lone = " (one rank has nothing to shard)" * (settings.engine.ds_config == "zero3" and setup.zero_stage < 3)
-            run.console.say(
-                f"{settings.command}: {model.path}, {method}, ZeRO-{setup.zero_stage}{lone}, "
-                f"{'bf16' if setup.dtype == torch.bfloat16 else 'fp32'}, {world.size} x {world.device.type}, "
-                + (
-                    f"{setup.tokens_per_micro_batch} tokens per micro-batch"
-                    if settings.engine.use_token_budget
-                    else "micro-batches of a set size"
-                )
-                + (f", sequences split over {setup.sequence_group.size} ranks" if setup.sequence_group else "")
-                + (" (lowered after running out of memory)" if setup.memory.tokens else ""),
-                bold=True,
-            )
-            for notice in settings.notices():
-                run.console.say(notice)
-            for note in inputs.task.notes if inputs.task else ():
-                run.console.say(f"eval: {note}")
-            if not source.chat.has_own_template:
-                run.console.say("The model has no chat template. It gets a plain one, with 'User:' and 'Assistant:'.")
-            if not settings.data.val_files:
-                run.console.say("No validation: data.val_files is not set.")
+            stage = cls(settings, inputs, run, setup, source, engines)
+            stage._announce()
             try:
-                yield cls(settings, inputs, run, setup, source, engines)
+                yield stage
             except BaseException:
                 skip_farewell()
                 raise
+
+    def _announce(self) -> None:
+        settings, setup, say = self.settings, self.setup, self.run.console.say
+        model, engine, group = settings.model, settings.engine, setup.sequence_group
+        lone = " (one rank has nothing to shard)" if engine.ds_config == "zero3" and setup.zero_stage < 3 else ""
+        budget = f"{setup.tokens_per_micro_batch} tokens per micro-batch"
+        facts = [
+            model.path,
+            f"LoRA rank {model.lora_rank}" if model.lora_rank else "full fine-tuning",
+            f"ZeRO-{setup.zero_stage}{lone}",
+            "bf16" if setup.dtype == torch.bfloat16 else "fp32",
+            f"{setup.world.size} x {setup.world.device.type}",
+            budget if engine.use_token_budget else "micro-batches of a set size",
+            *([f"sequences split over {group.size} ranks"] if group else []),
+        ]
+        lowered = " (lowered after running out of memory)" if setup.memory.tokens else ""
+        say(f"{settings.command}: {', '.join(facts)}{lowered}", bold=True)
+        for notice in settings.notices():
+            say(notice)
+        for note in self.inputs.task.notes if self.inputs.task else ():
+            say(f"eval: {note}")
+        if not self.source.chat.has_own_template:
+            say("The model has no chat template. It gets a plain one, with 'User:' and 'Assistant:'.")
+        if not settings.data.val_files:
+            say("No validation: data.val_files is not set.")
 
     def length_limit(self) -> int:
         wanted = self.settings.data.max_length

@@ -47,7 +47,7 @@ def noise_from_margins(margins: NDArray[np.floating], judge: str) -> Noise | Non
     count = min(len(decided), max(_ENOUGH, math.ceil(_CONFIDENT_SHARE * len(decided))))
     surest = decided[sureness >= np.sort(sureness)[-count]]
     share = float((surest < 0).mean())
-    error = 2 * math.sqrt(max(share * (1 - share), 1 / len(surest)) / len(surest))
+    error = min(2 * math.sqrt(max(share * (1 - share), 1 / len(surest)) / len(surest)), 1)
     basis = f"give or take {error:.1%}; {judge} disagrees so often on its surest {len(surest)} pairs"
     if share + error >= 0.5 and share < 0.75:
         basis += ", which may only mean that it is a poor judge"

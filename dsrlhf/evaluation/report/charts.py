@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
-from statistics import median
 from typing import NamedTuple
 
 import matplotlib
@@ -142,8 +141,7 @@ def _draw_curves(curves: _Curves, axes: Axes, record: Record, colour: str) -> No
 def _kl_band(record: Record) -> tuple[float, float]:
     keys = ("kl_floor", "kl_limit", "kl_sequence_limit")
     guard = PPOGuardSettings(**{key: value for key in keys if (value := record.settings.get(f"guard.{key}"))})
-    length = median([length for _, length in record.series("response_length/mean")] or [np.inf])
-    return guard.kl_floor, max(guard.kl_per_token_limit, guard.kl_sequence_limit / max(length, 1))
+    return guard.kl_floor, guard.kl_limit_for([length for _, length in record.series("response_length/mean")])
 
 
 def _draw_reward_against_kl(axes: Axes, record: Record, colour: str) -> None:

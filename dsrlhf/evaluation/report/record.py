@@ -9,8 +9,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
-from dsrlhf.config.loading import read_yaml
 from dsrlhf.config.stages import STAGES
+from dsrlhf.config.syntax import read_yaml
 from dsrlhf.data.tables import read_rows
 from dsrlhf.errors import InputError
 from dsrlhf.evaluation.summary import Summary
