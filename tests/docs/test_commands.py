@@ -168,5 +168,11 @@ def test_links_and_commands_within_sentences_exist(page):
     assert all((running.ROOT / file).is_file() for file in re.findall(r"(?:benchmarks|tests)/[\w/]+\.py", text))
 
 
+def test_the_example_of_a_mixed_reward(tmp_path):
+    (tmp_path / "mix.yaml").write_text(*blocks(running.ROOT / "docs/rewards.md", "yaml"))
+    words = ("ppo", "--config", str(tmp_path / "mix.yaml"), "model.path=a", "data.train_files=b")
+    assert "copy_penalty" in run_dsrlhf(words)
+
+
 def test_the_readme_lists_every_page():
     assert all(f"(docs/{page.name})" in PAGES[0].read_text(encoding="utf-8") for page in PAGES[1:])

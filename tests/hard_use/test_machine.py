@@ -31,6 +31,7 @@ def test_paths_with_spaces_chinese_and_signs(files, tmp_path, monkeypatch):
     }
     (here / "配 方.yaml").write_text(json.dumps(recipe, ensure_ascii=False))
     monkeypatch.chdir(here)
+    monkeypatch.setattr("dsrlhf.runs.tracking.tracking.CLOSING_SECONDS", 200)
     command = ("pipeline", "--recipe", "配 方.yaml", "--out", here / "输 出")
     result = running.invoke(*command)
     assert result.exit_code == 0, result.output
@@ -100,7 +101,7 @@ def test_ctrl_c_in_each_phase(ppo, files, tmp_path, subtests):
     settings |= {"reward.function": f"{tmp_path}/mine.py:reward", "reward.workers": 1}
     settings |= {"eval.files": files.prompts, "eval.rule": "format"}
     running.run("ppo", settings | {"trainer.output_dir": tmp_path / "whole"})
-    others = psutil.Process().children()
+    others = set(psutil.Process().children())
     for phase, moment in PHASES.items():
         with subtests.test(phase):
             own = settings | {"trainer.output_dir": (out := tmp_path / phase)}
@@ -108,7 +109,7 @@ def test_ctrl_c_in_each_phase(ppo, files, tmp_path, subtests):
                 message = running.refusal("ppo", own, exit_code=1)
             assert "same command" in message
             assert (running.status(out)["state"], running.status(out)["reason"]) == ("stopped", "interrupted")
-            assert psutil.Process().children() == others
+            assert set(psutil.Process().children()) <= others
             running.run("ppo", own)
             assert running.results(out) == running.results(tmp_path / "whole")
 

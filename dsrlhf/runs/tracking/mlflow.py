@@ -43,7 +43,7 @@ class MLflow:
         import mlflow
 
         for library in ("mlflow", "alembic"):
-            logging.getLogger(library).setLevel(logging.ERROR)
+            logging.getLogger(library).setLevel(logging.CRITICAL)  # the courier reports failures, and once
         self._mlflow, self._settings = mlflow, settings
         self._folder = settings.output_dir.absolute()
         self._pipeline = self._folder.parent if (self._folder.parent / _PIPELINE).exists() else None
