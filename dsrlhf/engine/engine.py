@@ -4,9 +4,11 @@ Callers hand every rank the same global batch. The engine alone knows about micr
 keeping ranks in step.
 """
 
+import io
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -99,7 +101,8 @@ class Engine(Generic[N]):
         self._optimizer = Optimizer(trainable, optim, setup) if optim else None
         adamw = self._optimizer.adamw if self._optimizer else None
         config = setup.config(optim, sum(math.prod(full_shape(parameter)) for parameter in trainable))
-        self._ds, *_ = deepspeed.initialize(model=_Root(network.model), optimizer=adamw, config=config)
+        with redirect_stdout(io.StringIO()):  # for a frozen bf16 model, it prints memory figures past its logger
+            self._ds, *_ = deepspeed.initialize(model=_Root(network.model), optimizer=adamw, config=config)
         free_memory()  # what loading left, and the weights that borrowed ones replaced
         if self._optimizer:
             self._optimizer.wrapped_by(self._ds.optimizer)

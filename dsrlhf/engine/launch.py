@@ -122,6 +122,10 @@ def skip_shared_memory_op() -> None:
 def _tune_cpu(local_ranks: int) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+    # In bf16, oneDNN and torch's wrapper of it each keep what they built for the last 1,024 shapes. Nearly every packed
+    # micro-batch has a new length, so that only doubles the memory. One micro-batch needs a few dozen.
+    for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(capacity, "64")
     if platform.libc_ver()[0] == "glibc":
         # By default every large tensor is mapped afresh and returned when freed, and the page faults can take
         # 40% of a step.

@@ -134,8 +134,10 @@ def test_ppo_raises_a_held_out_score(ppo, reward_function, out, tmp_path):
     assert "before and after PPO" in output
 
 
-def test_ppo_in_bf16(ppo, out):
-    running.run("ppo", ppo | {"engine.dtype": "bf16", "model.lora_rank": 0, "trainer.max_steps": 2})
+@pytest.mark.parametrize("rank", [0, 4])
+def test_ppo_in_bf16(rank, ppo, out):
+    output = running.run("ppo", ppo | {"engine.dtype": "bf16", "model.lora_rank": rank, "trainer.max_steps": 2})
+    assert "Virtual Memory" not in output
     assert all(row["rollout/logprob_gap"] < 0.05 and abs(row["actor/ppo_kl"]) < 0.01 for row in running.metrics(out))
 
 
