@@ -7,6 +7,8 @@ from dsrlhf.evaluation.statistics import Estimate
 from dsrlhf.evaluation.summary import SHARES, Summary
 
 Tone = Literal["good", "bad", "unsure"]
+# Figures that can get worse while the win rate stays put, with the sign of a change for the worse.
+_SIDE_EFFECTS = {"format_rate": (-1, "the format rate"), "cut_short": (1, "the share of replies cut short")}
 
 
 class Verdict(NamedTuple):
@@ -68,7 +70,11 @@ def verdict(summary: Summary) -> Verdict:
         f"{shown('win_rate', figures['win_rate'])}: {counts['wins']} wins, {counts['ties']} ties and "
         f"{counts['losses']} losses. Ranges are 95% intervals."
     ]
-    for name, label in ((main, f"The {main}"), ("length", "The mean length in tokens")):
+    changes = {main: f"The {main}", "length": "The mean length in tokens"}
+    for name, (worse, label) in _SIDE_EFFECTS.items():
+        if (gain := figures.get(f"{name}_gain")) and _side_of(gain, 0) == worse:
+            changes[name] = f"Worse beyond chance: {label}"
+    for name, label in changes.items():
         if name in first.figures and name in last.figures:
             before, after = (number(name, model.figures[name].value) for model in (first, last))
             details.append(f"{label} goes from {before} to {after}.")

@@ -61,6 +61,14 @@ def test_a_gain_in_format_alone_is_not_called_a_gain_in_accuracy(files, other, s
     assert "follows the answer format better, but is not clearly more accurate" in found.output
 
 
+def test_a_loss_of_format_is_named_though_every_prompt_is_a_tie(files, other, sums, out):
+    with scripted(lambda path, question: "It is -1." if path == other else "#### -1"):
+        output = evaluate(out, files.policy, other, "--data", sums).output
+        assert "Worse beyond chance: the format rate goes from 100.0% to 0.0%" in output
+        assert "not clearly different" in output
+        assert "Worse" not in evaluate(out, other, files.policy, "--data", sums).output
+
+
 def test_a_real_gain_is_called_one(files, other, sums, out):
     with scripted(lambda path, question: f"#### {question.conversation.last_user_text if path == other else 7}"):
         assert f"{other} is better than {files.policy}" in evaluate(out, files.policy, other, "--data", sums).output

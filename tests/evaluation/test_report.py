@@ -75,6 +75,12 @@ def test_the_verdict(rows, status, headline, out):
     assert headline in report(write_run(out, rows, **status)).headlines[0]
 
 
+@pytest.mark.parametrize(("fits", "named"), [((0.1, -1, -2, -1), True), ((-2, -1, -0.5, 0.2), False)])
+def test_a_critic_that_never_learnt_is_named(fits, named, out):
+    rows = [row | {"critic/vf_explained_var": fit} for row, fit in zip(ppo_rows(4), fits, strict=True)]
+    assert ("trainer.critic_warmup" in report(write_run(out, rows)).text) == named
+
+
 def test_a_pipeline_writes_its_reports(files, tmp_path):
     common = {"model.path": files.policy, "model.lora_rank": 4, "trainer.max_steps": 3, "trainer.logger": "console"}
     stages = {

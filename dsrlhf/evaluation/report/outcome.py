@@ -49,6 +49,11 @@ def _of_ppo(record: Record) -> Verdict:
         details.append(f"The training reward went from {fmean(scores[:count]):.3g} to {fmean(scores[-count:]):.3g}.")
     if (kl := record.series(KL)) and (total := record.series("kl/per_sequence")):
         details.append(f"The policy is at a KL of {kl[-1][1]:.3g} per token, or {total[-1][1]:.3g} per response.")
+    if len(fits := record.series("critic/vf_explained_var")) > 1 and all(fit < 0 for _, fit in fits[len(fits) // 2 :]):
+        details.append(
+            "The critic still predicted returns worse than a constant would, so the advantages were noisy. "
+            "Train for longer, set trainer.critic_warmup, or use algorithm.adv_estimator=grpo."
+        )
     name = INDEPENDENT if _ends(record, INDEPENDENT) else "val/score"
     if not (ends := _ends(record, name)):
         return Verdict("unsure", f"Nothing held out shows whether the model is better. {_SET_VAL}", details)
