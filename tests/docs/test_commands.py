@@ -80,7 +80,7 @@ def stand_ins(tmp_path_factory):
                 shutil.copytree(f"outputs/demo/{stage}", copy)
         for copy in ("OTHER_REWARD_MODEL", "TEACHER"):
             shutil.copytree("outputs/rm/final", copy)
-        for copy in ("outputs/a", "outputs/b"):
+        for copy in ("outputs/a", "outputs/b", "outputs/grpo"):
             shutil.copytree("outputs/ppo", copy)
         shutil.copy("outputs/ppo/metrics.jsonl", ".")
     return folder
