@@ -44,10 +44,7 @@ class ModelSource:
         self.trust_remote_code = trust_remote_code
         self._chat_template = chat_template
         with self._loading("config"):
-            # A config may name an attention kernel on the hub, which building the model would fetch and run.
-            self.config: Any = AutoConfig.from_pretrained(
-                path, trust_remote_code=trust_remote_code, attn_implementation=None
-            )
+            self.config: Any = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code, **_attention(None))
         if getattr(self.config, "quantization_config", None):
             raise InputError(f"{self} is quantised. Use a checkpoint with ordinary floating-point weights.")
 
@@ -116,9 +113,9 @@ class ModelSource:
             model, report = auto_class.from_pretrained(
                 self.weights,
                 dtype=dtype,
-                attn_implementation="eager" if capped else None,
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
+                **_attention("eager" if capped else None),
             )
         if report["error_msgs"]:
             raise InputError(f"{self}: the weights do not fit the config: {next(iter(report['error_msgs']))}")
@@ -152,3 +149,11 @@ class ModelSource:
         return first_line(error) + " To allow that, set model.trust_remote_code=true." * (
             "trust_remote_code" in str(error)
         )
+
+
+def _attention(name: str | None) -> dict[str, Any]:
+    """Overrules the config, which may name a kernel on the hub that building the model would fetch and run.
+
+    transformers 5.17 reads either key from the file.
+    """
+    return {"attn_implementation": name, "_attn_implementation": name}
