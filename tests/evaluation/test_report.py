@@ -75,9 +75,12 @@ def test_the_verdict(rows, status, headline, out):
     assert headline in report(write_run(out, rows, **status)).headlines[0]
 
 
-@pytest.mark.parametrize(("fits", "named"), [((0.1, -1, -2, -1), True), ((-2, -1, -0.5, 0.2), False)])
-def test_a_critic_that_never_learnt_is_named(fits, named, out):
-    rows = [row | {"critic/vf_explained_var": fit} for row, fit in zip(ppo_rows(4), fits, strict=True)]
+@pytest.mark.parametrize(("last_fit", "slope", "named"), [(-1, -1, True), (0.2, -1, False), (-1, 1, False)])
+def test_a_critic_that_never_learnt_is_named_if_the_reward_did_not_rise(last_fit, slope, named, out):
+    rows = [
+        row | {"critic/vf_explained_var": fit, "critic/score/mean": slope * row["step"]}
+        for row, fit in zip(ppo_rows(4), (0.1, -1, -2, last_fit), strict=True)
+    ]
     assert ("trainer.critic_warmup" in report(write_run(out, rows)).text) == named
 
 

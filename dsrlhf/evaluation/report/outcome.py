@@ -46,14 +46,12 @@ def _of_ppo(record: Record) -> Verdict:
     details = []
     if len(scores := [score for _, score in record.series(SCORE)]) > 1:
         count = max(1, len(scores) // 10)
-        details.append(f"The training reward went from {fmean(scores[:count]):.3g} to {fmean(scores[-count:]):.3g}.")
+        first, last = fmean(scores[:count]), fmean(scores[-count:])
+        details.append(f"The training reward went from {first:.3g} to {last:.3g}.")
+        if last <= first:  # short responses can learn well under a poor critic
+            details += _poor_critic(record)
     if (kl := record.series(KL)) and (total := record.series("kl/per_sequence")):
         details.append(f"The policy is at a KL of {kl[-1][1]:.3g} per token, or {total[-1][1]:.3g} per response.")
-    if len(fits := record.series("critic/vf_explained_var")) > 1 and all(fit < 0 for _, fit in fits[len(fits) // 2 :]):
-        details.append(
-            "The critic still predicted returns worse than a constant would, so the advantages were noisy. "
-            "Train for longer, set trainer.critic_warmup, or use algorithm.adv_estimator=grpo."
-        )
     name = INDEPENDENT if _ends(record, INDEPENDENT) else "val/score"
     if not (ends := _ends(record, name)):
         return Verdict("unsure", f"Nothing held out shows whether the model is better. {_SET_VAL}", details)
@@ -71,6 +69,15 @@ def _of_ppo(record: Record) -> Verdict:
     if name != INDEPENDENT and record.series("reward/model"):
         return Verdict("unsure", "The reward rose, but no independent judge has confirmed the gain.", details)
     return Verdict("good", f"The model got better by {marker}.", details)
+
+
+def _poor_critic(record: Record) -> Iterator[str]:
+    fits = [fit for _, fit in record.series("critic/vf_explained_var")]
+    if fits and max(fits[len(fits) // 2 :]) < 0:
+        yield (
+            "One possible cause: the critic still predicted returns worse than a constant would. "
+            "Train for longer, set trainer.critic_warmup, or use algorithm.adv_estimator=grpo."
+        )
 
 
 def _of_sft(record: Record) -> Verdict:
