@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import platform
+import socket
 import time
 from datetime import timedelta
 from functools import cache
@@ -18,6 +19,7 @@ import transformers
 from dsrlhf.engine.world import World
 from dsrlhf.errors import DsrlhfError, InputError
 
+_LOOPBACK = "127.0.0.1"
 _stores: list[dist.Store] = []  # empty where the caller made the process group
 
 
@@ -69,7 +71,7 @@ def _fresh_store(rank: int, ranks: int, timeout: timedelta) -> dist.Store:
     torchrun keeps its store over a restart, with the addresses of the dead ranks in it. Its restart count cannot name
     the part, as nodes count differently. So rank 0 makes up a name and tells whoever asks, until all have answered.
     """
-    shared, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+    shared = _launchers_store(rank, ranks, timeout)
     shared.set_timeout(timeout)
     name, deadline = uuid4().hex, time.monotonic() + timeout.total_seconds()
     if rank:
@@ -84,6 +86,24 @@ def _fresh_store(rank: int, ranks: int, timeout: timedelta) -> dist.Store:
                 shared.set(f"dsrlhf/told/{shared.get(key).decode()}", name)
         time.sleep(0.05)
     return dist.PrefixStore(name, shared)
+
+
+def _launchers_store(rank: int, ranks: int, timeout: timedelta) -> dist.Store:
+    """The store has no login, and torch would serve it on every interface even where the ranks meet on loopback."""
+    hosts = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"  # torchrun serves its own
+    if not hosts or os.environ.get("MASTER_ADDR") != _LOOPBACK or "MASTER_PORT" not in os.environ:
+        return next(dist.rendezvous("env://", timeout=timeout))[0]
+    port = int(os.environ["MASTER_PORT"])
+    try:
+        listener = socket.create_server((_LOOPBACK, port))
+    except OSError as error:
+        raise InputError(
+            f"The ranks cannot meet on port {port}: {os.strerror(error.errno or 0)}. Give the launcher another "
+            "--master_port, or set trainer.n_gpus_per_node and no launcher, which takes a free one."
+        ) from None
+    return dist.TCPStore(
+        _LOOPBACK, port, ranks, is_master=True, timeout=timeout, multi_tenant=True, master_listen_fd=listener.detach()
+    )
 
 
 def skip_farewell() -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import sys
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -115,7 +116,7 @@ def test_ctrl_c_in_each_phase(ppo, files, tmp_path, subtests):
 
 
 @two_ranks
-def test_two_jobs_at_once_and_ctrl_c_for_one(sft, tmp_path):
+def test_two_jobs_at_once_on_loopback_and_ctrl_c_for_one(sft, tmp_path):
     def command(name, steps):
         own = {"trainer.output_dir": tmp_path / name, "trainer.max_steps": steps, "trainer.n_gpus_per_node": 2}
         return sys.executable, "-m", "dsrlhf", *running.arguments("sft", sft | own)
@@ -127,11 +128,23 @@ def test_two_jobs_at_once_and_ctrl_c_for_one(sft, tmp_path):
         assert exit_code == 0, output
         running.wait_until(lambda: len(running.checkpoints(tmp_path / "很 长")) > 1)
         ranks = psutil.Process(long.pid).children(recursive=True)
+        sockets = [connection for rank in ranks for connection in rank.net_connections()]
+        assert {connection.laddr.ip for connection in sockets if connection.status == "LISTEN"} == {"127.0.0.1"}
         os.killpg(long.pid, signal.SIGINT)
         assert long.wait(100) == 1
     assert len(ranks) >= 2 and psutil.wait_procs(ranks, timeout=20)[1] == []
     assert running.status(tmp_path / "很 长")["step"] == running.checkpoints(tmp_path / "很 长")[-1]
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+@two_ranks
+def test_a_launchers_port_that_is_taken(sft):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        launcher = (running.BIN / "deepspeed", "--num_gpus=2", "--master_addr=127.0.0.1", f"--master_port={port}")
+        exit_code, output = running.launch(*launcher, "--module", "dsrlhf", *running.arguments("sft", sft))
+    assert exit_code == 2 and "Traceback" not in output, output
+    assert output.count(f"cannot meet on port {port}: Address already in use") == 1
 
 
 def test_two_evaluations_cannot_share_a_folder(files, tmp_path):
