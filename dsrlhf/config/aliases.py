@@ -81,7 +81,7 @@ class Translation:
         if not any(name.startswith(A) for name in self.given_as.values()):
             return []
         implied = {"algorithm.use_kl_in_reward": "algorithm.kl_ctrl.kl_coef", "actor.use_kl_loss": "actor.kl_loss_coef"}
-        idle = {"algorithm.lam"} if resolved["algorithm.adv_estimator"] != "gae" else set()
+        idle = {"algorithm.lam", "critic.optim.weight_decay"} if resolved["algorithm.adv_estimator"] != "gae" else set()
         differing = [
             f"{key}={'null' if resolved[key] is None else resolved[key]} (verl: {theirs})"
             for key, theirs in VERL_DEFAULTS.items()

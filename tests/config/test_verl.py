@@ -218,7 +218,10 @@ def test_a_bare_verl_command_takes_its_rule_from_the_data_and_hears_of_other_def
     result = dry_run("actor_rollout_ref.model.path=m data.train_files=d algorithm.lam=0.9")
     assert yaml.safe_load(result.stdout)["reward"]["rule"] == "auto"
     assert "model.lora_rank=32 (verl: 0)" in result.stderr
+    assert "critic.optim.weight_decay=0.0 (verl: 0.01)" in result.stderr
     assert "algorithm.lam" not in result.stderr
+    grpo = dry_run("actor_rollout_ref.model.path=m data.train_files=d algorithm.adv_estimator=grpo rollout.n=2")
+    assert "(verl: 0)" in grpo.stderr and "critic" not in grpo.stderr
 
 
 @pytest.mark.parametrize("estimator", ["gae", "grpo"])
