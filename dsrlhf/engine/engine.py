@@ -25,8 +25,9 @@ from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.engine.blocks import gather_by_block
 from dsrlhf.engine.flops import FlopCounter
 from dsrlhf.engine.frozen_base import FrozenBase
-from dsrlhf.engine.memory import forget_interrupted_pass, free_memory, is_out_of_memory, move_from_files
+from dsrlhf.engine.memory import free_memory, move_from_files
 from dsrlhf.engine.optimizer import Optimizer
+from dsrlhf.engine.out_of_memory import forget_interrupted_pass, is_out_of_memory
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import Diverged, DsrlhfError, InputError
 from dsrlhf.models.lora import add_lora

@@ -14,7 +14,7 @@ from dsrlhf.config.deepspeed_json import DEFAULT_BUCKET, for_ranks, offloads, re
 from dsrlhf.config.sections import EngineSettings, ModelSettings, OptimSettings
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.engine.flops import peak_flops
-from dsrlhf.engine.memory import MemoryLimit
+from dsrlhf.engine.out_of_memory import MemoryLimit
 from dsrlhf.engine.world import World
 from dsrlhf.errors import InputError
 from dsrlhf.models.sequence_parallel import SequenceGroup

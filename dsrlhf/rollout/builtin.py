@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from dsrlhf.config.rollout_section import RolloutSettings
-from dsrlhf.engine.memory import free_memory, is_out_of_memory
+from dsrlhf.engine.memory import free_memory
+from dsrlhf.engine.out_of_memory import is_out_of_memory
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import DsrlhfError, InputError
 from dsrlhf.models.kv_cache import CACHED

@@ -1,0 +1,96 @@
+"""Running out of memory: the token budget that then shrinks, and DeepSpeed's failed pass."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import count
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dsrlhf.engine.world import OWN_GROUP, World
+from dsrlhf.errors import DsrlhfError
+
+ADVICE = "Lower data.max_length or use more devices. `dsrlhf plan` finds settings that fit."
+_WAIT_FOR_OTHERS = timedelta(seconds=10)
+_votes = count()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU's allocator raises a plain RuntimeError.
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@dataclass
+class MemoryLimit:
+    """One for all of a run's engines, and the same on every rank."""
+
+    tokens: int | None = None  # the budget, once running out of memory has lowered it
+    # Takes the reason, the new budget if there is one, and whether every rank is reporting the same.
+    report: Callable[[str, int | None, bool], None] = lambda reason, tokens, together: None
+
+    def lower(self, world: World, budget: int, splittable: int) -> None:
+        """After running out of memory. `splittable` is the size of the largest micro-batch of several items, or 0.
+
+        Returns if every rank can try again, and otherwise raises, so that the launcher ends the job.
+        """
+        if not splittable:
+            raise DsrlhfError(f"Out of memory with one sequence or pair per micro-batch. {ADVICE}")
+        smaller = budget // 2
+        while smaller >= splittable:  # such a budget would make the same micro-batches
+            smaller //= 2
+        self.tokens = smaller = max(smaller, 1)
+        together = _failed_together(world)
+        reason = f"Out of memory with a budget of {budget} tokens per micro-batch"
+        if together:
+            self.report(f"{reason}. Trying again with {smaller}.", smaller, True)
+            return
+        self.report(f"{reason}, on rank {world.rank}. The next start uses {smaller}.", smaller, False)
+        raise DsrlhfError(
+            f"Rank {world.rank} ran out of memory, and the other ranks cannot turn back with it. The same command "
+            f"resumes with {smaller} tokens per micro-batch; `torchrun --max-restarts` does that unattended."
+        )
+
+
+def _failed_together(world: World) -> bool:
+    """Whether all ranks have failed with no collective left half-joined. They ask the store, as the groups may hang."""
+    if world.size == 1 or world.store is None:
+        return world.size == 1
+    vote = next(_votes)
+    keys = [f"oom/{vote}/{rank}" for rank in range(world.size)]
+    with suppress(dist.DistError):
+        world.store.set(keys[world.rank], str(collectives_started()))
+        world.store.wait(keys, _WAIT_FOR_OTHERS)
+        return len({world.store.get(key) for key in keys}) == 1
+    return False
+
+
+def collectives_started() -> list[int]:
+    """By process group. torch counts them, but only behind private names."""
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    # vLLM's groups for tensor parallelism each decode for as long as their own responses take.
+    groups = [group for group in groups if group.size() == dist.get_world_size() or group.group_desc == OWN_GROUP]
+    return [group._get_sequence_number_for_group() for group in groups]
+
+
+def forget_interrupted_pass(engine: Any) -> None:
+    """Reset the bookkeeping of a DeepSpeed engine's unfinished forward or backward pass, without any collective.
+
+    DeepSpeed has no call for this, so it takes private names. Gradients that were already summed are still there.
+    """
+    optimizer = engine.optimizer
+    engine.zero_grad()
+    for bucket in getattr(optimizer, "ipg_buckets", {}).values():
+        getattr(bucket, "clear_params", bucket.clear)()
+    reduced = getattr(optimizer, "params_already_reduced", [])
+    for key in list(reduced) if isinstance(reduced, dict) else range(len(reduced)):
+        reduced[key] = False
+    if hasattr(optimizer, "exit_backward"):
+        optimizer.exit_backward()
+    if engine.zero_optimization_stage() == 3:
+        coordinator = getattr(optimizer, "parameter_offload", optimizer).get_param_coordinator()
+        if not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()  # ranks may have recorded different parts of the pass
