@@ -236,11 +236,12 @@ def test_a_missing_extra_is_refused_at_once(sft):
         assert "pip install 'dsrlhf[wandb]'" in running.refusal("sft", sft | {"trainer.logger": "wandb"})
 
 
-@pytest.mark.parametrize("lora", [0, 4])
-def test_mfu_counts_what_pytorch_counts(lora, sft, out, tmp_path):
+@pytest.mark.parametrize(("lora", "copies"), [(0, 1), (4, 1), (4, 2)])
+def test_mfu_counts_what_pytorch_counts(lora, copies, sft, out, tmp_path):
+    """A second copy of a conversation shares its opening with the first, and adds little to the work."""
     model = tiny.save_model(tmp_path / "wide", hidden_size=256, intermediate_size=512, num_hidden_layers=8)
-    chat = [tiny.user("cat"), tiny.assistant(tiny.words(30))]
-    inputs = {"model.path": model, "data.train_files": tiny.write(tmp_path / "one.parquet", [{"messages": chat}])}
+    chats = [{"messages": [tiny.user("cat"), tiny.assistant(tiny.words(30))]}] * copies
+    inputs = {"model.path": model, "data.train_files": tiny.write(tmp_path / "chats.parquet", chats)}
     running.run("sft", sft | inputs | {"model.lora_rank": lora, "engine.peak_tflops": 2})
     (row,) = running.metrics(out)
 
@@ -249,7 +250,8 @@ def test_mfu_counts_what_pytorch_counts(lora, sft, out, tmp_path):
     if lora:
         network = get_peft_model(network, LoraConfig(r=lora, target_modules="all-linear"))
     with FlopCounterMode(display=False) as counter:
-        network(input_ids=torch.zeros(1, row["perf/total_num_tokens"], dtype=torch.long)).logits.sum().backward()
+        ids = torch.zeros(1, row["perf/total_num_tokens"] // copies, dtype=torch.long)
+        network(input_ids=ids).logits.sum().backward()
     assert row["perf/mfu/model"] * row["timing_s/update_model"] * 2e12 == pytest.approx(
         counter.get_total_flops(), rel=0.06
     )

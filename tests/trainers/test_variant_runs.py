@@ -135,9 +135,12 @@ def test_dpo_puts_no_loss_on_the_prompts_own_replies(files):
     assert [chat.tokenizer.decode(side.ids[side.loss_mask]) for side in pair] == ["yes<|im_end|>", "no<|im_end|>"]
 
 
-@pytest.mark.parametrize(("use_budget", "largest"), [(True, 1), (False, 3)])
-def test_micro_batch_sizes(use_budget, largest, ppo):
-    sizes = {"actor.micro_batch_size": 2, "critic.micro_batch_size": 3, "reward.micro_batch_size": 1}
+@pytest.mark.parametrize(
+    ("widest", "use_budget", "largest"),
+    [("actor", True, 1), ("actor", False, 3), ("critic", False, 3), ("reward", False, 3)],
+)
+def test_micro_batch_sizes(widest, use_budget, largest, ppo):
+    sizes = {f"{role}.micro_batch_size": 3 if role == widest else 2 for role in ("actor", "critic", "reward")}
     sizes |= {"engine.max_tokens_per_rank": 1, "engine.use_token_budget": use_budget, "rollout.n": 3}
     with patch.object(PackedBatch, "pack", side_effect=PackedBatch.pack) as pack:
         running.run("ppo", ppo | sizes)
