@@ -141,8 +141,7 @@ def test_two_jobs_at_once_on_loopback_and_ctrl_c_for_one(sft, tmp_path):
 def test_a_launchers_port_that_is_taken(sft):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        launcher = (running.BIN / "deepspeed", "--num_gpus=2", "--master_addr=127.0.0.1", f"--master_port={port}")
-        exit_code, output = running.launch(*launcher, "--module", "dsrlhf", *running.arguments("sft", sft))
+        exit_code, output = running.deepspeed("--module", "dsrlhf", *running.arguments("sft", sft), port=port)
     assert exit_code == 2 and "Traceback" not in output, output
     assert output.count(f"cannot meet on port {port}: Address already in use") == 1
 

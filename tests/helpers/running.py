@@ -144,9 +144,12 @@ def on_two_ranks(jobs, folder, *options):
     return output
 
 
-def deepspeed(*command, ranks=2):
-    where = ("--master_addr=127.0.0.1", f"--master_port={free_port()}")
-    return launch(BIN / "deepspeed", f"--num_gpus={ranks}", *where, *command)
+def deepspeed_words(ranks=2, port=None):
+    return BIN / "deepspeed", f"--num_gpus={ranks}", "--master_addr=127.0.0.1", f"--master_port={port or free_port()}"
+
+
+def deepspeed(*command, ranks=2, port=None):
+    return launch(*deepspeed_words(ranks, port), *command)
 
 
 def require_gpus(ranks):

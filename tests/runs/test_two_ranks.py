@@ -108,15 +108,9 @@ def test_sigterm_to_the_job_saves_and_a_second_job_is_refused(settings_of, folde
         settings_of("sft", "launched", {"trainer.max_steps": 5000, "trainer.save_freq": 0}),
         folder / "launched",
     )
-    launcher = (
-        running.BIN / "deepspeed",
-        "--num_gpus=2",
-        "--master_addr=127.0.0.1",
-        f"--master_port={running.free_port()}",
-    )
     with (folder / "log").open("w") as log:
         words = running.arguments("sft", settings)
-        with running.started(*launcher, "--module", "dsrlhf", *words, output=log) as process:
+        with running.started(*running.deepspeed_words(), "--module", "dsrlhf", *words, output=log) as process:
             running.wait_until(lambda: (out / "status.json").exists() and running.status(out)["step"] > 1)
             assert "Another run is using" in running.refusal("sft", settings)
             os.killpg(process.pid, signal.SIGTERM)  # as a scheduler does
