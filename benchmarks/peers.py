@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
+from math import gcd
 from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
@@ -134,9 +135,11 @@ def main() -> int:
         write_inputs(options, Path(scratch), dtype)
         for name in options.cases:
             case, rounds = CASES[name], []
+            # TRL takes the whole batch only if its micro-batch divides it.
+            sizes = {gcd(size, case.rows * case.group) for size in options.micro_batch or [case.micro_batch * BATCHES]}
             jobs = [
                 Job(name, scratch, dtype, options.steps, size, WORDS, case.group, options.checkpointing)
-                for size in options.micro_batch or [case.micro_batch * BATCHES]
+                for size in sorted(sizes)
             ]
             if options.profile:
                 step = replace(jobs[0], steps=2).by_dsrlhf(more, profile=True).last_step or {}
