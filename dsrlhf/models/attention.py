@@ -18,6 +18,8 @@ from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.models.sequence_parallel import SequenceGroup
 
 PACKED = "dsrlhf_packed"
+# Up to about this length, torch's CPU attention is faster in fp32 than in bf16: its backward pass by up to six times.
+_SHORT = 256
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
     """Tensors are [sequences, heads, length, head size]."""
     length, repeats = query.shape[2], query.shape[1] // key.shape[1]
     if cap is None and (window is None or length <= window):
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=repeats > 1)
+        dtype = torch.float32 if query.is_cpu and length <= _SHORT else query.dtype
+        states = query.to(dtype), key.to(dtype), value.to(dtype)
+        output = scaled_dot_product_attention(*states, is_causal=True, scale=scale, enable_gqa=repeats > 1)
+        return output.to(query.dtype)
     key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
     visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
     return masked_attention(query, key, value, visible, scale, cap)

@@ -1,4 +1,4 @@
-"""Shared openings and fused adapters. tests/trainers/ holds runs that use them to plain PyTorch, on 1 and 2 ranks."""
+"""The forward pass's shortcuts. tests/trainers/ holds runs that use them to plain PyTorch, on 1 and 2 ranks."""
 
 from unittest.mock import patch
 
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from dsrlhf.data.prefixes import SharedPrefixes, runs_that_open_alike
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.engine.engine import Engine
-from dsrlhf.models import lora_linear
+from dsrlhf.models import attention, lora_linear
 from dsrlhf.models.network import ForwardPath
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
@@ -63,6 +63,23 @@ def test_shared_openings_give_the_gradients_of_whole_sequences(family, tmp_path)
         (weights * log_probs).sum().backward()
     found, wanted = ([parameter.grad for parameter in each.parameters()] for each in (policy.model, model))
     torch.testing.assert_close((ours, found), (theirs, wanted), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("length", "computed_in"), [(40, torch.float32), (300, torch.bfloat16)])
+def test_bf16_attention_on_a_cpu_has_the_formulas_gradients(length, computed_in):
+    torch.manual_seed(0)
+    states = [torch.randn(1, heads, length, 16).bfloat16().requires_grad_() for heads in (4, 2, 2)]
+    batch = PackedBatch.pack([Tokens.of([1] * length, [True] * length)], [0], CPU)
+    with patch.object(attention, "scaled_dot_product_attention", wraps=attention.scaled_dot_product_attention) as call:
+        ours, _ = attention.packed_attention(None, *states, attention.Window(None), packed_batch=batch)
+    assert (call.call_args.args[0].dtype, ours.dtype) == (computed_in, torch.bfloat16)
+
+    query, key, value = (each.double().repeat_interleave(4 // each.shape[1], dim=1) for each in states)
+    scores = query @ key.mT / 4 + torch.full((length, length), -torch.inf).triu(1)
+    theirs, weights = (scores.softmax(-1) @ value).transpose(1, 2), torch.randn(ours.shape)
+    results = ([each, *torch.autograd.grad((weights * each).sum(), states)] for each in (ours, theirs))
+    for found, wanted in zip(*results, strict=True):
+        assert (found - wanted).norm() < 0.01 * wanted.norm()
 
 
 @pytest.mark.parametrize("bias", [False, True])
