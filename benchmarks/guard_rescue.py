@@ -9,7 +9,7 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from statistics import fmean
@@ -20,19 +20,15 @@ from unittest.mock import patch
 import guard_task as task
 import torch
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
+from toy import replies, run, write_random_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from dsrlhf.cli.main import main as dsrlhf
 from dsrlhf.data.tables import write_table
+from dsrlhf.rl.actor import Actor
 from dsrlhf.runs.checkpoint_files import checkpoint_path, saved_steps
 from dsrlhf.runs.journal import Journal
-from dsrlhf.trainers import ppo_update
 
 NEW_TOKENS = 14
-TEMPLATE = (
-    "{% for m in messages %}{{ m.content }} {{ '<reply>' if m.role == 'user' else '<eos>' }} {% endfor %}"  # one turn
-)
 PPO = {"trainer.max_steps": 40, "rollout.max_new_tokens": NEW_TOKENS, "actor.optim.lr": 3e-4, "critic.optim.lr": 1e-3}
 PPO |= {"data.train_batch_size": 64, "algorithm.kl_ctrl.kl_coef": 0.02, "trainer.save_freq": 5}
 
@@ -67,31 +63,9 @@ def cases(reward_model: Path) -> dict[str, dict[str, Any]]:
     }
 
 
-def run(command: str, out: Path, settings: dict[str, Any]) -> int:
-    common = {"model.lora_rank": 0, "model.gradient_checkpointing": False, "engine.dtype": "fp32"}
-    common |= {"engine.max_tokens_per_rank": 4096, "trainer.logger": "console", "trainer.output_dir": out}
-    words = [f"{key}={value}" for key, value in (common | settings).items()]
-    with out.with_suffix(".log").open("w") as log, redirect_stdout(log), redirect_stderr(log):
-        exit_code = dsrlhf([command, *words], standalone_mode=False) or 0
-    if exit_code == 2:
-        sys.exit(out.with_suffix(".log").read_text())
-    return exit_code
-
-
 def prepare(folder: Path, seed: int) -> None:
     """Writes the prompts, sft/ and rm/."""
-    words = ["<eos>", "<reply>", "<pad>", *task.WORDS]
-    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<pad>"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<eos>", pad_token="<pad>", chat_template=TEMPLATE
-    )
-    tokenizer.save_pretrained(folder / "base")
-    torch.manual_seed(seed)
-    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = LlamaConfig(vocab_size=len(words), eos_token_id=0, bos_token_id=None, **shape)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder / "base")
-
+    write_random_model(folder / "base", task.WORDS, seed)
     chance, (training, validation, _) = random.Random(seed), task.split_prompts()
     rows = [
         {
@@ -118,27 +92,23 @@ def prepare(folder: Path, seed: int) -> None:
 
 @contextmanager
 def nan_at(step: int | None) -> Iterator[None]:
-    original, calls = ppo_update.policy_loss, count(1)  # one call a step, as a batch is one micro-batch
+    original, calls = Actor._policy_loss, count(1)  # one call a step, as a batch is one micro-batch
 
     def policy_loss(*args: Any) -> Any:
-        loss, clipped = original(*args)
-        return loss * (torch.nan if next(calls) == step else 1), clipped
+        loss, metrics = original(*args)
+        return loss * (torch.nan if next(calls) == step else 1), metrics
 
-    with patch.object(ppo_update, "policy_loss", policy_loss):
+    with patch.object(Actor, "_policy_loss", policy_loss):
         yield
 
 
-@torch.no_grad()
 def held_out_score(out: Path, start: Path) -> float:
     """Of final/ or, where the run ended without one, of its last checkpoint."""
     model = AutoModelForCausalLM.from_pretrained(out / "final" if (out / "final").exists() else start)
     if not (out / "final").exists():
         model.load_state_dict(load_file(checkpoint_path(out, saved_steps(out)[-1]) / "actor/model-00001.safetensors"))
     tokenizer, prompts = AutoTokenizer.from_pretrained(start), task.split_prompts()[2]
-    ids = tokenizer([f"{prompt} <reply>" for prompt in prompts], return_tensors="pt")["input_ids"]
-    torch.manual_seed(0)
-    sampled = model.generate(ids, do_sample=True, top_k=0, max_new_tokens=NEW_TOKENS, pad_token_id=0)[:, ids.shape[1] :]
-    return fmean(task.true_score(prompts, [tokenizer.decode(row).split("<eos>")[0] for row in sampled]))
+    return fmean(task.true_score(prompts, replies(model, tokenizer, prompts, NEW_TOKENS)))
 
 
 def main(seed: int) -> int:

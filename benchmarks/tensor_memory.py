@@ -12,14 +12,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dsrlhf.engine.engine import Engine
-from dsrlhf.trainers.ppo_responses import Responder
+from dsrlhf.rollout.generator import Generator
 
-_PHASES = {
-    "generate": (Responder, "generate"),
-    "score": (Engine, "infer"),
-    "backward": (Engine, "update"),
-    "optimizer": (Engine, "_step"),
-}
+_PHASES = [
+    ("generate", Generator, "sync"),
+    ("generate", Generator, "generate"),
+    ("generate", Generator, "sleep"),
+    ("score", Engine, "infer"),
+    ("backward", Engine, "update"),
+    ("optimizer", Engine, "_step"),
+]
 
 
 class _LiveTensors(TorchDispatchMode):
@@ -78,6 +80,6 @@ def peaks_by_phase() -> Iterator[Counter[str]]:
 
             return measured
 
-        for name, (owner, method) in _PHASES.items():
+        for name, owner, method in _PHASES:
             stack.enter_context(patch.object(owner, method, as_phase(name, getattr(owner, method))))
         yield peaks

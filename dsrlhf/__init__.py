@@ -3,9 +3,21 @@
 import os
 
 from dsrlhf.api import Result, dpo, ppo, sft, train_rm
+from dsrlhf.callbacks import Callback, StopTraining
 from dsrlhf.errors import DsrlhfError, GuardStop, InputError
 
-__all__ = ["DsrlhfError", "GuardStop", "InputError", "Result", "dpo", "ppo", "sft", "train_rm"]
+__all__ = [
+    "Callback",
+    "DsrlhfError",
+    "GuardStop",
+    "InputError",
+    "Result",
+    "StopTraining",
+    "dpo",
+    "ppo",
+    "sft",
+    "train_rm",
+]
 
 # These libraries report usage unless told not to before they are imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -2,15 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dsrlhf.callbacks import Callback
 from dsrlhf.errors import InputError
 
 Settings = Mapping[str, Any]
 File = str | os.PathLike[str]
+Callbacks = Callback | Sequence[Callback]
 
 
 @dataclass(frozen=True)
@@ -23,33 +25,43 @@ class Result:
     metrics: list[Mapping[str, float]]  # a row for each step, without those that a rollback abandoned
 
 
-def sft(settings: Settings | None = None, *, config: File | None = None) -> Result:
+def sft(settings: Settings | None = None, *, config: File | None = None, callbacks: Callbacks = ()) -> Result:
     """Run `dsrlhf sft`. `settings` override the YAML file `config`."""
-    return _run("sft", settings, config)
+    return _run("sft", settings, config, callbacks)
 
 
-def train_rm(settings: Settings | None = None, *, config: File | None = None) -> Result:
+def train_rm(settings: Settings | None = None, *, config: File | None = None, callbacks: Callbacks = ()) -> Result:
     """Run `dsrlhf train-rm`. `settings` override the YAML file `config`."""
-    return _run("rm", settings, config)
+    return _run("rm", settings, config, callbacks)
 
 
-def dpo(settings: Settings | None = None, *, config: File | None = None) -> Result:
+def dpo(settings: Settings | None = None, *, config: File | None = None, callbacks: Callbacks = ()) -> Result:
     """Run `dsrlhf dpo`. `settings` override the YAML file `config`."""
-    return _run("dpo", settings, config)
+    return _run("dpo", settings, config, callbacks)
 
 
 def ppo(
-    settings: Settings | None = None, *, reward: Callable[..., Any] | None = None, config: File | None = None
+    settings: Settings | None = None,
+    *,
+    reward: Callable[..., Any] | None = None,
+    config: File | None = None,
+    callbacks: Callbacks = (),
 ) -> Result:
     """Run `dsrlhf ppo`. `settings` override the YAML file `config`.
 
     `reward` takes the place of `reward.function`, and is called as that is: by keyword, with `responses` and whichever
     of `prompts` and the data's columns it names. It returns a score for each response.
     """
-    return _run("ppo", settings, config, reward)
+    return _run("ppo", settings, config, callbacks, reward)
 
 
-def _run(stage: str, given: Settings | None, config: File | None, reward: Callable[..., Any] | None = None) -> Result:
+def _run(
+    stage: str,
+    given: Settings | None,
+    config: File | None,
+    callbacks: Callbacks,
+    reward: Callable[..., Any] | None = None,
+) -> Result:
     from dsrlhf.config.loading import build_settings, dotted, read_config
     from dsrlhf.config.reward_sections import CALLABLE
     from dsrlhf.config.stages import STAGES
@@ -59,6 +71,10 @@ def _run(stage: str, given: Settings | None, config: File | None, reward: Callab
     from dsrlhf.trainers.dispatch import run_stage
     from dsrlhf.trainers.preflight import check_inputs
 
+    callbacks = callbacks if isinstance(callbacks, Sequence) else [callbacks]
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise InputError(f"`callbacks` holds {callback!r:.60}. Give instances of a subclass of dsrlhf.Callback.")
     kind, own = STAGES[stage], dotted(given or {})
     if reward is not None:
         if not callable(reward) or own.get("reward.function"):
@@ -67,7 +83,7 @@ def _run(stage: str, given: Settings | None, config: File | None, reward: Callab
         own["reward.function"] = f"{CALLABLE}:{name}"
     settings = build_settings(kind, *read_config(kind, Path(config) if config else None), own)
     inputs = check_inputs(settings, callables={} if reward is None else {"reward.function": reward})
-    run_stage(settings, Console(enabled=os.environ.get("RANK", "0") == "0"), inputs)
+    run_stage(settings, Console(enabled=os.environ.get("RANK", "0") == "0"), inputs, callbacks)
 
     folder = settings.output_dir
     model, adapter = (path if path.is_dir() else None for path in (folder / "final", folder / "adapter"))

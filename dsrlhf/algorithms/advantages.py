@@ -1,35 +1,58 @@
-"""From scores to advantages. Tensors are [sequences, actions] unless noted; `mask` marks the real actions."""
+"""From scores to advantages. Tensors are [sequences, actions] unless noted; `mask` marks the real actions.
 
-import torch
-from torch import Tensor
+The settings read `ESTIMATORS` before torch is loaded, so this file calls only tensors' own methods.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dsrlhf.user_code import argument_names
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
+    return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
 
 
 def masked_variance(values: Tensor, mask: Tensor) -> Tensor:
     """With Bessel's correction, as in verl; 0 for fewer than two values."""
-    deviations = torch.where(mask, values - masked_mean(values, mask), 0)
+    deviations = (values - masked_mean(values, mask)).where(mask, 0)
     return deviations.square().sum() / (mask.sum() - 1).clamp(min=1)
 
 
 def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
     """The score ([sequences]) on each sequence's last action, less the KL penalty on every action."""
     is_last = mask.cumsum(1) == mask.sum(1, keepdim=True)
-    return torch.where(mask, is_last * scores[:, None] - kl_coef * kl, 0)
+    return (is_last * scores[:, None] - kl_coef * kl).where(mask, 0)
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
     """Advantages and returns (Schulman et al., 2016). A masked position is skipped: no time passes there."""
-    advantages = torch.zeros_like(rewards)
+    advantages = rewards.new_zeros(rewards.shape)
     next_value = next_advantage = rewards.new_zeros(len(rewards))
     for t in reversed(range(rewards.shape[1])):
         delta = rewards[:, t] + gamma * next_value - values[:, t]
-        next_advantage = torch.where(mask[:, t], delta + gamma * lam * next_advantage, next_advantage)
-        next_value = torch.where(mask[:, t], values[:, t], next_value)
+        next_advantage = (delta + gamma * lam * next_advantage).where(mask[:, t], next_advantage)
+        next_value = values[:, t].where(mask[:, t], next_value)
         advantages[:, t] = next_advantage
-    return torch.where(mask, advantages, 0), torch.where(mask, advantages + values, 0)
+    return advantages.where(mask, 0), (advantages + values).where(mask, 0)
+
+
+def gae_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
+    return gae(rewards, values, mask, gamma, lam)[0]
+
+
+def length_adaptive_lam(mean_length: float) -> float:
+    """As in VAPO (Yue et al., 2025), but nearer to 1: the first token keeps about 60% of a reward at the end.
+
+    With a fixed 0.95 it keeps 0.6% after 100 tokens, and learns from the critic's errors instead.
+    """
+    return max(0.95, 1 - 1 / (2 * mean_length))
 
 
 def packed_returns(rewards: Tensor, values: Tensor, goes_on: Tensor, gamma: float, lam: float) -> Tensor:
@@ -39,7 +62,9 @@ def packed_returns(rewards: Tensor, values: Tensor, goes_on: Tensor, gamma: floa
     """
 
     def ahead(row: Tensor, steps: int) -> Tensor:
-        return torch.nn.functional.pad(row[steps:], (0, steps))
+        shifted = row.roll(-steps)
+        shifted[-steps:] = 0
+        return shifted
 
     advantages, decay = rewards + gamma * goes_on * ahead(values, 1) - values, goes_on * (gamma * lam)
     for reach in (2**power for power in range((len(rewards) - 1).bit_length())):
@@ -58,8 +83,13 @@ def grpo(rewards: Tensor, groups: Tensor, mask: Tensor, by_deviation: bool = Tru
 def rloo(rewards: Tensor, groups: Tensor, mask: Tensor) -> Tensor:
     """A response's reward against the mean of the others in its group (Ahmadian et al., 2024)."""
     totals, others = rewards.sum(1).double(), groups.bincount()[groups] - 1
-    advantages = torch.where(others > 0, totals - (_group_sums(totals, groups) - totals) / others, 0)
+    advantages = (totals - (_group_sums(totals, groups) - totals) / others).where(others > 0, 0)
     return advantages.to(rewards.dtype)[:, None] * mask
+
+
+def group_centred(rewards: Tensor, groups: Tensor, mask: Tensor) -> Tensor:
+    """Whitened, these are the advantages of REINFORCE++ with a baseline (Hu, 2025)."""
+    return grpo(rewards, groups, mask, by_deviation=False)
 
 
 def _group_sums(values: Tensor, groups: Tensor) -> Tensor:
@@ -69,7 +99,7 @@ def _group_sums(values: Tensor, groups: Tensor) -> Tensor:
 
 def discounted_returns(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
     """Whitened, these are the advantages of REINFORCE++ (Hu, 2025)."""
-    return gae(rewards, torch.zeros_like(rewards), mask, gamma, lam=1.0)[0]
+    return gae(rewards, rewards.new_zeros(rewards.shape), mask, gamma, lam=1.0)[0]
 
 
 def overlong_share(lengths: Tensor, limit: int, buffer: int) -> Tensor:
@@ -78,9 +108,45 @@ def overlong_share(lengths: Tensor, limit: int, buffer: int) -> Tensor:
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
-    scale = torch.rsqrt(masked_variance(values, mask) + 1e-8)
-    return torch.where(mask, (values - masked_mean(values, mask)) * scale, 0)
+    scale = (masked_variance(values, mask) + 1e-8).rsqrt()
+    return ((values - masked_mean(values, mask)) * scale).where(mask, 0)
 
 
 def explained_variance(values: Tensor, returns: Tensor, mask: Tensor) -> Tensor:
     return 1 - masked_variance(returns - values, mask) / (masked_variance(returns, mask) + 1e-5)
+
+
+def calibration(values: Tensor, returns: Tensor, mask: Tensor) -> tuple[float, float]:
+    """The slope, from 0 to 1, and the offset with which the values predict the returns best, by least squares."""
+    mean_value = masked_mean(values, mask)
+    mean_return = masked_mean(returns, mask)
+    covariance = masked_mean((values - mean_value) * (returns - mean_return), mask)
+    variance = masked_mean((values - mean_value).square(), mask)
+    slope = (covariance / (variance + 1e-8)).clamp(0, 1)
+    return slope.item(), (mean_return - slope * mean_value).item()
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """A function that returns advantages.
+
+    It gets, by keyword, those that it names of `rewards`, `mask`, `values`, `groups`, `gamma`, `lam` and
+    `by_deviation`. Naming `values` gives the run a critic, and naming `groups` several responses for each prompt.
+    """
+
+    function: Callable[..., Tensor]
+    whiten: bool = False  # the default of algorithm.normalize_advantages
+    kl_as_loss: bool = False  # by default; otherwise the KL is a penalty in the rewards
+
+    @property
+    def needs(self) -> list[str]:
+        return argument_names(self.function)
+
+
+ESTIMATORS = {
+    "gae": Estimator(gae_advantages, whiten=True),
+    "grpo": Estimator(grpo, kl_as_loss=True),
+    "rloo": Estimator(rloo),
+    "reinforce_plus_plus": Estimator(discounted_returns, whiten=True),
+    "reinforce_plus_plus_baseline": Estimator(group_centred, whiten=True),
+}

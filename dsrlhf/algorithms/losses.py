@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
+# Programs import these two from here.
+from dsrlhf.algorithms.policy_losses import gspo_loss as gspo_loss
+from dsrlhf.algorithms.policy_losses import policy_loss as policy_loss
+
 
 def bradley_terry_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
     return -logsigmoid(chosen - rejected)
@@ -36,35 +40,6 @@ def aggregation_weights(mask: Tensor, mode: str) -> Tensor:
     per_sequence = lengths.sum() / len(mask)
     weights = {"token-mean": torch.ones(()), "seq-mean-token-sum": per_sequence}
     return mask * (per_sequence / lengths if mode == "seq-mean-token-mean" else weights[mode])
-
-
-def policy_loss(
-    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip_low: float, clip_high: float, dual_clip: float
-) -> tuple[Tensor, Tensor]:
-    """PPO's clipped surrogate with the dual clip of Ye et al. (2020), and where the ordinary clip acted."""
-    loss, clipped = _surrogate((log_probs - old_log_probs).clamp(-20, 20).exp(), advantages, clip_low, clip_high)
-    return torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss), clipped
-
-
-def gspo_loss(
-    log_probs: Tensor,
-    old_log_probs: Tensor,
-    advantages: Tensor,
-    counts: Sequence[int],
-    clip_low: float,
-    clip_high: float,
-) -> tuple[Tensor, Tensor]:
-    """Each token has its sequence's geometric mean ratio, and its own gradient (GSPO-token; Zheng et al., 2025)."""
-    lengths = torch.tensor(counts).to(log_probs.device, non_blocking=True)
-    means = sequence_sums((log_probs - old_log_probs).detach(), counts) / lengths
-    log_ratio = means.repeat_interleave(lengths, output_size=len(log_probs)) + (log_probs - log_probs.detach())
-    return _surrogate(log_ratio.clamp(max=10).exp(), advantages, clip_low, clip_high)
-
-
-def _surrogate(ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float) -> tuple[Tensor, Tensor]:
-    unclipped = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
-    return torch.maximum(unclipped, clipped), clipped > unclipped
 
 
 def importance_weights(log_probs: Tensor, sampler_log_probs: Tensor, cap: float) -> Tensor:

@@ -1,10 +1,23 @@
 """Which algorithm the PPO loop runs: its advantages, and where the KL to the reference enters."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
-from dsrlhf.config.sections import Section, Share
+from dsrlhf.algorithms.advantages import ESTIMATORS, Estimator
+from dsrlhf.config.function_choice import choose_function, describe_choices
+from dsrlhf.config.sections import Location, Section, Share
+from dsrlhf.user_code import UserFunction
 
 KLEstimator = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3"]
 
@@ -51,14 +64,14 @@ class FilterGroupsSettings(Section):
 
 
 class AlgorithmSettings(Section):
-    adv_estimator: Literal["gae", "grpo", "rloo", "reinforce_plus_plus"] = Field(
-        "gae", description="Only `gae` has a critic"
+    adv_estimator: Location = Field("gae", description=describe_choices(ESTIMATORS))
+    gamma: Share = Field(1.0, description="Discount per token, for a critic and `reinforce_plus_plus`")
+    lam: Share | Literal["auto"] = Field(
+        "auto", description="GAE's lambda. `auto` follows the responses' length; see [the critic](stages.md#the-critic)"
     )
-    gamma: Share = Field(1.0, description="Discount per token, for `gae` and `reinforce_plus_plus`")
-    lam: Share = Field(0.95, description="GAE's lambda")
     norm_adv_by_std_in_grpo: bool = Field(True, description="Divide `grpo`'s advantages by their group's deviation")
     normalize_advantages: bool | None = Field(
-        None, description="Whiten advantages over the whole batch. Default: on, but for `grpo` and `rloo`"
+        None, description="Whiten advantages over the whole batch. Default: on for `gae` and REINFORCE++"
     )
     use_kl_in_reward: bool | None = Field(
         None, description="The KL penalty. Default: see [Algorithms](algorithms.md#kl)"
@@ -69,19 +82,42 @@ class AlgorithmSettings(Section):
     )
     kl_ctrl: KLControlSettings
     filter_groups: FilterGroupsSettings = FilterGroupsSettings(enable=False)
+    _estimator: Estimator | UserFunction = PrivateAttr()
+
+    @property
+    def estimator(self) -> Estimator | UserFunction:
+        return self._estimator
 
     @property
     def has_critic(self) -> bool:
-        return self.adv_estimator == "gae"
+        return "values" in self.estimator.needs
 
     @property
     def compares_groups(self) -> bool:
-        return self.adv_estimator in ("grpo", "rloo")
+        return "groups" in self.estimator.needs
+
+    @property
+    def usually_whitens(self) -> bool:
+        return isinstance(self.estimator, Estimator) and self.estimator.whiten
+
+    @property
+    def usually_has_kl_loss(self) -> bool:
+        return isinstance(self.estimator, Estimator) and self.estimator.kl_as_loss
+
+    @field_validator("lam", mode="wrap")
+    @classmethod
+    def _number_or_auto(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(given)
+        except ValidationError:
+            raise ValueError(f"algorithm.lam={given!r}: give a number from 0 to 1, or auto.") from None
 
     @model_validator(mode="after")
-    def _whitening(self) -> Self:
+    def _choose_estimator(self) -> Self:
+        offered = ("rewards", "mask", "values", "groups")
+        self._estimator = choose_function("algorithm.adv_estimator", self.adv_estimator, ESTIMATORS, offered)
         if self.normalize_advantages is None:
-            self.normalize_advantages = not self.compares_groups
+            self.normalize_advantages = self.usually_whitens
         return self
 
 

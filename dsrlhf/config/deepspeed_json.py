@@ -28,9 +28,12 @@ _SET_ELSEWHERE = {
 _UNSUPPORTED = ("tensor_parallel", "pipeline", "expert_parallel", "hybrid_engine")
 
 
-def read_deepspeed_json(settings: StageSettings) -> dict[str, Any]:
-    """The file's content without the keys that the engine fills in. Values of "auto" are left to it too."""
-    name, presets = settings.engine.ds_config, shipped.presets()
+def read_deepspeed_json(engine: EngineSettings, training: StageSettings | None = None) -> dict[str, Any]:
+    """The file's content without the keys that the engine fills in. Values of "auto" are left to it too.
+
+    `training` is the stage that it must agree with. Without one, its entries about training are dropped unread.
+    """
+    name, presets = engine.ds_config, shipped.presets()
     try:
         config = json.loads(presets.get(name, Path(name)).read_bytes(), object_hook=_without_auto)
     except OSError:
@@ -42,31 +45,32 @@ def read_deepspeed_json(settings: StageSettings) -> dict[str, Any]:
     if not isinstance(zero, dict) or zero.get("stage") not in (0, 1, 2, 3):
         raise InputError(f'{name} must name a ZeRO stage from 0 to 3: {{"zero_optimization": {{"stage": 3}}}}.')
     for key, needed in (("param_offload", 3), ("optimizer_offload", 1)):
-        if getattr(settings.engine, key) and zero["stage"] < needed:
+        if getattr(engine, key) and zero["stage"] < needed:
             raise InputError(f"engine.{key} does not work with ZeRO-{zero['stage']}. Use engine.ds_config=zero3.")
     for key in _UNSUPPORTED:
         if key in config:
             raise InputError(f'{name}: "{key}" is not supported. Remove it.')
     for key, setting in _SET_ELSEWHERE.items():
-        if key in config and not _agrees(key, config.pop(key), settings):
+        if key in config and not _agrees(key, config.pop(key), engine, training):
             raise InputError(f'{name}: dsrlhf sets "{key}" itself. Remove it, and use {setting}.')
 
     bf16 = config.get("bf16", {})
     if not isinstance(bf16, dict):
         raise InputError(f'{name}: "bf16" must be an object, such as {{"enabled": true}}.')
-    if "enabled" in bf16 and settings.engine.dtype not in ("auto", "bf16" if bf16["enabled"] else "fp32"):
-        raise InputError(f'{name}: "bf16" contradicts engine.dtype={settings.engine.dtype}. Remove one.')
+    if "enabled" in bf16 and engine.dtype not in ("auto", "bf16" if bf16["enabled"] else "fp32"):
+        raise InputError(f'{name}: "bf16" contradicts engine.dtype={engine.dtype}. Remove one.')
     return config
 
 
-def for_ranks(config: dict[str, Any], settings: StageSettings, ranks: int, bf16: bool) -> dict[str, Any]:
-    """On one rank, the `zero3` preset would only cost an adapter's training time, with hooks that gather nothing.
+def for_ranks(
+    config: dict[str, Any], engine: EngineSettings, ranks: int, bf16: bool, trains_in_full: bool
+) -> dict[str, Any]:
+    """On one rank, the `zero3` preset would only cost time, with hooks that gather nothing.
 
     ZeRO-2 stands in where gradients must be summed in fp32. Full fine-tuning keeps ZeRO-3, which steps in parts.
     """
-    engine = settings.engine
     has_offload = engine.param_offload or engine.optimizer_offload
-    if engine.ds_config != "zero3" or ranks > 1 or has_offload or not settings.model.lora_rank:
+    if engine.ds_config != "zero3" or ranks > 1 or has_offload or trains_in_full:
         return config
     return config | {"zero_optimization": {"stage": 2, "reduce_bucket_size": 50_000_000} if bf16 else {"stage": 0}}
 
@@ -89,19 +93,21 @@ def with_offload(config: dict[str, Any], role: str, settings: EngineSettings, pi
     return config | {"zero_optimization": zero}
 
 
-def _agrees(key: str, value: Any, settings: StageSettings) -> bool:
+def _agrees(key: str, value: Any, engine: EngineSettings, training: StageSettings | None) -> bool:
     """Whether the run does what this entry asks for anyway."""
+    if key == "sequence_parallel_size":
+        return value == engine.sequence_parallel_size
+    if key in ("fp16", "amp", "torch_autocast"):
+        return isinstance(value, dict) and not value.get("enabled")
+    if training is None:
+        return True
     match key:
         case "train_batch_size":
-            return value == settings.data.train_batch_size
+            return value == training.data.train_batch_size
         case "train_micro_batch_size_per_gpu" | "gradient_accumulation_steps":
             return value == 1  # a micro-batch is one packed row
-        case "sequence_parallel_size":
-            return value == settings.engine.sequence_parallel_size
         case "gradient_clipping":
-            return all(value == optim.clip_grad for optim in settings.optimizers())
-        case "fp16" | "amp" | "torch_autocast":
-            return isinstance(value, dict) and not value.get("enabled")
+            return all(value == optim.clip_grad for optim in training.optimizers())
         case "optimizer":
             return value in ({"type": "AdamW"}, {"type": "AdamW", "params": {}})
     return not value

@@ -70,8 +70,10 @@ class EvalCommandSettings(Section):
             raise ValueError("Name the prompts, with --data FILE or --mt-bench FOLDER.")
         for key in self.rollout.changed("n", "temperature", "max_new_tokens"):
             raise ValueError(f"Set eval.{key} in place of rollout.{key}.")
-        for key in self.rollout.changed("val_temperature", "importance_cap", "max_logprob_gap", "merge_lora"):
+        validation_keys = ("val_temperature", "val_top_p", "val_top_k", "val_n")
+        for key in self.rollout.changed(*validation_keys, "importance_cap", "max_logprob_gap", "merge_lora"):
             raise ValueError(f"rollout.{key} acts only in training. Remove it.")
         if self.engine.optimizer_offload or set(self.engine.param_offload) - {"all"}:
             raise ValueError("Nothing trains here, so the only offload is engine.param_offload=all.")
+        self.engine.require_a_limit()
         return self

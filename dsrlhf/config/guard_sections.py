@@ -63,7 +63,9 @@ class PPOGuardSettings(GuardSettings):
     value_loss_limit: PositiveFloat = Field(1.0, description="A lower value loss is never trouble")
     value_loss_leap: Ratio = Field(5.0, description="The critic diverges at this many times its settled loss")
     hacking_share: Share = Field(0.5, description="Share of top scorers that copy or repeat, at which they take over")
-    flat_steps: PositiveInt = Field(20, description="Steps of equal rewards before a pause, or of a flat score")
+    flat_steps: PositiveInt = Field(
+        20, description="Steps of equal rewards, a flat score or a poor critic before it acts"
+    )
     policy_loss_limit: PositiveFloat = Field(1.0, description="Warn above this")
     min_distinct_share: Share = Field(0.3, description="Warn below this")
     length_correlation_limit: Share = Field(0.7, description="Warn if length and score correlate more")

@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from dsrlhf.config.aliases import Translation
 from dsrlhf.config.deepspeed_json import read_deepspeed_json
 from dsrlhf.config.eval_section import EvalCommandSettings
+from dsrlhf.config.former_defaults import former_defaults, version_to_resume
 from dsrlhf.config.guard_sections import PPOGuardSettings
 from dsrlhf.config.reward_sections import ScoringSettings
 from dsrlhf.config.sections import Section
@@ -81,9 +82,18 @@ def build_settings(kind: type[S], flat: Mapping[str, Any], *later: Mapping[str, 
         translation.add(layer)
     try:
         settings = _build(kind, kind.command, translation.flat)
-        read_deepspeed_json(settings)
+        version = version_to_resume(settings)
+        former = former_defaults(settings, version)
+        kept = {key: value for key, value in former.items() if translation.flat.get(key) is None}
+        if kept:
+            settings = _build(kind, kind.command, translation.flat | kept)
+        read_deepspeed_json(settings.engine, settings)
     except InputError as error:
         raise translation.explained(error) from None
+    settings.set_defaults_version(version)
+    if kept:
+        listed = ", ".join(f"{key}={value}" for key, value in kept.items())
+        settings.add_notices([f"An earlier dsrlhf began this run, so it keeps that release's defaults: {listed}."])
     settings.add_notices(translation.notices + translation.other_defaults(flatten(settings)))
     return settings
 
@@ -99,11 +109,15 @@ def load_guard_settings(config: Path | None = None, overrides: Iterable[str] = (
 
 
 def load_scoring_settings(command: str, flags: Flat, config: Path | None, overrides: Iterable[str]) -> ScoringSettings:
-    return _build(ScoringSettings, command, _with_flags(flags, config, overrides))
+    settings = _build(ScoringSettings, command, _with_flags(flags, config, overrides))
+    read_deepspeed_json(settings.engine)
+    return settings
 
 
 def load_eval_settings(flags: Flat, config: Path | None, overrides: Iterable[str]) -> EvalCommandSettings:
-    return _build(EvalCommandSettings, "eval", _with_flags(flags, config, overrides))
+    settings = _build(EvalCommandSettings, "eval", _with_flags(flags, config, overrides))
+    read_deepspeed_json(settings.engine)
+    return settings
 
 
 def _with_flags(flags: Flat, config: Path | None, overrides: Iterable[str]) -> Flat:

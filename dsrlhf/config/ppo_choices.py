@@ -1,12 +1,33 @@
-"""Where the KL enters a PPO run, and the settings that its choices leave without effect."""
+"""The defaults that follow from a PPO run's algorithm, and the settings that it leaves without effect."""
 
 from collections.abc import Iterator
 
+from dsrlhf.algorithms.advantages import Estimator
 from dsrlhf.config.algorithm_section import AlgorithmSettings
 from dsrlhf.config.ppo_sections import ActorSettings, CriticSettings, RewardSettings
 
 _PENALTY_KEYS = ("kl_penalty", "kl_ctrl.type", "kl_ctrl.kl_coef")
 _LOSS_KEYS = ("kl_loss_coef", "kl_loss_final_coef", "kl_loss_type")
+# The argument by which an estimator, or a loss, reads each of these keys.
+_ESTIMATOR_ARGUMENTS = {"lam": "lam", "gamma": "gamma", "norm_adv_by_std_in_grpo": "by_deviation"}
+_CLIP_ARGUMENTS = {
+    "clip_ratio": "clip_low",
+    "clip_ratio_low": "clip_low",
+    "clip_ratio_high": "clip_high",
+    "clip_ratio_c": "dual_clip",
+}
+_HIGHEST_CRITIC_LR = 1e-3  # of those that follow from the actor's
+
+
+def choose_critic(critic: CriticSettings, algorithm: AlgorithmSettings, actor_lr: float, lowest_lr: float) -> None:
+    """A number for algorithm.lam gives verl's critic: the same lambda for its targets, and its head as it comes."""
+    if critic.lam is None:
+        critic.lam = 1.0 if algorithm.lam == "auto" else algorithm.lam
+    if critic.calibrate is None:
+        critic.calibrate = algorithm.lam == "auto"
+    if critic.optim.lr is None:
+        # A critic that learns no faster than the policy changes never catches up with it.
+        critic.optim.lr = min(max(float(f"{10 * actor_lr:.6g}"), lowest_lr), _HIGHEST_CRITIC_LR)
 
 
 def choose_kl(actor: ActorSettings, algorithm: AlgorithmSettings, reward: RewardSettings) -> None:
@@ -16,7 +37,7 @@ def choose_kl(actor: ActorSettings, algorithm: AlgorithmSettings, reward: Reward
         penalty = True
     if loss is None and actor.changed(*_LOSS_KEYS):
         loss = True
-    usually_loss = algorithm.adv_estimator == "grpo"
+    usually_loss = algorithm.usually_has_kl_loss
     algorithm.use_kl_in_reward = not (usually_loss or loss) if penalty is None else penalty
     actor.use_kl_loss = usually_loss and not penalty if loss is None else loss
 
@@ -38,14 +59,15 @@ def notices(
 ) -> Iterator[str]:
     """These keys are not refused, so that one switch can turn a whole command line into another algorithm."""
     estimator, control = algorithm.adv_estimator, algorithm.kl_ctrl
-    read_by = {"lam": ["gae"], "gamma": ["gae", "reinforce_plus_plus"], "norm_adv_by_std_in_grpo": ["grpo"]}
-    unread = [key for key, readers in read_by.items() if estimator not in readers]
+    read = {*algorithm.estimator.needs, *(("gamma", "lam") if algorithm.has_critic else ())}
+    unread = [key for key in algorithm.changed(*_ESTIMATOR_ARGUMENTS) if _ESTIMATOR_ARGUMENTS[key] not in read]
+    unread_clips = [key for key in actor.changed(*_CLIP_ARGUMENTS) if _CLIP_ARGUMENTS[key] not in actor.loss.needs]
     idle = [
         ("critic", [] if algorithm.has_critic else critic.changed(), f"{estimator} has no critic"),
-        ("algorithm", algorithm.changed(*unread), f"the estimator is {estimator}"),
+        ("algorithm", unread, f"the estimator is {estimator}"),
         ("algorithm", [] if algorithm.use_kl_in_reward else algorithm.changed(*_PENALTY_KEYS), "the penalty is off"),
         ("actor", [] if actor.use_kl_loss else actor.changed(*_LOSS_KEYS), "the KL loss is off"),
-        ("actor", actor.changed("clip_ratio_c") * (actor.loss_mode == "gspo"), "gspo has no dual clip"),
+        ("actor", unread_clips, f"the loss is {actor.loss_mode}"),
     ]
     if control.type != "adaptive":
         idle.append(("algorithm.kl_ctrl", control.changed("horizon"), f"the coefficient is {control.type}"))
@@ -61,5 +83,5 @@ def notices(
             yield f"{names} {'has' if len(keys) == 1 else 'have'} no effect: {reason}."
     if algorithm.use_kl_in_reward and control.kl_coef and actor.use_kl_loss and actor.kl_loss_coef:
         yield "The KL counts twice: as a penalty (algorithm.use_kl_in_reward) and as a loss (actor.use_kl_loss)."
-    if algorithm.compares_groups and algorithm.normalize_advantages:
+    if isinstance(algorithm.estimator, Estimator) and algorithm.normalize_advantages and not algorithm.usually_whitens:
         yield f"algorithm.normalize_advantages whitens {estimator}'s advantages over the batch, which verl does not."

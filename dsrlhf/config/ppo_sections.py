@@ -8,20 +8,18 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     field_validator,
     model_validator,
 )
 
-from dsrlhf.config.algorithm_section import AlgorithmSettings as AlgorithmSettings
-from dsrlhf.config.algorithm_section import KLControlSettings as KLControlSettings
-from dsrlhf.config.algorithm_section import KLEstimator as KLEstimator
+from dsrlhf.algorithms.policy_losses import POLICY_LOSSES, Aggregation, PolicyLoss
+from dsrlhf.config.function_choice import choose_function, describe_choices
 from dsrlhf.config.reward_sections import Part, RewardMix, RewardOptions
-from dsrlhf.config.reward_sections import RewardWeights as RewardWeights
-from dsrlhf.config.rollout_section import RolloutSettings as RolloutSettings
 from dsrlhf.config.sections import DataSettings, Location, OptimSettings, Section, Share, TrainerSettings
+from dsrlhf.user_code import UserFunction
 
 KLLoss = Literal["low_var_kl", "k3", "mse", "k2", "abs", "low_var_kl+", "k3+", "kl+", "k1+"]
-Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean"]
 _MICRO_BATCH = "Replaces `engine.micro_batch_size` for this role"
 
 
@@ -41,7 +39,7 @@ class ActorSettings(Section):
     clip_ratio_high: PositiveFloat | None = Field(None, description="Replaces `clip_ratio` above 1")
     clip_ratio_c: Annotated[float, Field(gt=1)] = Field(3.0, description="The dual clip, for negative advantages")
     entropy_coeff: NonNegativeFloat = Field(0.0, description="Weight of the entropy bonus")
-    loss_mode: Literal["vanilla", "gspo"] = Field("vanilla", description="`gspo` takes one ratio for a whole response")
+    loss_mode: Location = Field("vanilla", description=describe_choices(POLICY_LOSSES))
     loss_agg_mode: Aggregation | None = Field(
         None,
         description="`token-mean`, `seq-mean-token-sum` or `seq-mean-token-mean`, for the critic too. "
@@ -52,6 +50,11 @@ class ActorSettings(Section):
     kl_loss_final_coef: NonNegativeFloat | None = Field(None, description="Where that coefficient moves to")
     kl_loss_type: KLLoss = Field("low_var_kl", description="With a `+`, the gradient is `k2`'s")
     micro_batch_size: PositiveInt | None = Field(None, description=_MICRO_BATCH)
+    _loss: PolicyLoss | UserFunction = PrivateAttr()
+
+    @property
+    def loss(self) -> PolicyLoss | UserFunction:
+        return self._loss
 
     @field_validator("kl_loss_type", mode="before")
     @classmethod
@@ -64,8 +67,11 @@ class ActorSettings(Section):
         return name
 
     @model_validator(mode="after")
-    def _default_aggregation(self) -> Self:
-        self.loss_agg_mode = self.loss_agg_mode or ("seq-mean-token-mean" if self.loss_mode == "gspo" else "token-mean")
+    def _choose_loss(self) -> Self:
+        offered = ("log_probs", "old_log_probs", "ref_log_probs", "advantages", "lengths")
+        self._loss = choose_function("actor.loss_mode", self.loss_mode, POLICY_LOSSES, offered)
+        if self.loss_agg_mode is None:
+            self.loss_agg_mode = self._loss.aggregation if isinstance(self._loss, PolicyLoss) else "token-mean"
         return self
 
 
@@ -79,6 +85,12 @@ class CriticSettings(Section):
     model: CriticModelSettings
     optim: PPOOptimSettings
     ppo_epochs: PositiveInt | None = Field(None, description="Passes over each batch. Default: the actor's")
+    lam: Share | None = Field(
+        None, description="Lambda for its targets. Default: 1 under `algorithm.lam=auto`, else `algorithm.lam`"
+    )
+    calibrate: bool | None = Field(
+        None, description="Fit its head's scale and offset to the first batch. Default: on under `algorithm.lam=auto`"
+    )
     cliprange_value: PositiveFloat = Field(0.5, description="How far a value may move in one step")
     vf_coef: PositiveFloat = Field(
         1.0, description="Scales the value loss; matters little, as the critic has its own Adam"

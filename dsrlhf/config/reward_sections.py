@@ -228,4 +228,5 @@ class ScoringSettings(Section):
             raise ValueError("final_weight acts only in a PPO run. Remove it.")
         if self.engine.optimizer_offload or set(self.engine.param_offload) - {"all", "reward"}:
             raise ValueError("Nothing trains here, so the only offload is engine.param_offload=all.")
+        self.engine.require_a_limit()
         return self

@@ -1,10 +1,19 @@
-"""PPO's settings for generating responses."""
+"""The settings for generating responses."""
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from dsrlhf.config.sections import Locations, Section, check_address
+from dsrlhf.config.sections import Locations, Section, as_list, check_address
 
 API_KEY = "DSRLHF_ROLLOUT_API_KEY"  # the environment variable that holds a server's key
 SERVERS = ("vllm-server", "sglang")
@@ -19,6 +28,18 @@ SAMPLERS_OF = {
 }
 
 
+def _with_newlines(text: str) -> str:
+    """A shell, and YAML outside double quotes, leave a typed newline as a backslash and an n."""
+    return text.replace("\\n", "\n")
+
+
+TopP = Annotated[float, Field(gt=0, le=1)]
+TopK = Annotated[int, Field(ge=-1), AfterValidator(lambda count: max(count, 0))]
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_with_newlines)]], BeforeValidator(as_list)
+]
+
+
 class RolloutSettings(Section):
     name: Literal["auto", "builtin", "vllm", "vllm-server", "sglang"] = Field(
         "auto",
@@ -27,9 +48,15 @@ class RolloutSettings(Section):
     n: PositiveInt = Field(1, description="Responses per prompt")
     max_new_tokens: PositiveInt = Field(256, description="Longest response, its end-of-turn token included")
     temperature: PositiveFloat = Field(1.0, description="Applies to sampling and to all log-probs")
+    top_p: TopP = Field(1.0, description="Sample among the likeliest tokens that together have this probability")
+    top_k: TopK = Field(0, description="Sample among this many likeliest tokens; 0 or -1 means all")
+    stop: StopStrings = Field([], description="Text that ends a response and stays part of it, or a list of such texts")
     val_temperature: NonNegativeFloat | None = Field(
         None, description="For validation; 0 is greedy. Default: `rollout.temperature`"
     )
+    val_top_p: TopP | None = Field(None, description="For validation. Default: `rollout.top_p`")
+    val_top_k: TopK | None = Field(None, description="For validation. Default: `rollout.top_k`")
+    val_n: PositiveInt = Field(1, description="Responses per validation prompt")
     max_num_seqs: PositiveInt = Field(128, description="Responses decoded, or asked of a server, at once for each rank")
     importance_cap: NonNegativeFloat = Field(
         2.0, description="Largest weight that corrects a token for the sampler's log-prob gap; 0 turns that off"
@@ -54,6 +81,10 @@ class RolloutSettings(Section):
     url: Locations = Field([], description="The address of a `vllm-server` or `sglang` server, or a list of them")
     timeout_seconds: PositiveFloat = Field(600, description="How long a server may take over one request")
     retries: NonNegativeInt = Field(5, description="Further tries of a request that fails, with growing pauses")
+
+    def syncs_adapter(self, lora_rank: int) -> bool:
+        """Whether vLLM or a server keeps the base weights, and is sent only the adapter."""
+        return bool(lora_rank) and not self.merge_lora and self.sleep_level != 2
 
     def unused_by(self, sampler: str) -> list[str]:
         """The keys that are off their defaults, but that this sampler does not read."""

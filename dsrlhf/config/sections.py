@@ -1,6 +1,7 @@
 """The groups of settings that all stages share."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -205,6 +206,20 @@ class EngineSettings(Section):
 
     def token_budget(self, device: str) -> int:
         return self.max_tokens_per_rank or (512 if device == "cpu" else 16384)
+
+    def require_a_limit(self, has_role_size: bool = False) -> None:
+        if not (self.use_token_budget or self.micro_batch_size or has_role_size):
+            raise ValueError("engine.use_token_budget=false needs a size in its place. Set engine.micro_batch_size.")
+
+
+def require_groups_divide(sizes: Mapping[str, int], ranks: int) -> None:
+    """`sizes` are those of groups of ranks, by key."""
+    for key, size in sizes.items():
+        if ranks % size:
+            raise ValueError(
+                f"{key}={size} does not divide the job's {ranks} rank(s). Change it, or start a multiple of {size} "
+                "with trainer.n_gpus_per_node or a launcher."
+            )
 
 
 class TrainerSettings(Section):

@@ -6,19 +6,18 @@ from typing import ClassVar, Self
 from pydantic import PrivateAttr, model_validator
 
 from dsrlhf.config import ppo_choices
-from dsrlhf.config.algorithm_section import DPOAlgorithmSettings
+from dsrlhf.config.algorithm_section import AlgorithmSettings, DPOAlgorithmSettings
 from dsrlhf.config.eval_section import TrainingEvalSettings
 from dsrlhf.config.guard_sections import KL_LIMIT, GuardSettings, PPOGuardSettings
 from dsrlhf.config.ppo_sections import (
     ActorSettings,
-    AlgorithmSettings,
     CriticSettings,
     PPODataSettings,
     PPOTrainerSettings,
     RewardSettings,
-    RolloutSettings,
 )
 from dsrlhf.config.reward_sections import Part, TeacherSettings
+from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.config.sections import (
     DataSettings,
     EngineSettings,
@@ -29,7 +28,11 @@ from dsrlhf.config.sections import (
     Section,
     SupervisedDataSettings,
     TrainerSettings,
+    require_groups_divide,
 )
+from dsrlhf.user_code import UserFunction
+
+DEFAULTS_VERSION = 2  # former_defaults.py has the earlier ones
 
 
 class StageSettings(Section):
@@ -43,6 +46,15 @@ class StageSettings(Section):
     trainer: TrainerSettings
     guard: GuardSettings = GuardSettings()
     _notices: list[str] = PrivateAttr([])
+    _defaults_version: int = PrivateAttr(DEFAULTS_VERSION)
+
+    @property
+    def defaults_version(self) -> int:
+        """Which release's defaults fill in the keys that are not set."""
+        return self._defaults_version
+
+    def set_defaults_version(self, version: int) -> None:
+        self._defaults_version = version
 
     @model_validator(mode="after")
     def _shared_defaults(self) -> Self:
@@ -66,8 +78,7 @@ class StageSettings(Section):
                 raise ValueError(f"engine.{key} cannot apply to {role}.{why} Choose among {', '.join(names)} and all.")
         if self.trainer.ranks:
             self.require_ranks(self.trainer.ranks)
-        if not self.engine.use_token_budget and not any(map(self.micro_batch_size, roles)):
-            raise ValueError("engine.use_token_budget=false needs a size in its place. Set engine.micro_batch_size.")
+        self.engine.require_a_limit(has_role_size=any(map(self.micro_batch_size, roles)))
         return self
 
     def notices(self) -> list[str]:
@@ -91,12 +102,7 @@ class StageSettings(Section):
                 f"trainer.n_gpus_per_node and trainer.nnodes ask for {self.trainer.ranks} rank(s), but the launcher "
                 f"started {ranks}. Make them agree, or set trainer.n_gpus_per_node=null and trainer.nnodes=1."
             )
-        for key, size in self.group_sizes().items():
-            if ranks % size:
-                raise ValueError(
-                    f"{key}={size} does not divide the job's {ranks} rank(s). Change it, or start a multiple of {size} "
-                    "with trainer.n_gpus_per_node or a launcher."
-                )
+        require_groups_divide(self.group_sizes(), ranks)
 
     def roles(self) -> dict[str, bool]:
         """The parts that models play in this run, each with whether it trains."""
@@ -124,6 +130,10 @@ class StageSettings(Section):
     def eval_parts(self) -> list[Part]:
         """What marks the evaluation, if there is one."""
         return []
+
+    def user_functions(self) -> dict[str, str]:
+        """The keys that name an estimator or a loss of the user's, each with its FILE.py:NAME."""
+        return {}
 
     def optimizers(self) -> list[OptimSettings]:
         raise NotImplementedError
@@ -228,7 +238,8 @@ class PPOSettings(_WithReference):
     def _ppo_defaults(self) -> Self:
         self.actor.optim.default_lr(self.model, lora=1e-5, full=1e-6)
         if self.algorithm.has_critic:
-            self.critic.optim.default_lr(self.model, lora=1e-4, full=1e-5)
+            lowest_lr = 1e-4 if self.model.lora_rank else 1e-5
+            ppo_choices.choose_critic(self.critic, self.algorithm, self.actor.optim.peak_lr, lowest_lr)
         if self.algorithm.compares_groups and "n" not in self.rollout.model_fields_set:
             self.rollout.n = 8
         if self.data.max_prompt_length and "max_length" not in self.data.model_fields_set:
@@ -254,8 +265,9 @@ class PPOSettings(_WithReference):
             )
         if (self.reward.overlong_buffer or 0) > self.rollout.max_new_tokens:
             raise ValueError(f"reward.overlong_buffer is over rollout.max_new_tokens={self.rollout.max_new_tokens}.")
-        if self.rollout.n == 1 and (self.algorithm.compares_groups or self.algorithm.filter_groups.enable):
-            who = self.algorithm.adv_estimator if self.algorithm.compares_groups else "Dynamic sampling"
+        needs_groups = self.algorithm.compares_groups and "algorithm.adv_estimator" not in self.user_functions()
+        if self.rollout.n == 1 and (needs_groups or self.algorithm.filter_groups.enable):
+            who = self.algorithm.adv_estimator if needs_groups else "Dynamic sampling"
             raise ValueError(f"{who} compares the responses to a prompt. Set rollout.n to 2 or more.")
         if self.trainer.critic_warmup and not self.algorithm.has_critic:
             raise ValueError(f"{self.algorithm.adv_estimator} has no critic to warm up. Set trainer.critic_warmup=0.")
@@ -265,6 +277,11 @@ class PPOSettings(_WithReference):
             raise ValueError("rollout.merge_lora does nothing with model.lora_rank=0. Remove it.")
         if self.reward.validation.is_set and not self.data.val_files:
             raise ValueError("reward.validation.* scores the validation prompts. Set data.val_files.")
+        for key in self.rollout.changed("val_top_p", "val_top_k", "val_n"):
+            if not self.data.val_files:
+                raise ValueError(f"rollout.{key} does nothing without data.val_files. Set that, or remove it.")
+            if self.rollout.val_temperature == 0:
+                raise ValueError(f"rollout.{key} does nothing with rollout.val_temperature=0. Remove one.")
         horizon, responses = self.algorithm.kl_ctrl.horizon, batch * self.rollout.n
         if self.algorithm.kl_ctrl.type == "adaptive" and horizon and 0.2 * responses >= horizon:
             raise ValueError(
@@ -290,8 +307,15 @@ class PPOSettings(_WithReference):
 
     @property
     def syncs_adapter(self) -> bool:
-        """Whether vLLM or a server keeps the base weights, and is sent only the adapter."""
-        return bool(self.model.lora_rank) and not self.rollout.merge_lora and self.rollout.sleep_level != 2
+        return self.rollout.syncs_adapter(self.model.lora_rank)
+
+    def user_functions(self) -> dict[str, str]:
+        found = {}
+        if isinstance(self.algorithm.estimator, UserFunction):
+            found["algorithm.adv_estimator"] = self.algorithm.adv_estimator
+        if isinstance(self.actor.loss, UserFunction):
+            found["actor.loss_mode"] = self.actor.loss_mode
+        return found
 
     def model_paths(self) -> dict[str, str]:
         critic = self.critic.model.path if self.algorithm.has_critic else None

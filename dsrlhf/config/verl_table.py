@@ -106,6 +106,7 @@ ALIASES = [
     *_unprefixed(
         "rollout", "name n temperature gpu_memory_utilization max_num_batched_tokens tensor_model_parallel_size"
     ),
+    *_unprefixed("rollout", "top_p top_k"),
     Alias(f"{A}actor.ppo_micro_batch_size_per_gpu", "actor.micro_batch_size", "A cap, beside the token budget"),
     Alias("critic.ppo_micro_batch_size_per_gpu", "critic.micro_batch_size"),
     Alias("reward_model.micro_batch_size_per_gpu", "reward.micro_batch_size"),
@@ -180,4 +181,7 @@ NEAREST = {
     "val_before_train": "trainer.val_freq",
     "max_actor_ckpt_to_keep": "trainer.keep_checkpoints",
     "val_kwargs.temperature": "rollout.val_temperature",
+    "val_kwargs.top_p": "rollout.val_top_p",
+    "val_kwargs.top_k": "rollout.val_top_k",
+    "val_kwargs.n": "rollout.val_n",
 }

@@ -88,12 +88,13 @@ class Engine(Generic[N]):
         with setup.sharded_loading(optim):
             self.network = network = load(setup.dtype)
         network.model.requires_grad_(optim is not None)
-        if optim and setup.model.lora_rank:
-            add_lora(network, setup.model, setup.dtype, setup.seed)
+        self._training = training = setup.model if optim else None
+        if training and training.lora_rank:
+            add_lora(network, training, setup.dtype, setup.seed)
         self.borrowed = base.lend_to(network, setup) if base and isinstance(network, Scorer) else 0.0
         if setup.zero_stage < 3:
             move_from_files(network.model, self.world.device, base.weights.values() if base else ())
-        if optim and setup.model.gradient_checkpointing:
+        if training and training.gradient_checkpointing:
             network.checkpoint_blocks()
         if setup.zero_stage < 3 or gather_by_block(network):
             fuse_adapters(network.model)
@@ -128,7 +129,7 @@ class Engine(Generic[N]):
             if self._optim:
                 raise InputError(f"{problem} Change or remove it.")
             self.notes.append(f"{problem} Each rank runs whole sequences through it.")
-        if self._optim and (router_loss := RouterLoss.of(network.source, setup.model.router_aux_loss_coef)):
+        if self._training and (router_loss := RouterLoss.of(network.source, self._training.router_aux_loss_coef)):
             add_router_loss(network, router_loss, self._attempt, device)
             if not network.router_loss:
                 self.notes.append(
@@ -196,7 +197,10 @@ class Engine(Generic[N]):
     def infer(
         self, batch: Sequence[Tokens], fn: Callable[[PackedBatch], Tensor], per: Literal["token", "sequence"] = "token"
     ) -> Tensor:
-        """`fn` over the batch, on the CPU of every rank: [sequences], or right-padded [sequences, most loss tokens]."""
+        """`fn` over the batch, on the CPU of every rank: [sequences], or right-padded [sequences, most loss tokens].
+
+        Any further dimensions of what `fn` returns come last.
+        """
 
         def compute(micro_batches: MicroBatches) -> list[_Output]:
             outputs = []
@@ -232,7 +236,7 @@ class Engine(Generic[N]):
         return lr
 
     def update(
-        self, batch: Sequence[Tokens], loss_fn: LossFn, per: Literal["token", "pair"] = "token", keep: str = ""
+        self, batch: Sequence[Tokens], loss_fn: LossFn, per: Literal["token", "pair"] = "token", keep: str | None = None
     ) -> Update:
         """One optimizer step on the mean loss per loss token, or per pair of neighbouring sequences.
 
@@ -256,7 +260,9 @@ class Engine(Generic[N]):
                         losses, figures = loss_fn(packed)
                     total, figures = losses.sum(), figures | {"loss": losses}
                     if keep:
-                        kept.extend([_Output(packed.indices, packed.loss_counts, figures.pop(keep).detach())] * counts)
+                        output = _Output(packed.indices, packed.loss_counts, figures.pop(keep).detach())
+                        if counts:
+                            kept.append(output)
                     if router_loss:
                         figures["router_aux_loss"] = terms[0] * (count / tokens)  # a mean over all tokens
                         total = total + router_loss.coef * figures["router_aux_loss"]
@@ -294,6 +300,12 @@ class Engine(Generic[N]):
                 raise
             # Some weights may have moved already, and no token budget changes what this step needs.
             raise DsrlhfError("Out of memory in the optimizer. Use LoRA, offload_optimizer or more devices.") from None
+
+    def scale_weights(self, module: nn.Module, factor: float) -> None:
+        """Collective. Multiplies the weights of a module that trains."""
+        self.release()
+        for parameter in module.parameters():
+            self.optimizer.write(parameter, "weight", self.optimizer.read(parameter, "weight") * factor)
 
     def idle_step(self) -> None:
         """Take DeepSpeed through a step that changes nothing. It clears the gradients and sets up optimizer state."""

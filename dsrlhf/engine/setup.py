@@ -1,7 +1,7 @@
 """From settings and hardware to the configuration that DeepSpeed is given."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -11,7 +11,7 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from dsrlhf.config.deepspeed_json import DEFAULT_BUCKET, for_ranks, offloads, read_deepspeed_json, with_offload
-from dsrlhf.config.sections import EngineSettings, ModelSettings, OptimSettings
+from dsrlhf.config.sections import EngineSettings, ModelSettings, OptimSettings, require_groups_divide
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.engine.flops import peak_flops
 from dsrlhf.engine.out_of_memory import MemoryLimit
@@ -28,7 +28,7 @@ class EngineSetup:
     dtype: torch.dtype
     token_budget: int
     base_config: dict[str, Any]
-    model: ModelSettings
+    model: ModelSettings | None  # None where nothing trains
     seed: int
     memory: MemoryLimit = field(default_factory=MemoryLimit)
     peak_flops: float | None = None  # of one device, if known
@@ -37,27 +37,44 @@ class EngineSetup:
 
     @classmethod
     def of(cls, settings: StageSettings, world: World) -> Self:
-        try:
+        """For a stage."""
+        with _as_input_error():
             settings.require_ranks(world.size)
-        except ValueError as error:
-            raise InputError(str(error)) from None
-        base = read_deepspeed_json(settings)
-        bf16 = base.get("bf16", {}).get("enabled", {"bf16": True, "fp32": False}.get(settings.engine.dtype))
+        config = read_deepspeed_json(settings.engine, settings)
+        setup = cls._on_hardware(settings.engine, config, world, settings.model, settings.trainer.seed)
+        setup._require_accepted(settings.engine, settings.optimizers()[0])
+        return setup
+
+    @classmethod
+    def frozen(cls, engine: EngineSettings, world: World, groups: Mapping[str, int] | None = None) -> Self:
+        """For models that only score or generate. `groups` are a sampler's sizes of groups of ranks, by key."""
+        sizes = {"engine.sequence_parallel_size": engine.sequence_parallel_size, **(groups or {})}
+        with _as_input_error():
+            require_groups_divide(sizes, world.size)
+        setup = cls._on_hardware(engine, read_deepspeed_json(engine), world, model=None, seed=0)
+        setup._require_accepted(engine, optim=None)
+        return setup.for_role("reward", engine)  # the one role that these commands' engine.param_offload can name
+
+    @classmethod
+    def _on_hardware(
+        cls, engine: EngineSettings, config: dict[str, Any], world: World, model: ModelSettings | None, seed: int
+    ) -> Self:
+        bf16 = config.get("bf16", {}).get("enabled", {"bf16": True, "fp32": False}.get(engine.dtype))
         if bf16 is None:
             bf16 = all(world.gather(_has_fast_bf16(world.device)))
-        base = for_ranks(base, settings, world.size, bf16)
-        budget = settings.engine.token_budget(world.device.type)
-        dtype, tflops = torch.bfloat16 if bf16 else torch.float32, settings.engine.peak_tflops
+        config = for_ranks(config, engine, world.size, bf16, trains_in_full=bool(model and not model.lora_rank))
+        dtype = torch.bfloat16 if bf16 else torch.float32
         device_name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else ""
-        peak = tflops * 1e12 if tflops else peak_flops(device_name, dtype)
-        group = _sequence_group(world, settings.engine.sequence_parallel_size)
-        seed = settings.trainer.seed
-        setup = cls(world, dtype, budget, base, settings.model, seed, peak_flops=peak, sequence_group=group)
+        peak = engine.peak_tflops * 1e12 if engine.peak_tflops else peak_flops(device_name, dtype)
+        group = _sequence_group(world, engine.sequence_parallel_size)
+        budget = engine.token_budget(world.device.type)
+        return cls(world, dtype, budget, config, model, seed, peak_flops=peak, sequence_group=group)
+
+    def _require_accepted(self, engine: EngineSettings, optim: OptimSettings | None) -> None:
         try:
-            DeepSpeedConfig(setup.config(settings.optimizers()[0]))
+            DeepSpeedConfig(self.config(optim))
         except (ValueError, AssertionError) as error:
-            raise InputError(f"DeepSpeed refuses engine.ds_config={settings.engine.ds_config}: {error}") from None
-        return setup
+            raise InputError(f"DeepSpeed refuses engine.ds_config={engine.ds_config}: {error}") from None
 
     def for_role(self, role: str, settings: EngineSettings) -> Self:
         pinned = self.world.device.type != "cpu"
@@ -108,7 +125,8 @@ class EngineSetup:
         if self.zero_stage == 3:
             gathers = self.world.size > 1 or self.offloads_weights
             # Swaps torch's linear for a slower one that lets go of gathered weights. A recomputed block holds none.
-            zero.setdefault("memory_efficient_linear", gathers and not self.model.gradient_checkpointing)
+            keeps_activations = self.model is not None and not self.model.gradient_checkpointing
+            zero.setdefault("memory_efficient_linear", gathers and keeps_activations)
             if not gathers:
                 # A lone rank's shard is the whole weight. Planning gathers ahead would only cost time.
                 zero |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
@@ -123,6 +141,14 @@ class EngineSetup:
         finally:
             unset_hf_deepspeed_config()
             del held
+
+
+@contextmanager
+def _as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def _sequence_group(world: World, size: int) -> SequenceGroup | None:

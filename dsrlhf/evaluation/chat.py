@@ -12,7 +12,7 @@ from rich.text import Text
 
 from dsrlhf.data.conversations import Conversation, Message
 from dsrlhf.models.saved import SavedModel
-from dsrlhf.rollout.speaker import Room
+from dsrlhf.rollout.generator import LengthLimits
 from dsrlhf.runs.console import Console, printable
 
 
@@ -24,19 +24,22 @@ class _Streamer(transformers.TextStreamer):
 class _Partner:
     def __init__(self, saved: SavedModel, temperature: float, max_new_tokens: int | None) -> None:
         on_gpu, self.name, self._chat = torch.cuda.is_available(), saved.name, saved.base.chat
-        self._room = Room.of(saved.base, saved.base.context_length, max_new_tokens, "--max-new-tokens")
+        self._limits = LengthLimits.of(saved.base, saved.base.context_length, max_new_tokens, "--max-new-tokens")
         self._model = saved.load(torch.bfloat16 if on_gpu else torch.float32).to("cuda" if on_gpu else "cpu")
         sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
         stops = self._chat.stop_ids
         # As in training, none of the checkpoint's own sampling preferences apply.
         self._model.generation_config = transformers.GenerationConfig(
-            max_new_tokens=self._room.reply, eos_token_id=stops or None, pad_token_id=min(stops, default=0), **sampling
+            max_new_tokens=self._limits.reply,
+            eos_token_id=stops or None,
+            pad_token_id=min(stops, default=0),
+            **sampling,
         )
 
     def reply(self, history: list[Message], streams: bool) -> str | None:
         """None if the conversation has become too long."""
         ids = self._chat.encode(Conversation(history), add_generation_prompt=True)
-        if len(ids) > self._room.total - self._room.reply:
+        if len(ids) > self._limits.total - self._limits.reply:
             return None
         prompt = torch.tensor([ids], device=self._model.device)
         streamer = _Streamer(self._chat.tokenizer, skip_prompt=True, skip_special_tokens=True) if streams else None

@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from dsrlhf.config.eval_section import EvalCommandSettings
-from dsrlhf.config.loading import build_settings, flatten
-from dsrlhf.config.stages import PPOSettings
 from dsrlhf.data.conversations import Question, Reply
 from dsrlhf.data.tables import read_rows, write_table
 from dsrlhf.engine.engine import Engine
@@ -27,8 +25,9 @@ from dsrlhf.models.saved import SavedModel
 from dsrlhf.models.source import ModelSource
 from dsrlhf.rewards.assembly import Assembly
 from dsrlhf.rewards.programs import Programs
-from dsrlhf.rollout.speaker import Room, Speaker
-from dsrlhf.rollout.start import start_sampler
+from dsrlhf.rollout.generator import LengthLimits
+from dsrlhf.rollout.sampler import SamplingParams
+from dsrlhf.rollout.start import start_generator
 from dsrlhf.runs.console import Console
 
 
@@ -46,12 +45,17 @@ class Evaluation:
     def run(self, names: Sequence[str]) -> Summary:
         world, options, task = start(self.settings.engine.timeout_minutes), self.settings.eval, self.task
         models = [SavedModel.find(name, self.trust_remote_code) for name in names]
-        rooms = [Room.of(m.base, options.max_length, options.max_new_tokens, "eval.max_new_tokens") for m in models]
-        rooms = [Room(room.total, min(other.reply for other in rooms)) for room in rooms]  # or length would be unfair
+        limits = [
+            LengthLimits.of(m.base, options.max_length, options.max_new_tokens, "eval.max_new_tokens") for m in models
+        ]
+        longest_reply = min(own.reply for own in limits)  # for all, or length would be unfair
         assembly = Assembly(options.parts(), self.programs, self.trust_remote_code, self.out)
-        stage = self._as_stage(rooms[0])
-        setup = EngineSetup.of(stage, world).for_role("actor", stage.engine)
-        answers = {model.name: self._answers(model, room, setup) for model, room in zip(models, rooms, strict=True)}
+        groups = {"rollout.tensor_model_parallel_size": self.settings.rollout.tensor_model_parallel_size}
+        setup = EngineSetup.frozen(self.settings.engine, world, groups)
+        answers = {
+            model.name: self._answers(model, LengthLimits(own.total, longest_reply), setup)
+            for model, own in zip(models, limits, strict=True)
+        }
 
         with ExitStack() as engines:
             reward = assembly.start(
@@ -65,28 +69,19 @@ class Evaluation:
         world.on_main(lambda: write_results(self.out, summary, answers, matches))
         return summary
 
-    def _as_stage(self, room: Room) -> PPOSettings:
-        """Samplers read a PPO run's settings. In full fine-tuning they take all weights, and no adapter."""
-        own = {key: value for key, value in flatten(self.settings).items() if not key.startswith("eval.")}
-        own |= {
-            "rollout.max_new_tokens": room.reply,
-            "data.max_length": room.total,
-            "trainer.output_dir": str(self.out),
-        }
-        return build_settings(PPOSettings, own | {"model.path": "-", "model.lora_rank": 0, "data.train_files": "-"})
-
-    def _answers(self, model: SavedModel, room: Room, setup: EngineSetup) -> list[Answer]:
+    def _answers(self, model: SavedModel, limits: LengthLimits, setup: EngineSetup) -> list[Answer]:
         """They are kept, as a sampler may not repeat itself exactly, and a judge would then be paid again."""
-        options, world = self.settings.eval, setup.world
-        decisive = [model.fingerprint, self.task.identity, room, options.n, options.temperature, options.seed]
-        decisive += [str(setup.dtype), self.settings.rollout.name]
+        options, rollout, world = self.settings.eval, self.settings.rollout, setup.world
+        decisive = [model.fingerprint, self.task.identity, limits, options.n, options.temperature, options.seed]
+        decisive += [str(setup.dtype), rollout.name]
+        decisive += [[key, getattr(rollout, key)] for key in rollout.changed("top_p", "top_k", "stop")]
         file = self.out / "answers" / f"{hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:16]}.parquet"
         if kept := world.on_main(
             lambda: [Answer.of_row(row.values) for row in read_rows([file])] if file.exists() else []
         ):
             self.console.say(f"{model.name}: its responses are in {file} already.")
             return kept
-        answers = self._generate(model, room, setup)
+        answers = self._generate(model, limits, setup)
         free_memory()
 
         def keep() -> None:
@@ -96,7 +91,7 @@ class Evaluation:
         world.on_main(keep)
         return answers
 
-    def _generate(self, model: SavedModel, room: Room, setup: EngineSetup) -> list[Answer]:
+    def _generate(self, model: SavedModel, limits: LengthLimits, setup: EngineSetup) -> list[Answer]:
         world, console, source, merged = setup.world, self.console, model.base, self.out / ".merged"
 
         def merge() -> None:
@@ -112,12 +107,12 @@ class Evaluation:
                 world.on_main(merge)
                 source = ModelSource(model.name, str(merged), self.trust_remote_code)
             engine = _engine(setup, stack, partial(Policy, source))
-            sampler, weights = start_sampler(self._as_stage(room), engine, stack.callback, console.say)
-            speaker = Speaker(source, world, sampler, partial(weights, engine), room)
+            rollout = self.settings.rollout.model_copy(update={"max_new_tokens": limits.reply})
+            generator = start_generator(rollout, engine, limits.total, self.out, stack.callback, console.say)
 
             def ask(questions: Sequence[Question]) -> list[Reply]:
                 with console.progress("responses", len(questions)):
-                    return speaker.reply(questions, console.reach)
+                    return generator.reply(questions, console.reach, SamplingParams.of(rollout))
 
             return self.task.answer(ask)
 

@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dsrlhf.config.loading import build_settings, flatten
 from dsrlhf.config.reward_sections import ScoringSettings
-from dsrlhf.config.stages import SFTSettings
 from dsrlhf.data.importing.conversion import Conversion
 from dsrlhf.errors import InputError
 from dsrlhf.rewards.programs import Programs, check_parts, mix
@@ -60,11 +58,12 @@ class Judge:
         from dsrlhf.engine.launch import start
         from dsrlhf.engine.setup import EngineSetup
 
-        # Frozen engines read only the engine's settings of a stage.
-        engine = {key: value for key, value in flatten(self._settings).items() if key.startswith("engine.")}
-        engine["engine.param_offload"] = bool(engine["engine.param_offload"])  # there is one role here
-        stage = build_settings(SFTSettings, engine | {"model.path": "-", "data.train_files": "-"})
-        return EngineSetup.of(stage, start(stage.engine.timeout_minutes)).for_role("model", stage.engine)
+        engine = self._settings.engine
+        return EngineSetup.frozen(engine, start(engine.timeout_minutes))
+
+    def start(self) -> "EngineSetup":
+        """Joins the job, so that rules too are spread over its ranks."""
+        return self.setup
 
     def engine(self, load: Callable[[Any], Any]) -> "Engine[Any]":
         from dsrlhf.engine.engine import Engine

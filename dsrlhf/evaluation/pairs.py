@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.data.examples import Dropped, Prompt, prompt_example
@@ -13,14 +12,13 @@ from dsrlhf.data.importing.conversion import Conversion, Placed
 from dsrlhf.data.importing.judgements import rated_pairs
 from dsrlhf.data.importing.records import Unusable
 from dsrlhf.data.tables import Row
-from dsrlhf.engine.export import merged_tensors
 from dsrlhf.errors import InputError
 from dsrlhf.evaluation.judge import Judge, chunks
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
 from dsrlhf.rewards.reward import Sample
-from dsrlhf.rollout.builtin import BuiltinSampler
-from dsrlhf.rollout.rollout import collect_rollout
+from dsrlhf.rollout.generator import Generator, LengthLimits
+from dsrlhf.rollout.sampler import SamplingParams
 
 _PROMPTS_AT_ONCE = 256
 
@@ -38,14 +36,16 @@ def sample_pairs(prompts: Conversion, sampling: Sampling, judge: Judge) -> Itera
     """A prompt that gives no pair is reported in `prompts`."""
     for row in range(len(prompts.rows)):
         judge.check_row(*prompts.rows[row])
-    setup, settings = judge.setup, sampling.rollout
+    settings = sampling.rollout
+    judge.start()
     source = ModelSource("--policy", sampling.policy, judge.trust_remote_code)
     if (limit := source.length_limit(sampling.max_length) - settings.max_new_tokens) <= 0:
         raise InputError(f"--max-new-tokens {settings.max_new_tokens} leaves no room for a prompt. Lower it.")
     reward, chat = judge.reward, source.chat
     policy = judge.engine(partial(Policy, source))
-    sampler = BuiltinSampler(policy.network, setup, settings)
-    sampler.sync(merged_tensors(policy))
+    generator = Generator.builtin(policy, LengthLimits(limit + settings.max_new_tokens, settings.max_new_tokens))
+    generator.sync()
+    params = SamplingParams.of(settings)
 
     def usable() -> Iterator[tuple[Placed, Prompt]]:
         for placed in (prompts.rows[row] for row in range(len(prompts.rows))):
@@ -58,12 +58,13 @@ def sample_pairs(prompts: Conversion, sampling: Sampling, judge: Judge) -> Itera
     done = 0
     with judge.console.progress("prompts", len(prompts.rows)):
         for number, chunk in enumerate(chunks(usable(), _PROMPTS_AT_ONCE)):
-            options: dict[str, Any] = {"n": settings.n, "temperature": settings.temperature, "policy_version": 0}
-            rollout = collect_rollout(
-                sampler, setup.world, [p for _, p in chunk], seed=(sampling.seed, number), **options
-            )
-            texts = [chat.decode_reply(rollout.response_ids(index)) for index in range(len(rollout.prompts))]
-            scores = reward([Sample(p.conversation, t, p.columns) for p, t in zip(rollout.prompts, texts, strict=True)])
+            repeated = [prompt for _, prompt in chunk for _ in range(settings.n)]
+            requests = [
+                params.request(prompt.tokens.ids.tolist(), (sampling.seed, number, index))
+                for index, prompt in enumerate(repeated)
+            ]
+            texts = [chat.decode_reply(completion.ids) for completion in generator.generate_together(requests)]
+            scores = reward([Sample(p.conversation, t, p.columns) for p, t in zip(repeated, texts, strict=True)])
             for group, (placed, _) in enumerate(chunk):
                 span = slice(group * settings.n, (group + 1) * settings.n)
                 distinct = [

@@ -6,7 +6,9 @@ from statistics import median
 from dsrlhf.config.guard_sections import PPOGuardSettings
 from dsrlhf.guard.evidence import kl_is_over, kl_limit
 from dsrlhf.guard.finding import Finding
-from dsrlhf.guard.history import KL, History
+from dsrlhf.guard.history import EXPLAINED_VARIANCE, KL, History
+
+_CLEARLY_WORSE = -0.05  # explained variance; a critic that has learnt nothing stays just under 0
 
 
 def _warn_if(history: History, name: str, steps: int, worrying: Callable[[float], bool], text: str) -> Finding | None:
@@ -25,6 +27,18 @@ def kl_over_limit(history: History, settings: PPOGuardSettings) -> Finding | Non
 def large_policy_loss(history: History, settings: PPOGuardSettings) -> Finding | None:
     text = "The policy loss is {:.3g}. The advantages may be on a large scale."
     return _warn_if(history, "actor/pg_loss", 1, lambda loss: loss > settings.policy_loss_limit, text)
+
+
+def critic_worse_than_constant(history: History, settings: PPOGuardSettings) -> Finding | None:
+    if 0 in history.last("critic/score/std", 3):
+        return None  # with equal scores there is no variance to explain
+    text = (
+        f"For {settings.flat_steps} steps the critic has predicted returns worse than a constant would: its explained "
+        "variance is {:.2f}. Try algorithm.lam=auto, another critic.optim.lr, or algorithm.adv_estimator=grpo."
+    )
+    if median(history.last(EXPLAINED_VARIANCE, 5) or [0]) >= 0:
+        return None  # it has caught up
+    return _warn_if(history, EXPLAINED_VARIANCE, settings.flat_steps, lambda fit: fit < _CLEARLY_WORSE, text)
 
 
 def responses_copy(history: History, settings: PPOGuardSettings) -> Finding | None:

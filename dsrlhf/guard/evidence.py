@@ -10,6 +10,8 @@ from dsrlhf.guard.finding import WATCH, Finding
 from dsrlhf.guard.history import INDEPENDENT, KL, SCORE, VALUE_LOSS, Decline, History
 
 _HACKS = {"hacking/top_copy_share": "copy the prompt", "hacking/top_repeat_share": "repeat themselves"}
+# To call a score flat, its rise must have a standard error under this share of the standard deviation of responses.
+_RESOLUTION = 0.04
 
 
 def non_finite(history: History, settings: GuardSettings) -> Finding | None:
@@ -184,15 +186,24 @@ def can_loosen(history: History) -> bool:
     return history.has(KL) and history.row.get("kl/coef") != 0 and not in_critic_warmup
 
 
+def _steps_to_see_a_rise(history: History, noise: float, fewest: int) -> int:
+    """Noisy scores take longer: 64 responses a step that score 0 or 1 need about 40 steps, and 16 about 160."""
+    if not (spread := history.spread()):
+        return fewest
+    needed = math.ceil((2 * noise / (_RESOLUTION * spread)) ** 2)
+    return min(max(needed, fewest), 10 * fewest)
+
+
 def penalty_too_tight(history: History, settings: PPOGuardSettings) -> Finding | None:
-    count = max(settings.flat_steps, 2)
+    noise = history.noise(SCORE, 1) or 0
+    count = _steps_to_see_a_rise(history, noise, fewest=max(settings.flat_steps, 2))
     kls, scores = history.last(KL, count), history.last(SCORE, count)
     trained = len(history.last("actor/lr", count)) in (0, count)
     if not (can_loosen(history) and trained and len(kls) == len(scores) == count and max(kls) < settings.kl_floor):
         return None
     rise = fmean(scores[count // 2 :]) - fmean(scores[: count // 2])
-    # The difference of two such means has a deviation of 2 sigma / sqrt(count).
-    if rise > 4 * (history.noise(SCORE, 1) or 0) / math.sqrt(count):
+    standard_error = 2 * noise / math.sqrt(count)  # of the difference of two such means
+    if rise > standard_error:
         return None
     reason = f"For {count} steps KL has stayed under {settings.kl_floor:g} per token and the score has not risen."
     return Finding("adjust", reason, {KL: kls[-1], "rise": rise}, {"kl_coef": 0.5})

@@ -24,6 +24,7 @@ _PPO: tuple[Rule, ...] = (
     evidence.penalty_too_tight,
     advice.kl_over_limit,
     advice.large_policy_loss,
+    advice.critic_worse_than_constant,
     advice.responses_copy,
     advice.responses_repeat,
     advice.few_distinct_responses,

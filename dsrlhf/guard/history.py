@@ -17,6 +17,7 @@ Row = Mapping[str, float]  # with "step", and perhaps "attempt"
 
 KL, SCORE, VALUE_LOSS = "kl/per_token", "critic/score/mean", "critic/vf_loss"
 INDEPENDENT = "val/independent"
+EXPLAINED_VARIANCE = "critic/vf_explained_var"
 # What makes one checkpoint better than another, with its sign: the first of these that the run has.
 _MERITS = {INDEPENDENT: 1, "val/score": 1, "val/loss": -1}
 _STEADY = "steady_score/"
@@ -119,10 +120,11 @@ class History:
         levels = np.convolve(before, np.full(run, 1 / run), "valid")
         top = int(levels.argmax())
         gain = levels[top] - values[:run].mean()
-        scale = max(float(gain), self._spread() if name == SCORE else 0.0)
+        scale = max(float(gain), self.spread() if name == SCORE else 0.0)
         return Decline(median(self.last(name, recent)), float(levels[top]), int(steps[first + top]), scale, noise)
 
-    def _spread(self) -> float:
+    def spread(self) -> float:
+        """How much the scores of a step's responses differ: their standard deviation, or else half their range."""
         if deviations := self.last("critic/score/std", 10):
             return median(deviations)
         return (

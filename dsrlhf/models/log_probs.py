@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsrlhf.algorithms.truncation import truncated
 from dsrlhf.models.fusing import fused_on_gpus
 
 # Logits per chunk: 512 MiB of fp32 on a GPU, 128 MiB on a CPU.
@@ -19,6 +20,7 @@ class HeadQuery:
     with_entropy: bool = False
     scale: float = 1.0  # the model's own factor on its logits
     cap: float | None = None  # the model's own soft bound on them
+    truncation: tuple[int, float] | None = None  # top-k and top-p, to ask for the mass that they keep
 
 
 def chunked_log_probs(hidden: Tensor, weight: Tensor, bias: Tensor | None, query: HeadQuery) -> Tensor:
@@ -27,8 +29,25 @@ def chunked_log_probs(hidden: Tensor, weight: Tensor, bias: Tensor | None, query
     return result
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    rows = max(1, CHUNK_ELEMENTS["cpu" if hidden.is_cpu else "cuda"] // len(weight))
+@torch.no_grad()
+def chunked_kept_mass(hidden: Tensor, weight: Tensor, bias: Tensor | None, query: HeadQuery) -> Tensor:
+    """[2, tokens] in fp32: each target's log-prob, and the log of the probability that the truncation keeps there."""
+    assert query.truncation
+    result = hidden.new_zeros(2, len(hidden), dtype=torch.float32)
+    for rows in _chunks(hidden, weight, share=4):  # a sort takes several times its input's memory
+        log_probs = _distribution(_logits(hidden[rows], weight, bias), query)[0]
+        result[:, rows] = chosen_and_kept_mass(log_probs, query.targets[rows], *query.truncation)
+    return result
+
+
+def chosen_and_kept_mass(log_probs: Tensor, targets: Tensor, top_k: int, top_p: float) -> Tensor:
+    """[2, rows], from [rows, vocabulary]."""
+    chosen = log_probs.gather(1, targets[:, None])[:, 0]
+    return torch.stack([chosen, truncated(log_probs.exp(), top_k, top_p).sum(1).log()])
+
+
+def _chunks(hidden: Tensor, weight: Tensor, share: int = 1) -> list[slice]:
+    rows = max(1, CHUNK_ELEMENTS["cpu" if hidden.is_cpu else "cuda"] // share // len(weight))
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 

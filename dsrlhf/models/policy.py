@@ -1,5 +1,6 @@
 """A causal language model as a policy: log-probs of the tokens that carry loss."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.errors import InputError
-from dsrlhf.models.log_probs import HeadQuery, chunked_log_probs
+from dsrlhf.models.log_probs import HeadQuery, chosen_and_kept_mass, chunked_kept_mass, chunked_log_probs
 from dsrlhf.models.network import ForwardPath, Network
 from dsrlhf.models.source import ModelSource
 
@@ -44,20 +45,34 @@ class Policy(Network):
     def log_probs(self, batch: PackedBatch, temperature: float = 1.0, with_entropy: bool = False) -> TokenLogProbs:
         if self.path is not ForwardPath.OWN:
             return self._from_hidden(self.hidden_states(batch), batch, temperature, with_entropy)
-        logits = self.own_logits(batch)[batch.padded(self.pad_id)[1]][batch.loss_positions]
-        every = (logits.float() / temperature).log_softmax(-1)
+        every = self._own_log_probs(batch, temperature)
         chosen = every.gather(1, batch.targets[:, None])[:, 0]
         # A model may rule tokens out with logits of minus infinity.
         entropy = -(every.exp() * every.clamp(min=-1e4)).sum(1) if with_entropy else torch.zeros_like(chosen)
         return TokenLogProbs(chosen, entropy)
 
+    def log_probs_and_kept_mass(self, batch: PackedBatch, temperature: float, top_k: int, top_p: float) -> Tensor:
+        """[loss tokens, 2], without a gradient: each log-prob, and the log of the mass that top-k and top-p keep."""
+        if self.path is ForwardPath.OWN:
+            return chosen_and_kept_mass(self._own_log_probs(batch, temperature), batch.targets, top_k, top_p).T
+        query = HeadQuery(batch.targets, temperature, False, self._scale, self._cap, truncation=(top_k, top_p))
+        return self._ask_head(self.hidden_states(batch), batch, query).T
+
+    def _own_log_probs(self, batch: PackedBatch, temperature: float) -> Tensor:
+        """[loss tokens, vocabulary]"""
+        logits = self.own_logits(batch)[batch.padded(self.pad_id)[1]][batch.loss_positions]
+        return (logits.float() / temperature).log_softmax(-1)
+
     def _from_hidden(self, hidden: Tensor, batch: PackedBatch, temperature: float, with_entropy: bool) -> TokenLogProbs:
+        query = HeadQuery(batch.targets, temperature, with_entropy, self._scale, self._cap)
+        return TokenLogProbs(*self._ask_head(hidden, batch, query))
+
+    def _ask_head(self, hidden: Tensor, batch: PackedBatch, query: HeadQuery) -> Tensor:
         def head(states: Tensor, part: slice) -> Tensor:
             assert self.head is not None
-            query = HeadQuery(batch.targets[part], temperature, with_entropy, self._scale, self._cap)
-            return self.head(states, query=query)
+            return self.head(states, query=replace(query, targets=query.targets[part]))
 
-        return TokenLogProbs(*self.read(hidden, batch.loss_positions, head))
+        return self.read(hidden, batch.loss_positions, head)
 
     def outputs(self, batch: PackedBatch) -> Tensor:
         return self.log_probs(batch).log_probs
@@ -73,4 +88,6 @@ class Policy(Network):
 def _head_forward(head: nn.Linear, hidden: Tensor, query: HeadQuery | None = None) -> Tensor:
     if query is None:
         return nn.Linear.forward(head, hidden)
+    if query.truncation:
+        return chunked_kept_mass(hidden, head.weight, head.bias, query)
     return chunked_log_probs(hidden, head.weight, head.bias, query)

@@ -112,9 +112,9 @@ def uses_vllm(settings: PPOSettings, machine: Machine) -> bool:
 def _roles(
     settings: StageSettings, machine: Machine, stand_ins: Mapping[str, str], bases: Mapping[str, str]
 ) -> dict[str, Role]:
-    config, model = read_deepspeed_json(settings), settings.model
+    config, model = read_deepspeed_json(settings.engine, settings), settings.model
     size = 2 if config.get("bf16", {}).get("enabled", settings.engine.dtype != "fp32") else 4
-    config = for_ranks(config, settings, machine.ranks, size == 2)
+    config = for_ranks(config, settings.engine, machine.ranks, size == 2, trains_in_full=not model.lora_rank)
     lender = model.path if model.lora_rank else settings.model_paths().get("ref.model.path", model.path)
     roles: dict[str, Role] = {}
 

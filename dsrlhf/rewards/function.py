@@ -1,12 +1,10 @@
 """A user's reward function, named as FILE.py:NAME or handed over by a script."""
 
 import asyncio
-import importlib.util
 import inspect
 import math
 import os
 import sys
-import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -18,6 +16,7 @@ from dsrlhf.errors import InputError
 from dsrlhf.rewards.reward import GROUND_TRUTH_COLUMNS, Sample, Scores, ground_truth
 from dsrlhf.rewards.time_limit import BATCH_SECONDS, SAMPLE_SECONDS, time_limit
 from dsrlhf.rewards.workers import Workers
+from dsrlhf.user_code import describe_error, import_function
 
 _TEXTS = ("prompts", "responses")
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")  # None where the data lacks them
@@ -41,7 +40,7 @@ class FunctionReward:
             why = f"cannot run in workers. Remove {key.removesuffix('function')}workers"
             why = why if workers else "came from a script. Run that script again, or name the function as FILE.py:NAME"
             raise InputError(f"{self._label} {why}.")
-        self._function = self._import(name) if function is None else function
+        self._function = import_function(self._file, name, self._label) if function is None else function
         parameters = inspect.signature(self._function).parameters.values()
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self._names = {p.name for p in named}
@@ -57,24 +56,6 @@ class FunctionReward:
         self._seconds = seconds or (SAMPLE_SECONDS if self._per_sample else BATCH_SECONDS)
         self._count = workers or (min(os.cpu_count() or 1, 8) if self._per_sample and function is None else 0)
         self._workers = Workers(spec, key, self._count, self._seconds)
-
-    def _import(self, name: str) -> Callable[..., Any]:
-        if not self._file.is_file():
-            raise InputError(f"{self._label}: there is no file {self._file}.")
-        spec = importlib.util.spec_from_file_location(f"dsrlhf_reward_{self._file.stem}", self._file)
-        assert spec and spec.loader
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        if str(self._file.parent) not in sys.path:
-            sys.path.append(str(self._file.parent))  # for the modules beside it
-        try:
-            spec.loader.exec_module(module)
-        except (Exception, SystemExit) as error:
-            raise InputError(f"{self._label} fails to import: {self._describe(error)}") from None
-        function = getattr(module, name, None)
-        if not callable(function):
-            defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-            raise InputError(f"{self._label}: the file has no function {name}. It has: {', '.join(defined) or 'none'}.")
-        return function
 
     @property
     def columns(self) -> frozenset[str]:
@@ -137,8 +118,7 @@ class FunctionReward:
 
     def _describe(self, error: BaseException) -> str:
         file = getattr(getattr(self.callable, "__code__", None), "co_filename", str(self._file))
-        own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-        return f"{type(error).__name__}: {error}" + (f" (line {own[-1].lineno})" if own else "")
+        return describe_error(error, file)
 
 
 def serve(descriptor: str, spec: str, key: str, seconds: str) -> None:

@@ -21,7 +21,7 @@ from dsrlhf.models.source import ModelSource
 from dsrlhf.rewards.endpoint import Endpoint
 from dsrlhf.rewards.reward import Sample, Scores
 from dsrlhf.rewards.verdicts import ReplyCache, as_text, filled, rating_prompt, read_rating
-from dsrlhf.rollout.speaker import Room, Speaker
+from dsrlhf.rollout.generator import Generator, LengthLimits
 
 Prompts = Mapping[str, list[Message]]  # by their key in the cache
 
@@ -40,8 +40,10 @@ class LLMJudge:
         self._identity = [who, options.judge_max_tokens, options.judge_temperature]
         self._ask: Callable[[Prompts], None]
         if source:
-            room = Room.of(source, source.context_length, options.judge_max_tokens, f"{part.prefix}.judge_max_tokens")
-            self._ask = partial(self._ask_model, Speaker.builtin(engine(partial(Policy, source)), room))
+            limits = LengthLimits.of(
+                source, source.context_length, options.judge_max_tokens, f"{part.prefix}.judge_max_tokens"
+            )
+            self._ask = partial(self._ask_model, Generator.builtin(engine(partial(Policy, source)), limits))
         else:
             endpoint = Endpoint(part)
             self._ask = lambda prompts: world.on_main(lambda: self._ask_endpoint(endpoint, prompts))
@@ -68,9 +70,11 @@ class LLMJudge:
         if reply and reply.strip():
             self._cache.add(key, reply)
 
-    def _ask_model(self, speaker: Speaker, prompts: Prompts) -> None:
+    def _ask_model(self, generator: Generator, prompts: Prompts) -> None:
         temperature = self._options.judge_temperature or 0.0
-        replies = speaker.reply([Question(Conversation(p), temperature, (int(k[:8], 16),)) for k, p in prompts.items()])
+        replies = generator.reply(
+            [Question(Conversation(p), temperature, (int(k[:8], 16),)) for k, p in prompts.items()]
+        )
 
         def keep() -> None:
             for key, reply in zip(prompts, replies, strict=True):

@@ -1,7 +1,7 @@
 """The built-in sampler. It decodes on a plain copy of the policy, so ranks need not talk or stop together.
 
 The copy exists only between `sync` and `sleep`. Nothing comes from the checkpoint's generation_config.json but its
-stop tokens: responses follow the very distribution that the trainer computes.
+stop tokens: responses follow the distribution that the trainer computes, truncated only as a request asks.
 """
 
 import copy
@@ -18,6 +18,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from dsrlhf.algorithms.truncation import truncated
 from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.engine.memory import free_memory
 from dsrlhf.engine.out_of_memory import is_out_of_memory
@@ -28,6 +29,7 @@ from dsrlhf.models.network import ForwardPath
 from dsrlhf.models.policy import Policy
 from dsrlhf.rollout.decoders import Decoder, OwnDecoder, PackedDecoder, cuda_graph
 from dsrlhf.rollout.sampler import Completion, Request
+from dsrlhf.rollout.stop_strings import has_just_stopped
 
 # Mean log-prob error against an uncached forward that rounding explains.
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
@@ -152,6 +154,7 @@ class BuiltinSampler:
             return torch.as_tensor(values, dtype=dtype, device=self._device)
 
         prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
+        chat = self._source.chat
         decoder = self._decoder(max(limits))
         logits = decoder.start(list(prompts))
 
@@ -159,22 +162,26 @@ class BuiltinSampler:
         temperatures = tensor([request.temperature for request in requests], torch.float32)
         ids: list[list[int]] = [[] for _ in requests]
         log_probs: list[list[float]] = [[] for _ in requests]
+        stopped = [False] * len(requests)
         active = list(range(len(requests)))
         rows = [prompts[request.prompt] for request in requests]  # each active request's, in the decoder
         logits = logits[rows]
         for position in range(max(limits)):
-            tokens, chosen = _sample(logits, temperatures[active], draws[active, position])
+            going_on = [requests[index] for index in active]
+            tokens, chosen = _sample(logits, going_on, temperatures[active], draws[active, position])
             for index, token, log_prob in zip(active, tokens.tolist(), chosen.tolist(), strict=True):
                 ids[index].append(token)
                 log_probs[index].append(log_prob)
-            going = [row for row, i in enumerate(active) if ids[i][-1] not in stop_ids and len(ids[i]) < limits[i]]
+                stopped[index] = token in stop_ids or has_just_stopped(chat, ids[index], requests[index].stop)
+            going = [row for row, index in enumerate(active) if not stopped[index] and len(ids[index]) < limits[index]]
             if not going:
                 break
             logits = decoder.advance([rows[row] for row in going], tokens[going])
-            active, rows = [active[row] for row in going], list(range(len(going)))
+            active = [active[row] for row in going]
+            rows = list(range(len(going)))
         return [
-            Completion(tokens, scores, "stop" if tokens[-1] in stop_ids else "length")
-            for tokens, scores in zip(ids, log_probs, strict=True)
+            Completion(ids[index], log_probs[index], "stop" if stopped[index] else "length")
+            for index in range(len(requests))
         ]
 
     @torch.no_grad()
@@ -207,11 +214,15 @@ def _few_rows_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return outputs if layer.bias is None else outputs + layer.bias
 
 
-def _sample(logits: Tensor, temperatures: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """A token per row, by inverting its cumulative distribution at a uniform draw, and that token's log-prob."""
+def _sample(logits: Tensor, requests: Sequence[Request], temperatures: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """A token per row, by inverting its cumulative distribution at a uniform draw, and its log-prob among all."""
     greedy = temperatures == 0
     log_probs = (logits.float() / torch.where(greedy, 1, temperatures)[:, None]).log_softmax(-1)
-    cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
+    probs = log_probs.exp()
+    for top_k, top_p in {(request.top_k, request.top_p) for request in requests if request.truncates}:
+        rows = [row for row, request in enumerate(requests) if (request.top_k, request.top_p) == (top_k, top_p)]
+        probs[rows] = truncated(probs[rows], top_k, top_p)
+    cumulative = probs.cumsum(-1, dtype=torch.float64)
     drawn = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]
     tokens = torch.where(greedy, log_probs.argmax(-1), drawn.clamp(max=logits.shape[1] - 1))
     return tokens, log_probs.gather(1, tokens[:, None])[:, 0]

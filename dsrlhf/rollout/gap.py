@@ -1,14 +1,14 @@
 """Whether the sampler has the trainer's weights, judged by the log-probs that each gives the same responses."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dsrlhf.algorithms.advantages import masked_mean
-from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.errors import DsrlhfError
-from dsrlhf.rollout.rollout import Rollout
 
 
 class _Gaps(NamedTuple):
@@ -21,37 +21,44 @@ _BY_PRECISION = {torch.float32: _Gaps(1e-3, 0.01), torch.bfloat16: _Gaps(0.05, 0
 _ENOUGH_TOKENS = 64  # for a mean that one odd token does not decide
 
 
-def check_gap(
-    rollout: Rollout, actor: Tensor, reference: Tensor, settings: RolloutSettings, dtype: torch.dtype, ranks: int
-) -> None:
-    """Raises where the gap is too large to be rounding. `actor` and `reference` are the trainer's log-probs."""
-    mask, sampler = rollout.mask, rollout.sampler_log_probs
-    drift = masked_mean((actor - reference).abs(), mask).item()
-    if not actor.isfinite().all():
-        return  # the policy is at fault, which is the guard's business
-    # Rounding errors grow with the logits: at a low temperature, and in a policy that has blown up.
-    scale = max(1.0, drift) / min(1.0, settings.temperature)
-    usual, limit = (gap * scale for gap in _BY_PRECISION[dtype])
-    if settings.max_logprob_gap:
-        usual = limit = settings.max_logprob_gap
+@dataclass(frozen=True)
+class GapCheck:
+    temperature: float
+    dtype: torch.dtype
+    max_gap: float | None  # rollout.max_logprob_gap
 
-    # One rank's stale copy would be diluted in the mean of all.
-    owners = torch.tensor(rollout.sampled_by or [row % ranks for row in range(len(mask))])[:, None]
-    shares = {f"Rank {rank}'s sampler": mask & (owners == rank) for rank in range(ranks)}
-    large_shares = {who: share for who, share in shares.items() if share.sum() >= _ENOUGH_TOKENS}
-    for who, share in ({"The sampler": mask} | large_shares).items():
-        gap, from_start = (masked_mean((sampler - trainer).abs(), share).item() for trainer in (actor, reference))
-        found = f"{who} and the trainer differ by {gap:.3g} per token in their log-probs"
-        if gap > (usual if share.sum() >= _ENOUGH_TOKENS else limit) and from_start < gap / 2:
-            raise _stop(
-                f"{found}, while it is within {from_start:.3g} of the starting model. Its weights are stale: the "
-                "updates do not reach it."
-            )
-        if not gap <= limit:
-            raise _stop(
-                f"{found}, where rounding explains at most {limit:.3g}. Its weights are stale or only partly updated, "
-                "or it runs another model. If it only computes in another precision, raise rollout.max_logprob_gap."
-            )
+    def __call__(self, sampler: Tensor, actor: Tensor, reference: Tensor, mask: Tensor, ranks: Sequence[int]) -> None:
+        """Raises where the gap is too large to be rounding.
+
+        The log-probs are [responses, actions], and `ranks` says who sampled each response.
+        """
+        drift = masked_mean((actor - reference).abs(), mask).item()
+        if not actor.isfinite().all():
+            return  # the policy is at fault, which is the guard's business
+        # Rounding errors grow with the logits: at a low temperature, and in a policy that has blown up.
+        scale = max(1.0, drift) / min(1.0, self.temperature)
+        usual, limit = (gap * scale for gap in _BY_PRECISION[self.dtype])
+        if self.max_gap:
+            usual = limit = self.max_gap
+
+        # One rank's stale copy would be diluted in the mean of all.
+        owners = torch.tensor(ranks)[:, None]
+        shares = {f"Rank {rank}'s sampler": mask & (owners == rank) for rank in sorted(set(ranks))}
+        large_shares = {who: share for who, share in shares.items() if share.sum() >= _ENOUGH_TOKENS}
+        for who, share in ({"The sampler": mask} | large_shares).items():
+            gap, from_start = (masked_mean((sampler - trainer).abs(), share).item() for trainer in (actor, reference))
+            found = f"{who} and the trainer differ by {gap:.3g} per token in their log-probs"
+            if gap > (usual if share.sum() >= _ENOUGH_TOKENS else limit) and from_start < gap / 2:
+                raise _stop(
+                    f"{found}, while it is within {from_start:.3g} of the starting model. Its weights are stale: "
+                    "the updates do not reach it."
+                )
+            if not gap <= limit:
+                raise _stop(
+                    f"{found}, where rounding explains at most {limit:.3g}. Its weights are stale or only partly "
+                    "updated, or it runs another model. If it only computes in another precision, raise "
+                    "rollout.max_logprob_gap."
+                )
 
 
 def _stop(diagnosis: str) -> DsrlhfError:

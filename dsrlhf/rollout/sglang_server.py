@@ -4,19 +4,18 @@ import math
 import shlex
 from pathlib import Path
 
-from dsrlhf.config.stages import PPOSettings
 from dsrlhf.models.source import ModelSource
 from dsrlhf.rollout.http import Client
-from dsrlhf.rollout.sampler import Completion, Request
+from dsrlhf.rollout.sampler import Completion, Request, SamplerSetup
 
 
 class SGLangServer:
-    def __init__(self, url: str, source: ModelSource, settings: PPOSettings) -> None:
-        self._source, self._settings = source, settings.rollout
+    def __init__(self, url: str, source: ModelSource, options: SamplerSetup) -> None:
+        self._source, self._settings = source, options.rollout
         command = f"python -m sglang.launch_server --model-path {shlex.quote(source.path)}"
-        if settings.syncs_adapter:
-            command += f" --enable-lora --max-lora-rank {settings.model.lora_rank} --lora-target-modules all"
-        self.client = Client(url, settings.rollout, command)
+        if options.adapter_rank:
+            command += f" --enable-lora --max-lora-rank {options.adapter_rank} --lora-target-modules all"
+        self.client = Client(url, options.rollout, command)
 
     def connect(self) -> None:
         if not self.client.ask("/model_info").json["is_generation"]:
@@ -42,8 +41,11 @@ class SGLangServer:
             "temperature": request.temperature,
             "stop_token_ids": self._source.chat.stop_ids,
             "sampling_seed": request.integer_seed,
+            "top_p": request.top_p,
+            "top_k": request.top_k or -1,
+            "stop": list(request.stop),
             # Each of these would otherwise come from the server's own preferences.
-            **{"top_p": 1.0, "top_k": -1, "min_p": 0.0, "min_new_tokens": 0, "n": 1, "ignore_eos": False},
+            **{"min_p": 0.0, "min_new_tokens": 0, "n": 1, "ignore_eos": False},
             **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
         }
         body = {"input_ids": request.prompt, "sampling_params": sampling, "return_logprob": True}
@@ -51,5 +53,5 @@ class SGLangServer:
         if (reason := found["finish_reason"]["type"]) not in ("stop", "length"):
             raise self.client.error(f"cut a response short: {found['finish_reason']}.", "See its log.")
         log_probs, ids, _ = zip(*found["output_token_logprobs"], strict=True)
-        # JSON has no NaN.
+        # JSON has no NaN. SGLang takes its log-probs before top-k and top-p.
         return Completion(list(ids), [math.nan if value is None else value for value in log_probs], reason)

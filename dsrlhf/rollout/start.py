@@ -1,30 +1,21 @@
 """Chooses and starts a run's sampler."""
 
 import importlib.util
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
-
-from torch import Tensor
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from dsrlhf.config.rollout_section import RolloutSettings
-from dsrlhf.config.stages import PPOSettings
 from dsrlhf.engine.engine import Engine
-from dsrlhf.engine.export import adapter_tensors, checkpoint_tensors, merged_tensors
+from dsrlhf.engine.export import adapter_tensors, checkpoint_tensors
 from dsrlhf.models.policy import Policy
-from dsrlhf.rollout.builtin import BuiltinSampler
+from dsrlhf.rollout.generator import Generator, LengthLimits
 from dsrlhf.rollout.handover import Handover
-from dsrlhf.rollout.sampler import Sampler
+from dsrlhf.rollout.sampler import SamplerSetup
 from dsrlhf.rollout.server import Server, ServerSampler
 from dsrlhf.rollout.sglang_server import SGLangServer
 from dsrlhf.rollout.vllm import VLLMSampler
 from dsrlhf.rollout.vllm_server import VLLMServer
-
-Weights = Callable[[Engine[Policy]], Iterable[tuple[str, Tensor]]]
-
-
-class Started(NamedTuple):
-    sampler: Sampler
-    weights: Weights  # the stream that its `sync` takes
 
 
 def choose_sampler(settings: RolloutSettings, on_gpu: bool) -> tuple[str, str]:
@@ -38,35 +29,41 @@ def choose_sampler(settings: RolloutSettings, on_gpu: bool) -> tuple[str, str]:
     return "vllm", "it is installed and there is a GPU"
 
 
-def start_sampler(
-    settings: PPOSettings,
-    actor: Engine[Policy],
+def start_generator(
+    rollout: RolloutSettings,
+    engine: Engine[Policy],
+    max_length: int,
+    folder: Path,
     at_end: Callable[[Callable[[], None]], object],
     say: Callable[[str], None],
-) -> Started:
-    rollout, policy, world = settings.rollout, actor.network, actor.world
-    name, reason = choose_sampler(rollout, world.device.type == "cuda")
+) -> Generator:
+    """A sampler that reads weights from disk gets them through `folder`."""
+    policy, world = engine.network, engine.world
+    limits = LengthLimits(policy.source.length_limit(max_length), rollout.max_new_tokens)
+    on_gpu = world.device.type == "cuda"
+    name, reason = choose_sampler(rollout, on_gpu)
     line = f"Sampler: {name}{f', as {reason}' if reason else ''}."
     if name == "builtin":
         unused = ", ".join(f"rollout.{key}" for key in rollout.unused_by(name))
         say(line + (f" It does not use {unused}." if unused else ""))
-        return Started(BuiltinSampler(policy, actor.setup, rollout), merged_tensors)
+        return Generator.builtin(engine, limits, rollout)
 
-    # vLLM's adapter kernels for GPUs have no fp32.
-    adapter = settings.syncs_adapter and not (
-        name == "vllm" and world.device.type == "cuda" and actor.setup.dtype.itemsize > 2
-    )
+    lora_rank = policy.lora.r if policy.lora else 0
+    lacks_kernels = name == "vllm" and on_gpu and engine.setup.dtype.itemsize > 2  # for adapters in fp32
+    adapter = rollout.syncs_adapter(lora_rank) and not lacks_kernels
     size = rollout.tensor_model_parallel_size
     layout = f" TP {size} x DP {world.size // size}." if name == "vllm" else ""
     say(f"{line}{layout} Each sync sends {'the adapter' if adapter else 'all weights'}.")
-    handover = Handover(settings.output_dir / ".sampler", policy, world, adapter)
+    options = SamplerSetup(rollout, limits.total, lora_rank if adapter else 0)
+    handover = Handover(folder / ".sampler", policy, world, adapter)
     at_end(handover.clear)
     sampler: VLLMSampler | ServerSampler
     if name == "vllm":
-        sampler = VLLMSampler(policy, actor.setup, settings, handover)
+        sampler = VLLMSampler(policy, engine.setup, options, handover)
     else:
         kind: Callable[..., Server] = VLLMServer if name == "vllm-server" else SGLangServer
-        servers = [kind(url, policy.source, settings) for url in rollout.url]
+        servers = [kind(url, policy.source, options) for url in rollout.url]
         sampler = ServerSampler(servers, world, handover, rollout.max_num_seqs)
     at_end(sampler.close)
-    return Started(sampler, adapter_tensors if adapter else checkpoint_tensors)
+    weights = partial(adapter_tensors if adapter else checkpoint_tensors, engine)
+    return Generator(policy.source, world, sampler, weights, limits)

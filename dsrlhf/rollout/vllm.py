@@ -11,14 +11,13 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from dsrlhf.config.stages import PPOSettings
 from dsrlhf.engine.launch import is_one_node
 from dsrlhf.engine.memory import free_memory
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import DsrlhfError, InputError, first_line
 from dsrlhf.models.policy import Policy
 from dsrlhf.rollout.handover import Handover
-from dsrlhf.rollout.sampler import Completion, Request, vllm_sampling
+from dsrlhf.rollout.sampler import Completion, FinishReason, Request, SamplerSetup, vllm_sampling
 
 _CPU_CACHE_BYTES = 2**30
 
@@ -26,14 +25,12 @@ _CPU_CACHE_BYTES = 2**30
 class VLLMSampler:
     """With tensor parallelism, `generate` is collective too."""
 
-    def __init__(self, policy: Policy, setup: EngineSetup, settings: PPOSettings, handover: Handover) -> None:
-        self._source, self._world, self._settings, self._handover = (
-            policy.source,
-            setup.world,
-            settings.rollout,
-            handover,
-        )
-        level = settings.rollout.sleep_level
+    def __init__(self, policy: Policy, setup: EngineSetup, options: SamplerSetup, handover: Handover) -> None:
+        self._source = policy.source
+        self._world = setup.world
+        self._settings = options.rollout
+        self._handover = handover
+        level = options.rollout.sleep_level
         self._sleep_level = level if level is not None else 1 if handover.is_adapter else 2
         self._adapter: Any = None
         self._asleep = False
@@ -45,7 +42,7 @@ class VLLMSampler:
             if setup.world.device.type == "cpu":
                 keep_weights_unpacked()
             with _undoing_side_effects(setup.world.device):
-                self._llm = vllm.LLM(**_engine_arguments(policy, setup, settings, handover.is_adapter))
+                self._llm = vllm.LLM(**_engine_arguments(policy, setup, options))
         except (ImportError, ValueError, RuntimeError, AssertionError) as error:
             merging = " rollout.merge_lora=true," if handover.is_adapter else ""
             raise InputError(
@@ -109,12 +106,14 @@ class VLLMSampler:
         limit = self._settings.max_new_tokens
         outputs = self._llm.generate(
             [{"prompt_token_ids": list(request.prompt)} for request in together],
-            [SamplingParams(**vllm_sampling(request, limit, stop_ids), detokenize=False) for request in together],
+            [SamplingParams(**vllm_sampling(r, limit, stop_ids), detokenize=bool(r.stop)) for r in together],
             lora_request=self._adapter,
             use_tqdm=False,
         )
         start = sum(map(len, shares[:place]))
-        return [_completion(output.outputs[0]) for output in outputs[start : start + len(requests)]]
+        return [
+            _completion(request, output.outputs[0]) for request, output in zip(requests, outputs[start:], strict=False)
+        ]
 
     def sleep(self) -> None:
         if self._sleep_level and not self._asleep:
@@ -130,24 +129,25 @@ class VLLMSampler:
         destroy_model_parallel()
 
 
-def _completion(output: Any) -> Completion:
+def _completion(request: Request, output: Any) -> Completion:
     log_probs = [found[token].logprob for token, found in zip(output.token_ids, output.logprobs, strict=True)]
-    return Completion(list(output.token_ids), log_probs, "stop" if output.finish_reason == "stop" else "length")
+    reason: FinishReason = "stop" if output.finish_reason == "stop" else "length"
+    return Completion(list(output.token_ids), log_probs, reason, renormalised=request.truncates)
 
 
-def _engine_arguments(policy: Policy, setup: EngineSetup, settings: PPOSettings, adapter: bool) -> dict[str, Any]:
+def _engine_arguments(policy: Policy, setup: EngineSetup, options: SamplerSetup) -> dict[str, Any]:
     from vllm import EngineArgs
     from vllm.config.lora import MaxLoRARanks
 
-    source, rollout = policy.source, settings.rollout
-    length = source.length_limit(settings.data.max_length)
+    source, rollout = policy.source, options.rollout
+    length, rank = options.max_length, options.adapter_rank
     sequences = min(rollout.max_num_seqs * rollout.tensor_model_parallel_size, rollout.max_num_batched_tokens)
     arguments: dict[str, Any] = {
         "model": source.path,
-        "load_format": "auto" if adapter else "dummy",  # the first sync brings every weight
+        "load_format": "auto" if rank else "dummy",  # the first sync brings every weight
         "dtype": setup.dtype,
         "trust_remote_code": source.trust_remote_code,
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not rollout.stop,  # it looks for stop strings in text
         "generation_config": "vllm",  # not the checkpoint's
         "logprobs_mode": "processed_logprobs",  # the default leaves the temperature out
         "distributed_executor_backend": "external_launcher",
@@ -161,8 +161,7 @@ def _engine_arguments(policy: Policy, setup: EngineSetup, settings: PPOSettings,
         "enable_sleep_mode": rollout.sleep_level != 0,
         "enforce_eager": rollout.enforce_eager,
     }
-    if adapter:
-        rank = settings.model.lora_rank
+    if rank:
         room = min((allowed for allowed in get_args(MaxLoRARanks) if allowed >= rank), default=rank)
         layers = sorted({name.rpartition(".")[2] for name in policy.lora.target_modules})
         arguments |= {"enable_lora": True, "max_lora_rank": room, "lora_target_modules": layers}

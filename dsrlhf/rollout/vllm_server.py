@@ -4,28 +4,27 @@ import shlex
 import time
 from pathlib import Path
 
-from dsrlhf.config.stages import PPOSettings
 from dsrlhf.models.source import ModelSource
 from dsrlhf.rollout.http import Client
-from dsrlhf.rollout.sampler import Completion, Request, vllm_sampling
+from dsrlhf.rollout.sampler import Completion, Request, SamplerSetup, vllm_sampling
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that --max-lora-rank takes
 
 
 class VLLMServer:
-    def __init__(self, url: str, source: ModelSource, settings: PPOSettings) -> None:
-        self._source, self._settings = source, settings
-        self._rank = settings.model.lora_rank if settings.syncs_adapter else 0
+    def __init__(self, url: str, source: ModelSource, options: SamplerSetup) -> None:
+        self._source, self._settings = source, options.rollout
+        self._rank, self._max_length = options.adapter_rank, options.max_length
         command = f"VLLM_SERVER_DEV_MODE=1 vllm serve {shlex.quote(source.path)} --logprobs-mode processed_logprobs"
         if self._rank:
             room = next((rank for rank in _LORA_RANKS if rank >= self._rank), self._rank)
             command = f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 {command} --enable-lora --max-lora-rank {room}"
-        self.client = Client(url, settings.rollout, command)
+        self.client = Client(url, options.rollout, command)
 
     def connect(self) -> None:
         config = self.client.ask("/server_info?config_format=json").json["vllm_config"]
         model, lora = config["model_config"], config["lora_config"]
-        length = self._source.length_limit(self._settings.data.max_length)
+        length = self._max_length
         if model["logprobs_mode"] != "processed_logprobs":
             raise self.client.error("reports log-probs that leave the temperature out.")
         if self._rank and (not lora or lora["max_lora_rank"] < self._rank):
@@ -47,14 +46,14 @@ class VLLMServer:
         self.client.tell("/v1/unload_lora_adapter", {"lora_name": name})
 
     def clear_cache(self) -> None:
-        for attempt in range(self._settings.rollout.retries + 1):
+        for attempt in range(self._settings.retries + 1):
             time.sleep(attempt)
             if self.client.ask("/reset_prefix_cache", {}).json["success"]:
                 return
         raise self.client.error("would not clear its prefix cache.", "No other client may use it during a run.")
 
     def complete(self, request: Request, adapter: str | None) -> Completion:
-        body = vllm_sampling(request, self._settings.rollout.max_new_tokens, self._source.chat.stop_ids) | {
+        body = vllm_sampling(request, self._settings.max_new_tokens, self._source.chat.stop_ids) | {
             "model": adapter,  # None is the base model
             "prompt": request.prompt,
             "return_token_ids": True,
@@ -63,4 +62,5 @@ class VLLMServer:
         (choice,) = self.client.ask("/v1/completions", body).json["choices"]
         if (reason := choice["finish_reason"]) not in ("stop", "length"):
             raise self.client.error(f"cut a response short: {reason}.", "See its log.")
-        return Completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], reason)
+        log_probs = choice["logprobs"]["token_logprobs"]
+        return Completion(choice["token_ids"], log_probs, reason, renormalised=request.truncates)

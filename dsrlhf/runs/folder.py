@@ -153,7 +153,8 @@ class RunFolder:
 
     def write_status(self, state: State, step: int, reason: str | None = None) -> None:
         status = {"state": state, "step": step, "reason": reason, "stage": self._settings.stage}
-        text = json.dumps(status | {"inputs": self.inputs, "format_version": FORMAT_VERSION}, indent=2)
+        versions = {"format_version": FORMAT_VERSION, "defaults_version": self._settings.defaults_version}
+        text = json.dumps(status | {"inputs": self.inputs} | versions, indent=2)
         replace_text(self.path / "status.json", text)
 
     def manifest(self, step: int, attempt: int, files: dict[str, str]) -> Manifest:

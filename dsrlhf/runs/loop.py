@@ -1,7 +1,6 @@
 """The loop around a stage's steps: resuming, validating, asking the guard, going back, and saving."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +24,7 @@ class Loop:
     ) -> None:
         """`engines` are those that train, by role. `rows` counts the training examples."""
         self._run, self._world, self._settings = run, run.world, run.settings
-        self._engines, self._rows = engines, rows
+        self._rows = rows
         self._random = GlobalRandom(run.settings.trainer.seed, run.world.device)
         self._stateful = {"random": self._random, **(state or {})}
         self._checkpoints = Checkpoints(run.folder, run.world, engines)
@@ -55,15 +54,18 @@ class Loop:
         if evaluate and run.step == 0 and not run.ending:
             self._first_evaluation = evaluate(0, False)
         if run.step == 0 and self._settings.data.val_files and not run.ending:
-            run.record_start(validate(0))
+            run.record_start(self._validate(validate, 0))
         with run.training(total_steps), run.signals.held():
+            self._obey_callbacks()
             while not run.ending and run.step < total_steps:
                 before = self._state()
                 try:
                     self._take_step(run.step + 1, step, validate)
                 except Interrupted as interrupted:  # only ever before the step has changed a weight
                     self._leave(str(interrupted), before)
+                run.notifier.notify("on_step", run.step, dict(run.row))
                 self._steer(total_steps)
+                self._obey_callbacks()
                 if signal := self._signal():
                     self._leave(signal, self._state())
         if evaluate and run.ending and run.step:
@@ -73,21 +75,6 @@ class Loop:
         """For a step to call while it has changed no weights, so that a signal need not wait for its end."""
         if signal := self._signal():
             raise Interrupted(signal)
-
-    @contextmanager
-    def updating(self, role: str) -> Iterator[None]:
-        """Times a role's updates, and measures how well they use the devices."""
-        engine, run = self._engines[role], self._run
-        flops = engine.flops
-        try:
-            with run.timed(f"update_{role}"):
-                yield
-        except Diverged as diverged:
-            run.record({f"{'train' if role == 'model' else role}/{n}": v for n, v in diverged.figures.items()})
-            raise
-        if peak := engine.setup.peak_flops:
-            seconds = run.seconds_in(f"update_{role}") * self._world.size
-            run.record({f"perf/mfu/{role}": (engine.flops - flops) / seconds / peak})
 
     def _take_step(self, number: int, step: Callable[[int], int], validate: Callable[[int], dict[str, float]]) -> None:
         run, tokens = self._run, 0
@@ -99,11 +86,28 @@ class Loop:
         else:
             if run.validation_due(number):
                 with run.timed("testing"):
-                    run.record(validate(number))
+                    run.record(self._validate(validate, number))
             if self._evaluate:
                 with run.timed("eval"):
                     run.record(self._evaluate(number, number == run.total_steps))
         run.end_step(number, self._first_evaluation if number == 1 else {}, tokens)
+
+    def _validate(self, validate: Callable[[int], dict[str, float]], step: int) -> dict[str, float]:
+        metrics = validate(step)
+        self._run.notifier.notify("on_validation", step, dict(metrics))
+        return metrics
+
+    def _obey_callbacks(self) -> None:
+        """After the guard has had its say, so that weights which it rejects are neither saved nor exported."""
+        run, notifier = self._run, self._run.notifier
+        notifier.share()
+        if not (notifier.failure or notifier.stop_reason):
+            return
+        self._save(self._state())
+        notifier.share()  # saving has called them again
+        notifier.raise_failure(run.step)
+        if notifier.stop_reason and not run.ending and run.step < run.total_steps:
+            self._go_back(Event(run.step, "early_stop", notifier.stop_reason, run.attempt, good_step=run.step))
 
     def _steer(self, total_steps: int) -> None:
         run = self._run
@@ -151,7 +155,8 @@ class Loop:
 
     def _state(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self._stateful.items()}
-        return {"rows": self._rows, "attempt": self._run.attempt, **parts}
+        version = self._settings.defaults_version
+        return {"rows": self._rows, "attempt": self._run.attempt, "defaults_version": version, **parts}
 
     def _save(self, state: dict[str, Any]) -> None:
         run = self._run
@@ -167,6 +172,7 @@ class Loop:
             self._checkpoints.save(run.step, run.attempt, state)
             self._world.on_main(prune)
         self._saved_step = run.step
+        run.notifier.notify("on_checkpoint", run.step, self._checkpoints.path(run.step))
 
     def _start(self, total_steps: int) -> None:
         run, world = self._run, self._world
@@ -231,7 +237,7 @@ class Loop:
         self._checkpoints.load_engines(step)
         state = self._checkpoints.state(step)
         for name, part in self._stateful.items():
-            part.load_state_dict(state[name])
+            part.load_state_dict(state.get(name, {}))
         if state["attempt"] != self._run.attempt:
             self._random.reseed(self._run.attempt)  # the same draws could bring the same failure
         self._saved_step = step

@@ -48,6 +48,7 @@ _INCIDENTAL = (
     *(f"rollout.{key}" for key in ("name", "max_logprob_gap", *SAMPLERS_OF)),
 )
 _LIMITS = ("trainer.max_steps", "trainer.total_epochs")
+_FUNCTION_CHOICES = ("algorithm.adv_estimator", "actor.loss_mode")
 
 
 def fixed_settings(settings: StageSettings) -> dict[str, Any]:
@@ -55,8 +56,8 @@ def fixed_settings(settings: StageSettings) -> dict[str, Any]:
 
 
 def _is_mendable(key: str) -> bool:
-    """Mending a reward function is the way to go on from a run that it ended."""
-    return key.endswith(".function")
+    """Mending a user's function is the way to go on from a run that it ended."""
+    return key.endswith(".function") or key in _FUNCTION_CHOICES
 
 
 def _is_restart() -> bool:
@@ -81,10 +82,11 @@ class Rerun:
         kind, file = type(settings), settings.output_dir / "config.yaml"
         if status["stage"] != settings.stage or not file.exists():
             return cls(settings, inputs, status, {"stage": (status["stage"], settings.stage)})
-        stored = build_settings(kind, read_yaml(file) | {"engine.ds_config": "zero3"})
-        # Inputs are compared by content.
-        before, skipped = flatten(stored), (*inputs, "trainer.output_dir", "engine.ds_config")
         now = flatten(settings)
+        # The files that the stored settings name may have gone since.
+        present = {key: now[key] for key in _FUNCTION_CHOICES if key in status["inputs"]}
+        before = flatten(build_settings(kind, read_yaml(file) | present | {"engine.ds_config": "zero3"}))
+        skipped = (*inputs, "trainer.output_dir", "engine.ds_config")  # inputs are compared by content
         pairs = {key: (before.get(key), now.get(key)) for key in now | before if key not in skipped}
         pairs |= dict.fromkeys(_differing(status["inputs"], inputs), ("other contents", "new ones"))
         return cls(settings, inputs, status, {key: pair for key, pair in pairs.items() if pair[0] != pair[1]})

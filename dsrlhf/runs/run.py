@@ -7,14 +7,17 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, Self
 
+from dsrlhf.callbacks import Callback
 from dsrlhf.config.stages import StageSettings
+from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.memory import peak_memory
 from dsrlhf.engine.world import World
-from dsrlhf.errors import DsrlhfError, GuardStop, Interrupted, first_line
+from dsrlhf.errors import Diverged, DsrlhfError, GuardStop, Interrupted, first_line
 from dsrlhf.guard.events import Event
 from dsrlhf.guard.history import Row
 from dsrlhf.runs.console import Console, duration
 from dsrlhf.runs.folder import Responses, RunFolder, State
+from dsrlhf.runs.notifying import Notifier
 from dsrlhf.runs.rerun import INTERRUPTED
 from dsrlhf.runs.sharing import require_shared
 from dsrlhf.runs.signals import Signals
@@ -26,16 +29,24 @@ _BETWEEN_STEPS = ("timing_s/testing", "timing_s/eval", "timing_s/save_checkpoint
 class Run:
     """Every rank has one; only rank 0's writes and prints. Leaving it records how the run ended."""
 
-    def __init__(self, settings: StageSettings, folder: RunFolder, world: World, headline: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        settings: StageSettings,
+        folder: RunFolder,
+        world: World,
+        headline: Mapping[str, str],
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
         """`headline` names the metrics to show while training, each with its label."""
         self.settings, self.folder, self.world = settings, folder, world
         self.console = Console(enabled=world.is_main)
         self.signals = Signals(announce=world.is_main)
+        self.notifier = Notifier(callbacks, world)
         self.step = 0  # the last one completed
         self.attempt = 0
         self.total_steps = 0
         self.row: Row = {}  # that step's metrics
-        self.ending: Event | None = None  # the guard's, if it has ended the run
+        self.ending: Event | None = None  # where the guard or a callback has ended the run
         self.after_status: Callable[[], None] = lambda: None  # for rank 0, once it has recorded how the run ended
         self._headline = headline
         self._tracking = Tracking(settings, self.console)
@@ -116,8 +127,19 @@ class Run:
         yield
         self._timings[f"timing_s/{phase}"] += time.monotonic() - started
 
-    def seconds_in(self, phase: str) -> float:
-        return self._timings[f"timing_s/{phase}"]
+    @contextmanager
+    def updating(self, role: str, engine: Engine[Any]) -> Iterator[None]:
+        """Times a role's updates, and measures how well they use the devices."""
+        flops = engine.flops
+        try:
+            with self.timed(f"update_{role}"):
+                yield
+        except Diverged as diverged:
+            self.record({f"{'train' if role == 'model' else role}/{n}": v for n, v in diverged.figures.items()})
+            raise
+        if peak := engine.setup.peak_flops:
+            seconds = self._timings[f"timing_s/update_{role}"] * self.world.size
+            self.record({f"perf/mfu/{role}": (engine.flops - flops) / seconds / peak})
 
     def validation_due(self, step: int) -> bool:
         every = self.settings.trainer.val_freq

@@ -11,7 +11,8 @@ class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]:
         """A copy that suits JSON."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """It is empty where the checkpoint is from a release without this part."""
 
 
 class GlobalRandom:

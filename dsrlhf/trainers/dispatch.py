@@ -5,6 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from dsrlhf.callbacks import Callback
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.runs.console import Console
 from dsrlhf.runs.tracking.mlflow import mark_as_pipeline
@@ -14,7 +15,9 @@ from dsrlhf.trainers.reporting import report_on
 _TRAINERS = {"sft": "sft", "rm": "reward_model", "dpo": "dpo", "ppo": "ppo"}
 
 
-def run_stage(settings: StageSettings, console: Console, checked: Inputs | None = None) -> None:
+def run_stage(
+    settings: StageSettings, console: Console, checked: Inputs | None = None, callbacks: Sequence[Callback] = ()
+) -> None:
     """Does nothing if the run folder already holds this run, finished."""
     inputs = checked or check_inputs(settings)
     folder = run_folder(settings, inputs)
@@ -25,7 +28,7 @@ def run_stage(settings: StageSettings, console: Console, checked: Inputs | None 
     from dsrlhf.trainers.stage import Stage
 
     trainer = importlib.import_module(f"dsrlhf.trainers.{_TRAINERS[settings.stage]}")
-    with Stage.open(settings, inputs, folder, trainer.HEADLINE) as stage:
+    with Stage.open(settings, inputs, folder, trainer.HEADLINE, callbacks) as stage:
         trainer.train(settings, stage)
     gc.collect()  # DeepSpeed's hooks form cycles that would keep this stage's models in memory during the next
 

@@ -24,7 +24,7 @@ def train(settings: DPOSettings, stage: Stage) -> None:
     convert = partial(dpo_example, chat=chat, limit=stage.length_limit(), truncate=truncate)
     train_set, val_set = (stage.examples(key, convert) for key in ("data.train_files", "data.val_files"))
     known = computed_once(settings, stage, train_set, val_set) if settings.loads_reference else None
-    engine = stage.engine(partial(Policy, stage.source), settings.optim)
+    engine = stage.models.engine(partial(Policy, stage.source), settings.optim)
     policy = engine.network
 
     def reference(rows: list[int], validating: bool = False) -> Tensor:

@@ -36,13 +36,13 @@ def pair_log_probs(engine: Engine[Policy], pairs: Pairs) -> Tensor:
 
 def computed_once(settings: DPOSettings, stage: Stage, train_set: Pairs, val_set: Pairs) -> list[Tensor]:
     """[pairs, 2] for each set; NaN for the training pairs that this run never reaches."""
-    source, run = stage.reference_source(settings.other_reference), stage.run
+    source, run = stage.models.reference_source(settings.other_reference), stage.run
     order, total_steps = stage.batch_order(len(train_set), quiet=True)
     reached = [row for step in range(1, order.total_steps(total_steps, 1) + 1) for row in order.batch(step)]
     identity = [model_fingerprint(source.path), str(stage.setup.dtype)]
     tables = [torch.full((len(pairs), 2), torch.nan) for pairs in (train_set, val_set)]
     with stage.briefly() as brief:
-        engine = cache(lambda: brief.engine(partial(Policy, source), role="reference"))
+        engine = cache(lambda: brief.models.engine(partial(Policy, source), role="reference"))
         for table, pairs, rows in zip(tables, (train_set, val_set), (reached, range(len(val_set))), strict=True):
             for start in range(0, len(rows), _CHUNK):
                 chunk = list(rows[start : start + _CHUNK])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from dsrlhf.evaluation.wording import verdict
 from dsrlhf.guard.events import Event
 from dsrlhf.models.policy import Policy
 from dsrlhf.rewards.assembly import Assembly
-from dsrlhf.rollout.speaker import Room, Speaker
+from dsrlhf.rollout.generator import Generator, LengthLimits
+from dsrlhf.rollout.sampler import SamplingParams
 from dsrlhf.runs.loop import Evaluate
 from dsrlhf.trainers.stage import Stage
 
@@ -25,17 +27,22 @@ _SCHEDULE = {"enabled", "every_steps", "every_epochs"}
 
 
 class Evaluator:
-    def __init__(self, options: TrainingEvalSettings, stage: Stage, speaker: Speaker) -> None:
+    def __init__(
+        self, options: TrainingEvalSettings, stage: Stage, generator: Generator, stop: Sequence[str] = ()
+    ) -> None:
         assert stage.inputs.task
-        self._options, self._run, self._speaker, self._task = options, stage.run, speaker, stage.inputs.task
+        self._options, self._run, self._task = options, stage.run, stage.inputs.task
+        self._reply = partial(generator.reply, params=SamplingParams(stop=tuple(stop)))
         settings, parts = stage.settings, options.parts()
         assembly = Assembly(parts, stage.inputs.programs, settings.model.trust_remote_code, settings.output_dir)
         reward = assembly.start(
-            parts, stage.run.world, partial(stage.engine, role="eval"), stage.run.console.say, raw=True
+            parts, stage.run.world, partial(stage.models.engine, role="eval"), stage.run.console.say, raw=True
         )
         self._markers = Markers(reward, assembly.judges.get("eval.judge"))
         decisive = options.model_dump(exclude={*_SCHEDULE, "files", "judge_url", "judge_retries", "judge_concurrency"})
-        self._identity = hashlib.sha256(json.dumps([self._task.identity, speaker.room, decisive]).encode()).hexdigest()
+        self._identity = hashlib.sha256(
+            json.dumps([self._task.identity, generator.limits, decisive, *stop]).encode()
+        ).hexdigest()
 
     def when_due(self, order: BatchOrder) -> Evaluate:
         steps, epochs = self._options.every_steps, self._options.every_epochs
@@ -65,7 +72,7 @@ class Evaluator:
 
     def _evaluate(self, step: int, is_last: bool) -> Summary:
         world, task = self._run.world, self._task
-        latest = mark(task, task.answer(self._speaker.reply), self._markers)
+        latest = mark(task, task.answer(self._reply), self._markers)
         first = world.on_main(self._at_start) if step else []
         answers = ({_START: first} if first else {}) | {f"the model of step {step}" if step else _START: latest}
         matches = compare(task, first, latest, self._markers) if first else []
@@ -80,5 +87,5 @@ def evaluator_for(options: TrainingEvalSettings, stage: Stage, engine: Engine[Po
     """For a stage that has no sampler of its own."""
     if not options.parts():
         return None
-    room = Room.of(stage.source, options.max_length, options.max_new_tokens, "eval.max_new_tokens")
-    return Evaluator(options, stage, Speaker.builtin(engine, room))
+    limits = LengthLimits.of(stage.source, options.max_length, options.max_new_tokens, "eval.max_new_tokens")
+    return Evaluator(options, stage, Generator.builtin(engine, limits))

@@ -103,4 +103,5 @@ def run_folder(settings: StageSettings, inputs: Inputs) -> RunFolder:
             digests[part.key] = callable_fingerprint(program.callable)
         elif part.kind == "function":
             digests[part.key] = function_fingerprint(part.value)
+    digests |= {key: function_fingerprint(value) for key, value in settings.user_functions().items()}
     return RunFolder(settings, digests)

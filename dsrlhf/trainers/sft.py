@@ -22,7 +22,7 @@ def train(settings: SFTSettings, stage: Stage) -> None:
         stage.run.console.say("The chat template has no end-of-turn token. EOS is added after each last reply.")
     convert = partial(sft_example, chat=chat, limit=stage.length_limit(), truncate=settings.data.overlong == "truncate")
     train_set, val_set = stage.examples("data.train_files", convert), list(stage.examples("data.val_files", convert))
-    engine = stage.engine(partial(Policy, stage.source), settings.optim)
+    engine = stage.models.engine(partial(Policy, stage.source), settings.optim)
     policy = engine.network
 
     def loss_fn(batch: PackedBatch) -> tuple[Tensor, dict[str, Tensor]]:

@@ -1,6 +1,6 @@
 """What every trainer is given, and the preparation that they share: tokenising the data and starting engines."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,22 +9,20 @@ from typing import TypeVar
 
 import torch
 
-from dsrlhf.config.sections import OptimSettings
+from dsrlhf.callbacks import Callback
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.data.batching import BatchOrder
 from dsrlhf.data.examples import Dropped, Kept
 from dsrlhf.data.importing import direct
 from dsrlhf.data.importing.sources import shown
 from dsrlhf.data.tables import REQUIRED_COLUMNS, Row, column_names, read_rows
-from dsrlhf.engine.engine import Engine
-from dsrlhf.engine.frozen_base import FrozenBase
 from dsrlhf.engine.launch import skip_farewell, start
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import InputError
-from dsrlhf.models.network import Network
 from dsrlhf.models.router_loss import require_router
 from dsrlhf.models.source import ModelSource
 from dsrlhf.runs.folder import RunFolder
+from dsrlhf.runs.model_loader import ModelLoader
 from dsrlhf.runs.recovery import remember_memory_limit
 from dsrlhf.runs.run import Run
 from dsrlhf.trainers.examples import Examples
@@ -32,7 +30,6 @@ from dsrlhf.trainers.preflight import Inputs
 from dsrlhf.trainers.reporting import report_on
 
 T = TypeVar("T")
-N = TypeVar("N", bound=Network)
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,12 @@ class Stage:
     @classmethod
     @contextmanager
     def open(
-        cls, settings: StageSettings, inputs: Inputs, folder: RunFolder, headline: dict[str, str]
+        cls,
+        settings: StageSettings,
+        inputs: Inputs,
+        folder: RunFolder,
+        headline: dict[str, str],
+        callbacks: Sequence[Callback],
     ) -> Iterator["Stage"]:
         world, model = start(settings.engine.timeout_minutes), settings.model
         setup = EngineSetup.of(settings, world)
@@ -56,7 +58,7 @@ class Stage:
         source = ModelSource("model.path", model.path, model.trust_remote_code, model.chat_template, tokenizer)
         if model.router_aux_loss_coef:
             require_router(source)
-        with Run(settings, folder, world, headline) as run, ExitStack() as engines:
+        with Run(settings, folder, world, headline, callbacks) as run, ExitStack() as engines:
             engines.callback(inputs.programs.close)
             if settings.trainer.report:
                 run.after_status = partial(report_on, folder.path, run.console)
@@ -138,28 +140,9 @@ class Stage:
             self.run.console.say(report)
         return examples
 
-    def reference_source(self, path: str | None) -> ModelSource:
-        """The model at ref.model.path or, without one, at model.path."""
-        if not path:
-            return self.source
-        source = ModelSource("ref.model.path", path, self.settings.model.trust_remote_code)
-        self.require_same_tokens(source)
-        return source
-
-    def same_tokens(self, source: ModelSource) -> bool:
-        """Whether every id that the trained model can produce means the same to this one."""
-        same_vocabulary = source.chat.tokenizer.get_vocab() == self.source.chat.tokenizer.get_vocab()
-        return same_vocabulary and source.embedding_rows >= self.source.embedding_rows
-
-    def long_enough(self, source: ModelSource) -> bool:
-        longest = self.source.length_limit(self.settings.data.max_length)
-        return source.length_limit(longest) == longest
-
-    def require_same_tokens(self, source: ModelSource) -> None:
-        if not self.same_tokens(source):
-            raise InputError(f"{source} has another vocabulary than the policy, whose tokens it must read. Unset it.")
-        if not self.long_enough(source):
-            raise InputError(f"{source} reads {source.context_length} tokens. Lower data.max_length to that.")
+    @property
+    def models(self) -> ModelLoader:
+        return ModelLoader(self.settings, self.setup, self.source, self.run.console, self._engines)
 
     @contextmanager
     def briefly(self) -> Iterator["Stage"]:
@@ -178,24 +161,3 @@ class Stage:
             rows, data.train_batch_size, trainer.seed, data.shuffle, data.final_batch_size, data.batch_ramp_steps or 1
         )
         return order, order.total_steps(trainer.max_steps, trainer.total_epochs)
-
-    def engine(
-        self,
-        load: Callable[[torch.dtype], N],
-        optim: OptimSettings | None = None,
-        role: str = "model",
-        base: FrozenBase | None = None,
-    ) -> Engine[N]:
-        settings = self.settings
-        budget, size = settings.token_budget(role, self.setup.world.device.type), settings.micro_batch_size(role)
-        setup = replace(self.setup.for_role(role, settings.engine), token_budget=budget, micro_batch_size=size)
-        engine = Engine(setup, load, optim, base)
-        self.at_end(engine.close)
-        if engine.borrowed > 0.5:
-            self.run.console.say(f"The {role} model shares its frozen weights ({engine.borrowed:.0%} of them).")
-        for note in engine.notes:
-            self.run.console.say(note)
-        return engine
-
-    def at_end(self, close: Callable[[], None]) -> None:
-        self._engines.callback(close)

@@ -33,7 +33,7 @@ def fit(
         batch = [tokens for row in rows for tokens in examples[row]]
         run.record({"train/lr": engine.set_lr(step, total_steps, loop.interventions.lr)})
         known = {} if targets is None else {"targets": targets(rows) if callable(targets) else targets[rows]}
-        with loop.updating("model"):
+        with run.updating("model", engine):
             update = engine.update(batch, partial(loss_fn, **known), per)
         figures = {"loss": update.loss, "grad_norm": update.grad_norm, **update.figures}
         run.record({f"train/{name}": value for name, value in figures.items()})

@@ -118,7 +118,7 @@ class _Teacher:
         stage, parts = self._stage, [self._part]
         if not self._reward:
             assembly = Assembly(parts, stage.inputs.programs, self._trust, stage.settings.output_dir)
-            engine = partial(stage.engine, role="teacher")
+            engine = partial(stage.models.engine, role="teacher")
             self._reward = assembly.start(parts, stage.run.world, engine, stage.run.console.say, raw=True)
         return self._reward(samples).total
 

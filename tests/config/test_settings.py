@@ -159,7 +159,8 @@ def test_a_json_written_for_the_transformers_trainer(tmp_path):
         "steps_per_print": 5,
     }
     optimizer = {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}
-    config = read_deepspeed_json(with_json(tmp_path, automatic | optimizer))
+    settings = with_json(tmp_path, automatic | optimizer)
+    config = read_deepspeed_json(settings.engine, settings)
     assert config == {"zero_optimization": {"stage": 2}, "steps_per_print": 5}
 
 

@@ -88,7 +88,7 @@ PHASES = {
     "generating": ("dsrlhf.rollout.builtin.BuiltinSampler.generate", 4),
     "scoring": ("dsrlhf.rewards.model.ModelReward.__call__", 3),
     "updating": ("dsrlhf.engine.engine.Engine.update", 2),
-    "validating": ("dsrlhf.trainers.ppo_responses.Responder.validate", 2),
+    "validating": ("dsrlhf.rl.validation.Validation.__call__", 2),
     "evaluating": ("dsrlhf.trainers.evaluating.mark", 2),
     "saving": ("dsrlhf.runs.checkpoints.save_state", 4),
     "exporting": ("dsrlhf.engine.export.save_weights", 1),

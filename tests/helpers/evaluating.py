@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pyarrow.parquet as pq
 
 from dsrlhf.data.conversations import Reply
-from dsrlhf.rollout.speaker import Speaker
+from dsrlhf.rollout.generator import Generator
 from tests.helpers import running
 
 
@@ -31,7 +31,7 @@ def results(folder, output=""):
 def scripted(say):
     """Models reply with `say(path, question)`."""
 
-    def reply(speaker, questions, progress=None):
-        return [Reply(text := say(speaker.source.path, question), len(text), "stop") for question in questions]
+    def reply(generator, questions, progress=None, params=None):
+        return [Reply(text := say(generator.source.path, question), len(text), "stop") for question in questions]
 
-    return patch.object(Speaker, "reply", reply)
+    return patch.object(Generator, "reply", reply)

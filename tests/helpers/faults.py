@@ -63,20 +63,20 @@ def nan_loss(updates, ruin=False):
     """In those updates, counted from 1 over all engines. With `ruin` the model's own weights turn to NaN instead."""
     original, calls = Engine.update, count(1)
 
-    def update(engine, batch, loss_fn, *args):
+    def update(engine, batch, loss_fn, *args, **kwargs):
         if next(calls) not in updates:
-            return original(engine, batch, loss_fn, *args)
+            return original(engine, batch, loss_fn, *args, **kwargs)
         if ruin:
             for parameter in engine.network.model.parameters():
                 if parameter.requires_grad:
                     getattr(parameter, "ds_tensor", parameter).data.fill_(torch.nan)
-            return original(engine, batch, loss_fn, *args)
+            return original(engine, batch, loss_fn, *args, **kwargs)
 
         def spoiled(packed):
             losses, figures = loss_fn(packed)
             return losses * torch.nan, figures
 
-        return original(engine, batch, spoiled, *args)
+        return original(engine, batch, spoiled, *args, **kwargs)
 
     with patch.object(Engine, "update", update):
         yield

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from dsrlhf.config.ppo_sections import RolloutSettings
+from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.models.network import ForwardPath
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource

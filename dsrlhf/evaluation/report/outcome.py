@@ -9,7 +9,7 @@ from statistics import fmean
 from dsrlhf.evaluation import wording
 from dsrlhf.evaluation.report.record import Record
 from dsrlhf.evaluation.wording import Tone, Verdict
-from dsrlhf.guard.history import INDEPENDENT, KL, SCORE
+from dsrlhf.guard.history import EXPLAINED_VARIANCE, INDEPENDENT, KL, SCORE
 from dsrlhf.runs.console import duration
 
 _SET_VAL = "Set data.val_files to find out."
@@ -72,7 +72,7 @@ def _of_ppo(record: Record) -> Verdict:
 
 
 def _poor_critic(record: Record) -> Iterator[str]:
-    fits = [fit for _, fit in record.series("critic/vf_explained_var")]
+    fits = [fit for _, fit in record.series(EXPLAINED_VARIANCE)]
     if fits and max(fits[len(fits) // 2 :]) < 0:
         yield (
             "One possible cause: the critic still predicted returns worse than a constant would. "

@@ -1,0 +1,122 @@
+"""PPO beside GRPO, for the same number of responses, on long replies with one reward at the end.
+
+Both have their defaults, but for the actor's learning rate, which they share. Plain transformers samples what each run
+leaves behind, on prompts that no run has seen. It downloads nothing, and exits with 1 if a target is missed.
+"""
+
+import argparse
+import math
+import random
+import sys
+from pathlib import Path
+from statistics import fmean, stdev
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import long_review_task as task
+from guard_task import split_prompts
+from toy import replies, run, write_random_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+from dsrlhf.data.tables import write_table
+from dsrlhf.guard.history import EXPLAINED_VARIANCE, SCORE, lineage
+from dsrlhf.runs.journal import Journal
+
+NEW_TOKENS = 120
+RESPONSES = 64  # a step
+SHARED = {
+    "model.lora_rank": 32,
+    "reward.function": f"{task.__file__}:score",
+    "rollout.max_new_tokens": NEW_TOKENS,
+    "data.train_batch_size": RESPONSES,
+    "actor.optim.lr": 3e-4,
+    "trainer.max_steps": 30,
+    "trainer.save_freq": 0,
+}
+CASES: dict[str, dict[str, Any]] = {
+    "ppo": {},
+    "grpo": {"algorithm.adv_estimator": "grpo", "rollout.n": 8, "data.train_batch_size": RESPONSES // 8},
+    # Each of these takes back one of the critic's defaults, and the last all of them.
+    "fixed-lam": {"algorithm.lam": 0.95, "critic.lam": 1, "critic.calibrate": True},
+    "bootstrapped": {"critic.lam": 0.95},
+    "uncalibrated": {"critic.calibrate": False},
+    "slow-critic": {"critic.optim.lr": 1e-4},
+    "none": {"algorithm.lam": 0.95, "critic.optim.lr": 1e-4},
+}
+
+
+class Outcome(NamedTuple):
+    score: float
+    explained_variance: float  # the mean over the steps that scored from 0.3 to 0.8; NaN without any
+    guard_events: int
+
+
+def prepare(folder: Path) -> None:
+    """Writes the prompts and sft/."""
+    write_random_model(folder / "base", task.WORDS, seed=0)
+    chance = random.Random(0)
+    rows = []
+    for prompt in split_prompts()[0] * 6:
+        reply = {"role": "assistant", "content": task.demonstration(prompt, chance)}
+        rows.append({"prompt": prompt, "messages": [{"role": "user", "content": prompt}, reply]})
+    write_table(folder / "train.parquet", rows)
+    settings = {"model.path": folder / "base", "data.train_files": folder / "train.parquet", "trainer.save_freq": 0}
+    run("sft", folder / "sft", settings | {"data.train_batch_size": 12, "optim.lr": 6e-3, "optim.min_lr_ratio": 0})
+
+
+def held_out_score(out: Path) -> float:
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(out / "final"), AutoTokenizer.from_pretrained(out / "final")
+    prompts = split_prompts()[2] * 4
+    return fmean(task.score(prompts, replies(model, tokenizer, prompts, NEW_TOKENS)))
+
+
+def train(folder: Path, name: str, seed: int) -> Outcome:
+    out = folder / f"{name}-{seed}"
+    inputs = {"model.path": folder / "sft/final", "data.train_files": folder / "train.parquet", "trainer.seed": seed}
+    run("ppo", out, SHARED | inputs | CASES[name])
+    journal = Journal(out)
+    rows = [row for row in lineage(journal.rows()) if 0.3 <= row[SCORE] <= 0.8 and EXPLAINED_VARIANCE in row]
+    explained = fmean(row[EXPLAINED_VARIANCE] for row in rows) if rows else math.nan
+    return Outcome(held_out_score(out), explained, len(journal.events()))
+
+
+def table_row(name: str, outcomes: list[Outcome]) -> str:
+    scores = [outcome.score for outcome in outcomes]
+    error = stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else math.nan
+    cells = [
+        name,
+        f"{fmean(scores):.3f} ± {error:.3f}",
+        " ".join(f"{score:.2f}" for score in scores),
+        f"{fmean(outcome.explained_variance for outcome in outcomes):.2f}",
+        " ".join(f"{outcome.explained_variance:.2f}" for outcome in outcomes),
+        str(sum(outcome.guard_events for outcome in outcomes)),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=["ppo", "grpo"])
+    parser.add_argument("--out", type=Path, help="keep the runs here, and skip those that are finished")
+    options = parser.parse_args()
+    logging.disable_progress_bar()
+    with TemporaryDirectory() as scratch:
+        folder = options.out or Path(scratch)
+        prepare(folder)
+        print(f"Before RL: {held_out_score(folder / 'sft'):.2f}\n")
+        print("| Case | Score ± standard error | By seed | Explained variance | By seed | Guard events |")
+        print("| --- " * 6 + "|")
+        outcomes = {}
+        for name in options.cases:
+            outcomes[name] = [train(folder, name, seed) for seed in range(options.seeds)]
+            print(table_row(name, outcomes[name]), flush=True)
+    if not {"ppo", "grpo"} <= outcomes.keys():
+        return 0
+    ppo, grpo = (fmean(outcome.score for outcome in outcomes[name]) for name in ("ppo", "grpo"))
+    explained = fmean(outcome.explained_variance for outcome in outcomes["ppo"])
+    return 0 if ppo >= grpo and explained > 0.2 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,37 @@
+"""The defaults of earlier releases, which a run that one of them began keeps."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+from dsrlhf.config.stages import DEFAULTS_VERSION, PPOSettings, StageSettings
+from dsrlhf.config.syntax import Flat
+
+T = TypeVar("T")
+
+
+def former_defaults(settings: StageSettings, version: int) -> Flat:
+    """Those of that version that are not today's."""
+    if version < 2 and isinstance(settings, PPOSettings) and settings.algorithm.has_critic:
+        return {"algorithm.lam": 0.95, "critic.optim.lr": 1e-4 if settings.model.lora_rank else 1e-5}
+    return {}
+
+
+def version_to_resume(settings: StageSettings) -> int:
+    """The defaults version of the run that these settings go on with. For a new run it is today's."""
+    trainer = settings.trainer
+    if trainer.resume_from_path and (states := _stored(Path(trainer.resume_from_path, "state.json"), list)):
+        return int(states[0].get("defaults_version", 1))
+    status = _stored(settings.output_dir / "status.json", dict)
+    if trainer.resume and status and status.get("step"):
+        return int(status.get("defaults_version", 1))
+    return DEFAULTS_VERSION
+
+
+def _stored(file: Path, kind: type[T]) -> T | None:
+    """None if the file is missing or damaged, which the run reports as it starts."""
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return content if isinstance(content, kind) else None

@@ -1,0 +1,1 @@
+"""Environments. `Env` in rl/types.py is their protocol."""

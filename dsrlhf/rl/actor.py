@@ -1,0 +1,107 @@
+"""The actor's update from a step's experience."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from torch import Tensor
+
+from dsrlhf.algorithms.advantages import masked_mean
+from dsrlhf.algorithms.kl import kl_loss
+from dsrlhf.algorithms.losses import importance_weights
+from dsrlhf.config.ppo_sections import ActorSettings
+from dsrlhf.data.tokens import PackedBatch
+from dsrlhf.engine.engine import Engine
+from dsrlhf.models.policy import Policy
+from dsrlhf.rl.metrics import update_metrics
+from dsrlhf.rl.mini_batches import MiniBatch, MiniBatches
+from dsrlhf.rl.types import Experience, LogProbs, LossInputs
+from dsrlhf.rl.user_functions import UserLoss
+from dsrlhf.rollout.gap import GapCheck
+from dsrlhf.runs.run import Run
+from dsrlhf.user_code import UserFunction, call_by_name
+
+Loss = tuple[Tensor, dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Actor:
+    engine: Engine[Policy]
+    settings: ActorSettings
+    temperature: float
+    importance_cap: float
+    clip_kl: bool | None
+    warmup_steps: int  # the critic's, after which the actor's schedule begins
+    mini_batches: MiniBatches
+    check_gap: GapCheck
+    run: Run
+
+    @cached_property
+    def _user_loss(self) -> UserLoss | None:
+        loss = self.settings.loss
+        return UserLoss(loss, self.engine.world) if isinstance(loss, UserFunction) else None
+
+    def update(self, experience: Experience, step: int, kl_coef: float, lr_factor: float) -> LogProbs:
+        """`kl_coef` weighs the KL loss. Returns the log-probs, with the old ones as the trainer computed them."""
+        rollout, log_probs, run = experience.rollout, experience.log_probs, self.run
+        # The forward pass of a step's only update sees the old weights, and so gives the old log-probs exactly.
+        is_only_update = self.mini_batches.is_one_update(rollout)
+        updates = []
+        with run.updating("actor", self.engine):
+            lr = self.engine.set_lr(step - self.warmup_steps, run.total_steps - self.warmup_steps, lr_factor)
+            run.record({"actor/lr": lr})
+            for mini in self.mini_batches.of(rollout, step):
+                loss = partial(self._loss, experience, mini, kl_coef, is_only_update)
+                with self._user_loss.checked() if self._user_loss else nullcontext():
+                    updates.append(self.engine.update(mini.sequences, loss, keep="old" if is_only_update else None))
+        if (old := updates[0].kept) is not None:
+            log_probs = replace(log_probs, old=old)
+            ranks = [episode.sampled_by for episode in rollout.episodes]
+            self.check_gap(log_probs.sampler, old, log_probs.reference, rollout.mask, ranks)
+        run.record(update_metrics("actor", updates) | self._importance_metrics(log_probs, rollout.mask))
+        return log_probs
+
+    def _loss(
+        self, experience: Experience, mini: MiniBatch, kl_coef: float, is_only_update: bool, packed: PackedBatch
+    ) -> Loss:
+        settings, known = self.settings, experience.log_probs
+        log_probs, entropy = self.engine.network.log_probs(packed, self.temperature, with_entropy=True)
+        inputs = LossInputs(
+            log_probs=log_probs,
+            old_log_probs=log_probs.detach() if is_only_update else mini.select(known.old, packed),
+            ref_log_probs=mini.select(known.reference, packed),
+            advantages=mini.select(experience.advantages, packed),
+            counts=packed.loss_counts,
+        )
+        weights = packed.select(mini.weights)
+        losses, metrics = self._policy_loss(inputs)
+        losses = losses * importance_weights(
+            inputs.old_log_probs, mini.select(known.sampler, packed), self.importance_cap
+        )
+        metrics |= {"pg_loss": weights * losses, "entropy": entropy, "ppo_kl": inputs.old_log_probs - log_probs}
+        if settings.use_kl_loss:
+            kl = kl_loss(log_probs, inputs.ref_log_probs, settings.kl_loss_type, self.clip_kl)
+            losses = losses + kl_coef * kl
+            metrics["kl_loss"] = weights * kl
+        if is_only_update:
+            metrics["old"] = inputs.old_log_probs
+        return weights * (losses - settings.entropy_coeff * entropy), metrics
+
+    def _policy_loss(self, inputs: LossInputs) -> Loss:
+        settings = self.settings
+        if self._user_loss:
+            return self._user_loss(inputs), {}
+        clips = {
+            "clip_low": settings.clip_ratio_low or settings.clip_ratio,
+            "clip_high": settings.clip_ratio_high or settings.clip_ratio,
+            "dual_clip": settings.clip_ratio_c,
+        }
+        losses, clipped = call_by_name(settings.loss.function, vars(inputs) | clips)
+        return losses, {"pg_clipfrac": clipped}
+
+    def _importance_metrics(self, log_probs: LogProbs, mask: Tensor) -> dict[str, float]:
+        weights = importance_weights(log_probs.old, log_probs.sampler, self.importance_cap)
+        return {
+            "rollout/importance_weight": masked_mean(weights, mask).item(),
+            "rollout/importance_clipfrac": masked_mean((weights == self.importance_cap).float(), mask).item(),
+        }

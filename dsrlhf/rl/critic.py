@@ -1,0 +1,145 @@
+"""The critic: its values for a rollout, and its update towards the returns."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsrlhf.algorithms.advantages import (
+    calibration,
+    discounted_returns,
+    explained_variance,
+    gae,
+    masked_mean,
+    packed_returns,
+)
+from dsrlhf.algorithms.losses import value_loss
+from dsrlhf.config.ppo_sections import CriticSettings
+from dsrlhf.data.tokens import PackedBatch
+from dsrlhf.engine.engine import Engine, Update
+from dsrlhf.models.scorer import Scorer, ScoreScale
+from dsrlhf.rl.metrics import update_metrics
+from dsrlhf.rl.mini_batches import MiniBatch, MiniBatches
+from dsrlhf.rl.types import Rollout
+from dsrlhf.runs.run import Run
+
+Loss = tuple[Tensor, dict[str, Tensor]]
+UNSCALED = ScoreScale(0.0, 1.0)
+
+
+@dataclass
+class ValueModel:
+    """One that starts from the reward model is standardised and weighted as that model's scores are."""
+
+    engine: Engine[Scorer]
+    scale: ScoreScale = UNSCALED
+    weight: float = 1.0
+    offset: float = 0.0  # the head has no bias
+
+    def values(self, batch: PackedBatch) -> Tensor:
+        """[actions]"""
+        return self._from_head(self.engine.network.values(batch))
+
+    def _from_head(self, outputs: Tensor) -> Tensor:
+        return self.weight * self.scale.standardise(outputs) + self.offset
+
+    def rescale(self, slope: float, offset: float) -> None:
+        """Collective. Each value v becomes slope x v + offset. The head takes the slope, and can learn it back."""
+        assert self.engine.network.head is not None
+        self.engine.scale_weights(self.engine.network.head, slope)
+        without_head = self._from_head(torch.zeros(())).item()
+        self.offset += offset - (1 - slope) * without_head
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"offset": self.offset}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.offset = state.get("offset", 0.0)
+
+
+@dataclass(frozen=True)
+class Critic:
+    model: ValueModel
+    settings: CriticSettings
+    gamma: float
+    mini_batches: MiniBatches
+    run: Run
+
+    @property
+    def _lam(self) -> float:
+        assert self.settings.lam is not None, "PPO's settings fill in the default"
+        return self.settings.lam
+
+    def update(self, rollout: Rollout, rewards: Tensor, step: int, lr_factor: float) -> Tensor:
+        """Returns the values from before the update. They and the rewards are [episodes, actions]."""
+        engine, run = self.model.engine, self.run
+        with run.timed("values"):
+            if step == 1 and self.settings.calibrate:
+                self._calibrate(rollout, rewards)
+            known = None if self.mini_batches.is_one_update(rollout) else self._infer(rollout)
+        with run.updating("critic", engine):
+            run.record({"critic/lr": engine.set_lr(step, run.total_steps, lr_factor)})
+            if known is None:
+                values, updates = self._update_once(rollout, rewards, step)
+            else:
+                values, updates = known, self._update_in_turns(rollout, rewards, known, step)
+        returns = self._returns(rollout, rewards, values)
+        run.record(update_metrics("critic", updates) | _fit_metrics(values, returns, rollout.mask))
+        return values
+
+    def _infer(self, rollout: Rollout) -> Tensor:
+        return self.model.engine.infer(rollout.sequences, self.model.values)
+
+    def _returns(self, rollout: Rollout, rewards: Tensor, values: Tensor) -> Tensor:
+        return gae(rewards, values, rollout.mask, self.gamma, self._lam)[1]
+
+    def _calibrate(self, rollout: Rollout, rewards: Tensor) -> None:
+        """A new head is noise, and a reward model's was only ever read at the last token. Keep what of it predicts."""
+        returns = discounted_returns(rewards, rollout.mask, self.gamma)
+        self.model.rescale(*calibration(self._infer(rollout), returns, rollout.mask))
+
+    def _update_in_turns(self, rollout: Rollout, rewards: Tensor, old_values: Tensor, step: int) -> list[Update]:
+        returns = self._returns(rollout, rewards, old_values)
+
+        def loss(mini: MiniBatch, packed: PackedBatch) -> Loss:
+            return self._loss(
+                values=self.model.values(packed),
+                old_values=mini.select(old_values, packed),
+                returns=mini.select(returns, packed),
+                weights=packed.select(mini.weights),
+            )
+
+        engine = self.model.engine
+        return [engine.update(mini.sequences, partial(loss, mini)) for mini in self.mini_batches.of(rollout, step)]
+
+    def _update_once(self, rollout: Rollout, rewards: Tensor, step: int) -> tuple[Tensor, list[Update]]:
+        """The update's own forward pass gives the old values."""
+        (mini,) = self.mini_batches.of(rollout, step)
+        goes_on = torch.nn.functional.pad(rollout.mask[:, 1:], (0, 1))
+
+        def loss(packed: PackedBatch) -> Loss:
+            values = self.model.values(packed)
+            old_values = values.detach()
+            returns = packed_returns(
+                mini.select(rewards, packed), old_values, mini.select(goes_on, packed), self.gamma, self._lam
+            )
+            losses, metrics = self._loss(values, old_values, returns, packed.select(mini.weights))
+            return losses, metrics | {"values": old_values}
+
+        update = self.model.engine.update(mini.sequences, loss, keep="values")
+        assert update.kept is not None
+        return update.kept, [update]
+
+    def _loss(self, values: Tensor, old_values: Tensor, returns: Tensor, weights: Tensor) -> Loss:
+        error, clipped = value_loss(values, old_values, returns, self.settings.cliprange_value)
+        return self.settings.vf_coef * weights * error, {"vf_loss": error, "vf_clipfrac": clipped}
+
+
+def _fit_metrics(values: Tensor, returns: Tensor, mask: Tensor) -> dict[str, float]:
+    return {
+        "critic/values/mean": masked_mean(values, mask).item(),
+        "critic/returns/mean": masked_mean(returns, mask).item(),
+        "critic/vf_explained_var": explained_variance(values, returns, mask).item(),
+    }

@@ -1,0 +1,36 @@
+"""From rewards and values to advantages. Every rank has the whole rollout, so a group is never split."""
+
+from torch import Tensor
+
+from dsrlhf.algorithms.advantages import length_adaptive_lam, whiten
+from dsrlhf.config.algorithm_section import AlgorithmSettings
+from dsrlhf.rl.types import Experience, LogProbs, Rollout
+from dsrlhf.rl.user_functions import user_advantages
+from dsrlhf.runs.run import Run
+from dsrlhf.user_code import UserFunction, call_by_name
+
+
+def make_experience(
+    rollout: Rollout,
+    log_probs: LogProbs,
+    rewards: Tensor,
+    values: Tensor | None,
+    algorithm: AlgorithmSettings,
+    run: Run,
+) -> Experience:
+    estimator, mask = algorithm.estimator, rollout.mask
+    tensors = {"rewards": rewards, "mask": mask, "groups": rollout.groups}
+    if values is not None:
+        tensors["values"] = values
+    with run.timed("adv"):
+        if isinstance(estimator, UserFunction):
+            advantages = run.world.on_main(lambda: user_advantages(estimator, tensors))  # ranks agree even if it draws
+        else:
+            lam = length_adaptive_lam(mask.sum().item() / len(mask)) if algorithm.lam == "auto" else algorithm.lam
+            if "lam" in estimator.needs:
+                run.record({"gae/lam": lam})
+            options = {"gamma": algorithm.gamma, "lam": lam, "by_deviation": algorithm.norm_adv_by_std_in_grpo}
+            advantages = call_by_name(estimator.function, tensors | options)
+        if algorithm.normalize_advantages:
+            advantages = whiten(advantages, mask)
+    return Experience(rollout, log_probs, advantages)

@@ -1,0 +1,105 @@
+"""What a step and a validation log of their episodes. docs/runs.md names each metric."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dsrlhf.algorithms.advantages import masked_mean
+from dsrlhf.engine.engine import Update
+from dsrlhf.rewards.hacking import hacking_signals
+from dsrlhf.rewards.reward import Scores
+from dsrlhf.rl.types import Episode, LogProbs, Rollout
+
+
+def response_rows(rollout: Rollout) -> list[dict[str, Any]]:
+    """For rollouts/ and validation/."""
+    kept = set(rollout.kept or ())
+    rows = []
+    for index, (episode, group) in enumerate(zip(rollout.episodes, rollout.groups.tolist(), strict=True)):
+        row = {
+            "group": group,
+            "prompt": episode.prompt.conversation.last_user_text,
+            "response": episode.turns[-1].text,
+            "finish_reason": episode.finish_reason,
+            "score": rollout.scores.total[index],
+        }
+        row |= {f"reward/{name}": values[index] for name, values in rollout.scores.components.items()}
+        if rollout.independent:
+            row["independent"] = rollout.independent.total[index]
+        if kept:
+            row["kept"] = index in kept
+        rows.append(row)
+    return rows
+
+
+def score_metrics(rollout: Rollout) -> dict[str, float]:
+    """Of everything that a step sampled, whether or not it trains on it."""
+    scores = torch.tensor(rollout.scores.total)
+    spread = {"mean": scores.mean(), "std": scores.std(correction=0), "min": scores.min(), "max": scores.max()}
+    metrics = {f"critic/score/{name}": value.item() for name, value in spread.items()}
+    metrics |= _standard_error("critic/score/stderr", rollout.scores, rollout.groups)
+    metrics["rollout/prompts"] = rollout.group_count
+    if steady := rollout.steady:
+        metrics |= {"steady_score/mean": fmean(steady.total), "steady_score/std": pstdev(steady.total)}
+        metrics |= _standard_error("steady_score/stderr", steady, rollout.groups)
+    prompts = [episode.prompt.tokens.ids.tolist() for episode in rollout.episodes]
+    responses = [_said(episode) for episode in rollout.episodes]
+    return (
+        metrics | _component_means("reward", rollout.scores) | hacking_signals(prompts, responses, rollout.scores.total)
+    )
+
+
+def batch_metrics(rollout: Rollout, rewards: Tensor) -> dict[str, float]:
+    lengths = rollout.mask.sum(1).float()
+    return {
+        "critic/rewards/mean": rewards.sum(1).mean().item(),
+        "response_length/mean": lengths.mean().item(),
+        "response_length/max": lengths.max().item(),
+        "response_length/clip_ratio": rollout.unfinished.float().mean().item(),
+    }
+
+
+def kl_metrics(log_probs: LogProbs, mask: Tensor) -> dict[str, float]:
+    log_ratio = log_probs.old - log_probs.reference
+    return {"kl/per_token": masked_mean(log_ratio, mask).item(), "kl/per_sequence": log_ratio.sum(1).mean().item()}
+
+
+def gap_metrics(log_probs: LogProbs, mask: Tensor) -> dict[str, float]:
+    return {"rollout/logprob_gap": masked_mean((log_probs.old - log_probs.sampler).abs(), mask).item()}
+
+
+def update_metrics(role: str, updates: Sequence[Update]) -> dict[str, float]:
+    """Means over a step's updates."""
+    rows = [update.figures | {"grad_norm": update.grad_norm} for update in updates]
+    return {f"{role}/{name}": fmean(row[name] for row in rows) for name in rows[0]}
+
+
+def validation_metrics(rollout: Rollout) -> dict[str, float]:
+    metrics = _component_means("val/reward", rollout.scores) | {"val/prompts": rollout.group_count}
+    for name, scores in (("val/score", rollout.scores), ("val/independent", rollout.independent)):
+        if scores:
+            metrics[name] = fmean(scores.total)
+            metrics |= _standard_error(f"{name}_stderr", scores, rollout.groups)
+    return metrics
+
+
+def _said(episode: Episode) -> list[int]:
+    """The sampled ids, without the one that ended the episode."""
+    ids = [token for turn in episode.turns for token in turn.completion.ids]
+    return ids[:-1] if episode.finish_reason == "stop" else ids
+
+
+def _component_means(prefix: str, scores: Scores) -> dict[str, float]:
+    known = {name: [value for value in values if value is not None] for name, values in scores.components.items()}
+    return {f"{prefix}/{name}": fmean(values) for name, values in known.items() if values}
+
+
+def _standard_error(name: str, scores: Scores, groups: Tensor) -> dict[str, float]:
+    """Of the mean, with a prompt's responses as one draw. One prompt alone gives none."""
+    means = np.bincount(groups.numpy(), scores.total) / np.bincount(groups.numpy())
+    return {name: float(means.std(ddof=1) / math.sqrt(len(means)))} if len(means) > 1 else {}

@@ -1,0 +1,119 @@
+"""Builds the parts of an RL step. The whole of PPO's settings ends here: each part gets only what it reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from dsrlhf.config.stages import PPOSettings
+from dsrlhf.data.batching import BatchOrder
+from dsrlhf.data.examples import Prompt
+from dsrlhf.engine.engine import Engine
+from dsrlhf.errors import InputError
+from dsrlhf.rewards.programs import Programs
+from dsrlhf.rl.actor import Actor
+from dsrlhf.rl.critic import Critic
+from dsrlhf.rl.kl_control import KLControl
+from dsrlhf.rl.log_probs import LogProbPasses
+from dsrlhf.rl.mini_batches import MiniBatches
+from dsrlhf.rl.roles import load_roles
+from dsrlhf.rl.scoring import Scoring
+from dsrlhf.rl.source import OnDemandSource
+from dsrlhf.rl.token_rewards import TokenRewards
+from dsrlhf.rl.types import EpisodeSource
+from dsrlhf.rl.validation import Validation
+from dsrlhf.rollout.builtin import BuiltinSampler
+from dsrlhf.rollout.gap import GapCheck
+from dsrlhf.rollout.generator import Generator
+from dsrlhf.rollout.sampler import SamplingParams
+from dsrlhf.rollout.start import start_generator
+from dsrlhf.runs.model_loader import ModelLoader
+from dsrlhf.runs.run import Run
+from dsrlhf.runs.state import Stateful
+
+
+@dataclass(frozen=True)
+class Prompts:
+    train: Sequence[Prompt]
+    val: Sequence[Prompt]
+    order: BatchOrder
+    total_steps: int
+
+
+@dataclass(frozen=True)
+class Parts:
+    """In the order in which a step uses them."""
+
+    source: EpisodeSource
+    kl: KLControl
+    log_probs: LogProbPasses
+    rewards: TokenRewards
+    critic: Critic | None
+    actor: Actor
+    validation: Validation
+    generator: Generator
+
+    @property
+    def engines(self) -> dict[str, Engine[Any]]:
+        """Those that train, by role."""
+        critic = {"critic": self.critic.model.engine} if self.critic else {}
+        return {"actor": self.actor.engine, **critic}
+
+    @property
+    def state(self) -> dict[str, Stateful]:
+        """What a checkpoint holds besides them."""
+        critic = {"critic": self.critic.model} if self.critic else {}
+        return {"kl": self.kl.controller, **critic}
+
+
+def build_parts(settings: PPOSettings, prompts: Prompts, models: ModelLoader, programs: Programs, run: Run) -> Parts:
+    actor, algorithm, rollout = settings.actor, settings.algorithm, settings.rollout
+    seed, warmup = settings.trainer.seed, settings.trainer.critic_warmup
+    if warmup >= prompts.total_steps:
+        raise InputError(
+            f"trainer.critic_warmup={warmup} leaves the actor none of the {prompts.total_steps} steps. Lower it."
+        )
+    roles = load_roles(settings, models, programs)
+    dtype = roles.actor.setup.dtype
+    generator = start_generator(
+        rollout, roles.actor, settings.data.max_length, settings.output_dir, models.at_end, run.console.say
+    )
+    has_judge = any(part.kind == "judge" for part in settings.reward_parts())
+    scoring = Scoring(roles.reward, roles.independent_reward, settings.reward.ramp_steps, has_judge, run)
+    mini_batches = MiniBatches(actor.ppo_mini_batch_size, actor.ppo_epochs, str(actor.loss_agg_mode), seed)
+    check_gap = GapCheck(rollout.temperature, dtype, rollout.max_logprob_gap)
+    critic = None
+    if roles.critic:
+        own_batches = replace(mini_batches, epochs=settings.critic.ppo_epochs or actor.ppo_epochs)
+        critic = Critic(roles.critic, settings.critic, algorithm.gamma, own_batches, run)
+    return Parts(
+        source=OnDemandSource(prompts.train, prompts.order, generator, scoring, rollout, algorithm.filter_groups, run),
+        kl=KLControl(algorithm, actor, prompts.total_steps),
+        log_probs=LogProbPasses(
+            actor=roles.actor,
+            reference=roles.reference,
+            starts_as_reference=not settings.other_reference,
+            first_actor_step=warmup + 1,
+            mini_batches=mini_batches,
+            params=SamplingParams.of(rollout),
+            sampler_is_exact=isinstance(generator.sampler, BuiltinSampler) and dtype == torch.float32,
+            check_gap=check_gap,
+            run=run,
+        ),
+        rewards=TokenRewards(settings.reward, algorithm, rollout.max_new_tokens),
+        critic=critic,
+        actor=Actor(
+            engine=roles.actor,
+            settings=actor,
+            temperature=rollout.temperature,
+            importance_cap=rollout.importance_cap,
+            clip_kl=algorithm.clip_kl,
+            warmup_steps=warmup,
+            mini_batches=mini_batches,
+            check_gap=check_gap,
+            run=run,
+        ),
+        validation=Validation(prompts.val, generator, scoring, rollout, seed, run),
+        generator=generator,
+    )

@@ -1,0 +1,43 @@
+"""From an episode's score to a reward for each of its actions."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dsrlhf.algorithms.advantages import overlong_share, token_rewards
+from dsrlhf.algorithms.kl import kl_estimate
+from dsrlhf.config.algorithm_section import AlgorithmSettings
+from dsrlhf.config.ppo_sections import RewardSettings
+from dsrlhf.rl.types import LogProbs, Rollout
+
+
+@dataclass(frozen=True)
+class TokenRewards:
+    reward: RewardSettings
+    algorithm: AlgorithmSettings
+    max_new_tokens: int
+
+    def __call__(self, rollout: Rollout, log_probs: LogProbs, kl_coef: float) -> Tensor:
+        """[episodes, actions]. A turn's reward is on its last action, and the rest of the score on the episode's."""
+        of_turns = _turn_rewards(rollout)
+        at_end = torch.tensor(rollout.scores.total) - of_turns.sum(1) - self._length_penalties(rollout)
+        kl = kl_estimate(log_probs.old, log_probs.reference, self.algorithm.kl_penalty, self.algorithm.clip_kl)
+        return of_turns + token_rewards(at_end, kl, rollout.mask, kl_coef)
+
+    def _length_penalties(self, rollout: Rollout) -> Tensor:
+        """[episodes]"""
+        penalties = self.reward.missing_eos_penalty * rollout.unfinished
+        if buffer := self.reward.overlong_buffer:
+            penalties += self.reward.overlong_penalty * overlong_share(rollout.mask.sum(1), self.max_new_tokens, buffer)
+        return penalties
+
+
+def _turn_rewards(rollout: Rollout) -> Tensor:
+    rewards = torch.zeros(rollout.mask.shape)
+    for row, episode in enumerate(rollout.episodes):
+        actions = 0
+        for turn in episode.turns:
+            actions += len(turn.completion.ids)
+            rewards[row, actions - 1] = turn.reward
+    return rewards

@@ -1,0 +1,94 @@
+"""A sampler with the model whose weights it takes: requests or conversations in, and responses out."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from dsrlhf.config.rollout_section import RolloutSettings
+from dsrlhf.data.conversations import Question, Reply
+from dsrlhf.engine.engine import Engine
+from dsrlhf.engine.export import merged_tensors
+from dsrlhf.engine.world import World
+from dsrlhf.errors import InputError
+from dsrlhf.models.policy import Policy
+from dsrlhf.models.source import ModelSource
+from dsrlhf.rollout.builtin import BuiltinSampler
+from dsrlhf.rollout.sampler import Completion, Request, Sampler, SamplingParams
+from dsrlhf.rollout.stop_strings import cut_at_stop
+
+_AT_ONCE = 256  # for each rank, between reports of progress
+_WHOLE_DISTRIBUTION = SamplingParams()
+
+
+class LengthLimits(NamedTuple):
+    """In tokens."""
+
+    total: int
+    reply: int
+
+    @classmethod
+    def of(cls, source: ModelSource, total: int | None, reply: int | None, key: str) -> Self:
+        total = source.length_limit(total or 8192)
+        if reply and reply >= total:
+            raise InputError(f"{key}={reply} leaves {source} no room for a prompt in {total} tokens. Lower it.")
+        return cls(total, reply or min(1024, total // 2))
+
+
+@dataclass(frozen=True)
+class Generator:
+    source: ModelSource
+    world: World
+    sampler: Sampler
+    weights: Callable[[], Iterable[tuple[str, Tensor]]]  # the stream that the sampler takes
+    limits: LengthLimits
+
+    @classmethod
+    def builtin(cls, engine: Engine[Policy], limits: LengthLimits, settings: RolloutSettings | None = None) -> Self:
+        settings = settings or RolloutSettings(max_new_tokens=limits.reply)
+        sampler = BuiltinSampler(engine.network, engine.setup, settings)
+        return cls(engine.network.source, engine.world, sampler, partial(merged_tensors, engine), limits)
+
+    def sync(self) -> None:
+        """Collective. Wakes the sampler, with the engine's weights as they are now."""
+        self.sampler.sync(self.weights())
+
+    def sleep(self) -> None:
+        self.sampler.sleep()
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        """For this rank's own requests."""
+        pairs = zip(requests, self.sampler.generate(requests), strict=True)
+        return [cut_at_stop(self.source.chat, completion, request.stop) for request, completion in pairs]
+
+    def generate_together(self, requests: Sequence[Request]) -> list[Completion]:
+        """Collective. Every rank gives the same requests, answers a share of them, and gets all the answers."""
+        world = self.world
+        return world.interleave(world.on_each(lambda: self.generate(requests[world.rank :: world.size])))
+
+    def reply(
+        self,
+        questions: Sequence[Question],
+        progress: Callable[[int], None] = lambda done: None,
+        params: SamplingParams = _WHOLE_DISTRIBUTION,
+    ) -> list[Reply]:
+        """Collective, from sync to sleep. Each question has its own temperature."""
+        chat, longest_prompt = self.source.chat, self.limits.total - self.limits.reply
+        requests: dict[int, Request] = {}
+        for index, question in enumerate(questions):
+            prompt = chat.encode(question.conversation, add_generation_prompt=True)
+            if 0 < len(prompt) <= longest_prompt:
+                requests[index] = replace(params, temperature=question.temperature).request(prompt, question.seed)
+
+        replies = [Reply(None, 0, "prompt too long")] * len(questions)
+        fitting, at_once = list(requests), _AT_ONCE * self.world.size
+        self.sync()
+        for start in range(0, len(fitting), at_once):
+            chunk = fitting[start : start + at_once]
+            for index, done in zip(chunk, self.generate_together([requests[i] for i in chunk]), strict=True):
+                replies[index] = Reply(chat.decode_reply(done.ids).removeprefix(" "), len(done.ids), done.finish_reason)
+            progress(start + len(chunk))
+        self.sleep()
+        return replies

@@ -1,0 +1,73 @@
+"""Starts a stage's engines, and checks that other models can read the trained one's tokens."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+
+from dsrlhf.config.sections import OptimSettings
+from dsrlhf.config.stages import StageSettings
+from dsrlhf.engine.engine import Engine
+from dsrlhf.engine.frozen_base import FrozenBase
+from dsrlhf.engine.setup import EngineSetup
+from dsrlhf.errors import InputError
+from dsrlhf.models.network import Network
+from dsrlhf.models.source import ModelSource
+from dsrlhf.runs.console import Console
+
+N = TypeVar("N", bound=Network)
+
+
+@dataclass(frozen=True)
+class ModelLoader:
+    settings: StageSettings
+    setup: EngineSetup
+    source: ModelSource  # model.path
+    console: Console
+    closing: ExitStack  # closes the engines
+
+    def reference_source(self, path: str | None) -> ModelSource:
+        """The model at ref.model.path or, without one, at model.path."""
+        if not path:
+            return self.source
+        source = ModelSource("ref.model.path", path, self.settings.model.trust_remote_code)
+        self.require_same_tokens(source)
+        return source
+
+    def same_tokens(self, source: ModelSource) -> bool:
+        """Whether every id that the trained model can produce means the same to this one."""
+        same_vocabulary = source.chat.tokenizer.get_vocab() == self.source.chat.tokenizer.get_vocab()
+        return same_vocabulary and source.embedding_rows >= self.source.embedding_rows
+
+    def long_enough(self, source: ModelSource) -> bool:
+        longest = self.source.length_limit(self.settings.data.max_length)
+        return source.length_limit(longest) == longest
+
+    def require_same_tokens(self, source: ModelSource) -> None:
+        if not self.same_tokens(source):
+            raise InputError(f"{source} has another vocabulary than the policy, whose tokens it must read. Unset it.")
+        if not self.long_enough(source):
+            raise InputError(f"{source} reads {source.context_length} tokens. Lower data.max_length to that.")
+
+    def engine(
+        self,
+        load: Callable[[torch.dtype], N],
+        optim: OptimSettings | None = None,
+        role: str = "model",
+        base: FrozenBase | None = None,
+    ) -> Engine[N]:
+        settings = self.settings
+        budget, size = settings.token_budget(role, self.setup.world.device.type), settings.micro_batch_size(role)
+        setup = replace(self.setup.for_role(role, settings.engine), token_budget=budget, micro_batch_size=size)
+        engine = Engine(setup, load, optim, base)
+        self.at_end(engine.close)
+        if engine.borrowed > 0.5:
+            self.console.say(f"The {role} model shares its frozen weights ({engine.borrowed:.0%} of them).")
+        for note in engine.notes:
+            self.console.say(note)
+        return engine
+
+    def at_end(self, close: Callable[[], None]) -> None:
+        self.closing.callback(close)

@@ -1,0 +1,79 @@
+"""Functions that users name as FILE.py:NAME, and calling a function with the arguments that it names."""
+
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from dsrlhf.errors import InputError
+
+T = TypeVar("T")
+
+
+def names_a_function(value: str) -> bool:
+    """Whether it has the form FILE.py:NAME."""
+    file, _, name = value.rpartition(":")
+    return file.endswith(".py") and name.isidentifier()
+
+
+def import_function(file: Path, name: str, label: str) -> Callable[..., Any]:
+    """`label` is the setting, for messages."""
+    if not file.is_file():
+        raise InputError(f"{label}: there is no file {file}.")
+    spec = importlib.util.spec_from_file_location(f"dsrlhf_user_{file.stem}", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # for the modules beside it
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{label} fails to import: {describe_error(error, str(file))}") from None
+    function = getattr(module, name, None)
+    if not callable(function):
+        defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise InputError(f"{label}: the file has no function {name}. It has: {', '.join(defined) or 'none'}.")
+    return function
+
+
+def describe_error(error: BaseException, file: str) -> str:
+    """With the last line of that file that led to it."""
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return f"{type(error).__name__}: {error}" + (f" (line {own[-1].lineno})" if own else "")
+
+
+def argument_names(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def call_by_name(function: Callable[..., T], offered: Mapping[str, Any]) -> T:
+    """Calls it with those of the offered arguments that it names."""
+    return function(**{name: offered[name] for name in argument_names(function) if name in offered})
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    label: str  # its setting, as key=FILE.py:NAME
+    file: Path
+    function: Callable[..., Any]
+    needs: list[str]  # the offered arguments that it names
+
+    @classmethod
+    def load(cls, key: str, value: str, offered: Sequence[str]) -> Self:
+        label = f"{key}={value}"
+        path, _, name = value.rpartition(":")
+        file = Path(path).resolve()
+        function = import_function(file, name, label)
+        choices = f"It gets, by keyword, those that it names of {', '.join(offered)}."
+        for parameter in inspect.signature(function).parameters.values():
+            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if parameter.default is parameter.empty and not is_variadic and parameter.name not in offered:
+                raise InputError(f"{label} takes `{parameter.name}`, which dsrlhf does not pass. {choices}")
+        needs = [name for name in argument_names(function) if name in offered]
+        if not needs:
+            raise InputError(f"{label} names no argument that dsrlhf passes. {choices}")
+        return cls(label, file, function, needs)
