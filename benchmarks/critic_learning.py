@@ -29,8 +29,8 @@ SHARED = {
     "reward.function": f"{task.__file__}:score",
     "rollout.max_new_tokens": NEW_TOKENS,
     "data.train_batch_size": RESPONSES,
-    "actor.optim.lr": 3e-4,
-    "trainer.max_steps": 30,
+    "actor.optim.lr": 2e-4,
+    "trainer.max_steps": 40,
     "trainer.save_freq": 0,
 }
 CASES: dict[str, dict[str, Any]] = {

@@ -4,6 +4,7 @@ The reward function is loaded by dsrlhf from this file.
 """
 
 import random
+import re
 
 import guard_task as short
 
@@ -19,16 +20,16 @@ def demonstration(prompt: str, chance: random.Random) -> str:
     return " ".join(f"{number} {short.review(prompt, chance, qualities)}" for number in range(1, SENTENCES + 1))
 
 
-def _passes(prompt: str, response: str) -> bool:
-    words = response.split()
-    sentences = [words[start : start + 12] for start in range(0, len(words), 12)]
-    if [sentence[0] for sentence in sentences] != WORDS[-SENTENCES:]:
-        return False
-    if not all(short.true_score([prompt] * SENTENCES, [" ".join(sentence[1:]) for sentence in sentences])):
-        return False
-    return sum(word in short.GOOD for word in words) >= _POSITIVE_TO_PASS
+def _positive_qualities(prompt: str, response: str) -> int:
+    """Only a well-formed sentence about the right subject counts, and only the first with each number."""
+    count = 0
+    for number in range(1, SENTENCES + 1):
+        sentence = re.search(rf"\b{number} (.*? \.)", response)
+        if sentence and short.true_score([prompt], [sentence[1]])[0]:
+            count += sum(word in short.GOOD for word in sentence[1].split())
+    return count
 
 
 def score(prompts: list[str], responses: list[str]) -> list[float]:
-    """1 if every sentence is well formed and about the right subject, and the review is mostly positive."""
-    return [float(_passes(prompt, response)) for prompt, response in zip(prompts, responses, strict=True)]
+    """1 if the review is mostly positive."""
+    return [float(_positive_qualities(*pair) >= _POSITIVE_TO_PASS) for pair in zip(prompts, responses, strict=True)]

@@ -16,7 +16,7 @@ _CLIP_ARGUMENTS = {
     "clip_ratio_high": "clip_high",
     "clip_ratio_c": "dual_clip",
 }
-_HIGHEST_CRITIC_LR = 1e-3  # of those that follow from the actor's
+_HIGHEST_CRITIC_LR = 3e-3  # of those that follow from the actor's
 
 
 def choose_critic(critic: CriticSettings, algorithm: AlgorithmSettings, actor_lr: float, lowest_lr: float) -> None:

@@ -106,6 +106,14 @@ class Scorer(Network):
         """[loss tokens]: the value of the state in which each was chosen."""
         return self.read(self.hidden_states(batch), batch.loss_positions, self._labels)[0]
 
+    def values_and_input_norms(self, batch: PackedBatch) -> Tensor:
+        """[loss tokens, 2]: each value, and the L1 norm of the hidden state that the head made it from."""
+
+        def head(hidden: Tensor, part: slice) -> Tensor:
+            return torch.stack([self._labels(hidden, part)[0], hidden.float().abs().sum(1)])
+
+        return self.read(self.hidden_states(batch), batch.loss_positions, head).T
+
     def _labels(self, hidden: Tensor, _: slice) -> Tensor:
         """[labels, positions]"""
         assert self.head is not None

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from dsrlhf.algorithms.advantages import (
-    calibration,
     discounted_returns,
     explained_variance,
     gae,
@@ -18,45 +16,14 @@ from dsrlhf.algorithms.advantages import (
 from dsrlhf.algorithms.losses import value_loss
 from dsrlhf.config.ppo_sections import CriticSettings
 from dsrlhf.data.tokens import PackedBatch
-from dsrlhf.engine.engine import Engine, Update
-from dsrlhf.models.scorer import Scorer, ScoreScale
+from dsrlhf.engine.engine import Update
 from dsrlhf.rl.metrics import update_metrics
 from dsrlhf.rl.mini_batches import MiniBatch, MiniBatches
 from dsrlhf.rl.types import Rollout
+from dsrlhf.rl.value_model import ValueModel
 from dsrlhf.runs.run import Run
 
 Loss = tuple[Tensor, dict[str, Tensor]]
-UNSCALED = ScoreScale(0.0, 1.0)
-
-
-@dataclass
-class ValueModel:
-    """One that starts from the reward model is standardised and weighted as that model's scores are."""
-
-    engine: Engine[Scorer]
-    scale: ScoreScale = UNSCALED
-    weight: float = 1.0
-    offset: float = 0.0  # the head has no bias
-
-    def values(self, batch: PackedBatch) -> Tensor:
-        """[actions]"""
-        return self._from_head(self.engine.network.values(batch))
-
-    def _from_head(self, outputs: Tensor) -> Tensor:
-        return self.weight * self.scale.standardise(outputs) + self.offset
-
-    def rescale(self, slope: float, offset: float) -> None:
-        """Collective. Each value v becomes slope x v + offset. The head takes the slope, and can learn it back."""
-        assert self.engine.network.head is not None
-        self.engine.scale_weights(self.engine.network.head, slope)
-        without_head = self._from_head(torch.zeros(())).item()
-        self.offset += offset - (1 - slope) * without_head
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"offset": self.offset}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.offset = state.get("offset", 0.0)
 
 
 @dataclass(frozen=True)
@@ -77,7 +44,8 @@ class Critic:
         engine, run = self.model.engine, self.run
         with run.timed("values"):
             if step == 1 and self.settings.calibrate:
-                self._calibrate(rollout, rewards)
+                returns = discounted_returns(rewards, rollout.mask, self.gamma)
+                self.model.calibrate(rollout, returns, self.settings.optim.peak_lr)
             known = None if self.mini_batches.is_one_update(rollout) else self._infer(rollout)
         with run.updating("critic", engine):
             run.record({"critic/lr": engine.set_lr(step, run.total_steps, lr_factor)})
@@ -94,11 +62,6 @@ class Critic:
 
     def _returns(self, rollout: Rollout, rewards: Tensor, values: Tensor) -> Tensor:
         return gae(rewards, values, rollout.mask, self.gamma, self._lam)[1]
-
-    def _calibrate(self, rollout: Rollout, rewards: Tensor) -> None:
-        """A new head is noise, and a reward model's was only ever read at the last token. Keep what of it predicts."""
-        returns = discounted_returns(rewards, rollout.mask, self.gamma)
-        self.model.rescale(*calibration(self._infer(rollout), returns, rollout.mask))
 
     def _update_in_turns(self, rollout: Rollout, rewards: Tensor, old_values: Tensor, step: int) -> list[Update]:
         returns = self._returns(rollout, rewards, old_values)

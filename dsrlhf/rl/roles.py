@@ -15,8 +15,8 @@ from dsrlhf.rewards.assembly import Assembly
 from dsrlhf.rewards.model import ModelReward
 from dsrlhf.rewards.programs import Programs
 from dsrlhf.rewards.reward import Reward, WeightedSum
-from dsrlhf.rl.critic import UNSCALED, ValueModel
 from dsrlhf.rl.scoring import HALFWAY
+from dsrlhf.rl.value_model import UNSCALED, ValueModel
 from dsrlhf.runs.model_loader import ModelLoader
 
 
