@@ -12,7 +12,7 @@ CPU_TORCH := torch==2.13.0+cpu
 DSRLHF := $(if $(GPUS),$(BIN)/deepspeed --num_gpus $(GPUS) --module dsrlhf,$(BIN)/dsrlhf)
 PIPELINE = $(DSRLHF) pipeline --recipe "$(RECIPE)" --out "$(OUT)"
 
-.PHONY: setup demo data sft rm ppo pipeline test test-kills test-vllm test-gpu gpu-checks bench bench-gpu lint constraints
+.PHONY: setup demo data sft rm ppo pipeline test test-all test-kills test-vllm test-gpu gpu-checks bench bench-gpu lint constraints
 
 setup: $(INSTALLED)
 
@@ -38,8 +38,12 @@ pipeline: $(INSTALLED)
 	$(PIPELINE) $(ARGS)
 
 # Tiny models gain nothing from threads, so two test processes take one core each.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/vllm
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/vllm $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test
+	$(PYTEST) -m slow $(ARGS)
 
 # The long form of one test: 24 SIGKILLs in place of a few.
 test-kills: $(INSTALLED)

@@ -203,7 +203,7 @@ def penalty_too_tight(history: History, settings: PPOGuardSettings) -> Finding |
         return None
     rise = fmean(scores[count // 2 :]) - fmean(scores[: count // 2])
     standard_error = 2 * noise / math.sqrt(count)  # of the difference of two such means
-    if rise > standard_error:
+    if rise > standard_error / 2:  # any sign of a rise will do, as a flat score gets more chances
         return None
     reason = f"For {count} steps KL has stayed under {settings.kl_floor:g} per token and the score has not risen."
     return Finding("adjust", reason, {KL: kls[-1], "rise": rise}, {"kl_coef": 0.5})

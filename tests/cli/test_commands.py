@@ -111,6 +111,7 @@ def test_deepspeed_launches_a_stage_script(sft, files, out):
 
 
 @two_ranks
+@pytest.mark.slow
 def test_deepspeed_launches_the_module_and_ranks_sample_differently(recipe, out, tmp_path):
     one_prompt = tiny.write(tmp_path / "one.parquet", [{"prompt": "cat"}])
     overrides = (f"ppo.data.train_files={one_prompt}", f"ppo.data.val_files={one_prompt}", "ppo.rollout.n=4")
@@ -122,6 +123,7 @@ def test_deepspeed_launches_the_module_and_ranks_sample_differently(recipe, out,
 
 
 @two_ranks
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_the_job_with_one_message(ppo, reward_function):
     settings = ppo | reward_function("def reward(responses): return [1.0]")
     exit_code, output = running.deepspeed("stages/ppo.py", *running.arguments("ppo", settings)[1:])

@@ -5,9 +5,10 @@ import shutil
 
 import pyarrow.parquet as pq
 import pytest
+import yaml
 from transformers import AutoTokenizer
 
-from tests.compatibility.write_stored import COMMANDS, STORED, continued
+from tests.compatibility.write_stored import COMMANDS, FIGURES, SETTINGS, SHARED, STORED, continued
 from tests.helpers import plain, running, tiny
 
 pytestmark = pytest.mark.parametrize("stored", sorted(STORED.iterdir()), ids=lambda path: path.name)
@@ -29,6 +30,33 @@ def test_a_run_resumes_from_its_config_and_checkpoint(stored, stage, tmp_path):
 def test_a_finished_run_is_recognised_and_reported_on(stage, here):
     assert "already finished" in running.run(COMMANDS[stage], {"--config": f"{stage}/config.yaml"})
     assert running.invoke("report", stage).exit_code == running.invoke("diagnose", stage).exit_code == 0
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_the_command_that_began_a_run_resumes_it_with_the_defaults_that_it_had(elsewhere, stored, here):
+    command = SHARED | SETTINGS["ppo"] | {"trainer.output_dir": "ppo"}
+    assert "already finished" in running.run("ppo", command)
+    if elsewhere:
+        command |= {"trainer.output_dir": "other", "trainer.resume_from_path": "ppo/checkpoints/global_step_2"}
+    for steps in (3, 4):  # the second time, this release has rewritten the folder's files
+        running.run("ppo", command | {"trainer.max_steps": steps})
+    found = [
+        {name: row[name] for name in FIGURES if name in row} for row in running.metrics(command["trainer.output_dir"])
+    ]
+    wanted = json.loads((stored / "continued.json").read_text())["ppo"]
+    assert found[-2:] == [pytest.approx(row, rel=2e-4, abs=1e-5) for row in wanted[-2:]]
+
+
+def test_only_a_resumed_run_keeps_former_defaults(stored, here):
+    def resolved(*words):
+        inputs = ("model.path=m", "data.train_files=d", "actor.optim.lr=1e-4", "trainer.output_dir=ppo")
+        settings = yaml.safe_load(running.invoke("ppo", "--dry-run", *inputs, *words).stdout)
+        return settings["algorithm"]["lam"], settings["critic"]["calibrate"], settings["critic"]["optim"]["lr"]
+
+    todays = ("auto", True, 1e-3)
+    assert resolved() == (todays if "defaults_version" in running.status("ppo") else (0.95, False, 1e-4))
+    assert resolved("trainer.resume=false") == resolved("trainer.output_dir=new") == todays
+    assert resolved("algorithm.lam=auto", "critic.optim.lr=1e-3") == todays
 
 
 def test_the_reward_model_scores_as_in_transformers(here):

@@ -233,6 +233,7 @@ def test_the_eight_gpu_command(estimator):
 
 
 @running.two_ranks
+@pytest.mark.slow
 def test_the_eight_gpu_command_scaled_down_trains_on_verls_file(public_data, out, tmp_path):
     model = tiny.save_model(tmp_path / "model", max_position_embeddings=1024)
     file, prefix = public_data / "gsm8k/verl-test.parquet", "actor_rollout_ref."

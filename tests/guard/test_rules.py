@@ -162,6 +162,39 @@ def test_a_tight_penalty_is_halved_once_and_only_if_the_score_is_flat():
     assert actions(made_up(100, **tight, **{"critic/lr": lambda step: 0.1})) == [], "the actor has yet to train"
 
 
+def right_or_wrong_run(seed, steps, responses, chance):
+    random, rows = np.random.default_rng(seed), []
+    for step in range(1, steps + 1):
+        scores = 1.0 * (random.random(responses) < chance(step))
+        figures = {"mean": scores.mean(), "std": scores.std(), "stderr": scores.std(ddof=1) / responses**0.5}
+        row = {"step": step, "rollout/prompts": responses, KL: 0.005}
+        rows.append(CALM | row | {f"critic/score/{name}": value for name, value in figures.items()})
+    return rows
+
+
+@pytest.mark.parametrize(("responses", "gain_a_step"), [(64, 0.004), (16, 0.004), (256, 0.005)])
+def test_a_rising_score_of_0_or_1_is_not_called_flat(responses, gain_a_step):
+    for seed in range(20):
+        assert actions(right_or_wrong_run(seed, 80, responses, lambda step: 0.45 + gain_a_step * step)) == [], seed
+
+
+def test_a_flat_score_of_0_or_1_is_still_found():
+    for seed in range(20):
+        (event,) = actions(right_or_wrong_run(seed, 80, 64, lambda step: 0.5))
+        assert "the score has not risen" in event.reason
+
+
+def test_a_critic_that_stays_worse_than_a_constant_is_named():
+    def warnings(fit, **more):
+        events = replay(made_up(60, **{"critic/vf_explained_var": fit}, **more), PPOGuardSettings())
+        return [(event.action, event.step) for event in events if "worse than a constant" in event.reason]
+
+    assert warnings(lambda step: -0.4) == [("warn", 20)]
+    assert warnings(lambda step: -0.4 if step < 16 else 0.3) == [], "it has caught up"
+    assert warnings(lambda step: -0.005) == [], "as good as a constant does no harm"
+    assert warnings(lambda step: -50, **{"critic/score/std": lambda step: 0}) == []
+
+
 def test_the_third_rollback_without_progress_stops():
     def attempts(*failing_steps):
         rows = []

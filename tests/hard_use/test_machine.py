@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import mlflow
 import psutil
+import pytest
 from filelock import FileLock
 
 from tests.helpers import evaluating, preparing, running, tiny
@@ -95,6 +96,7 @@ PHASES = {
 }
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_each_phase(ppo, files, tmp_path, subtests):
     (tmp_path / "mine.py").write_text("def reward(solution_str): return len(solution_str) / 10")
     prompts = preparing.jsonl(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in tiny.PROMPTS])
@@ -116,6 +118,7 @@ def test_ctrl_c_in_each_phase(ppo, files, tmp_path, subtests):
 
 
 @two_ranks
+@pytest.mark.slow
 def test_two_jobs_at_once_on_loopback_and_ctrl_c_for_one(sft, tmp_path):
     def command(name, steps):
         own = {"trainer.output_dir": tmp_path / name, "trainer.max_steps": steps, "trainer.n_gpus_per_node": 2}
@@ -138,6 +141,7 @@ def test_two_jobs_at_once_on_loopback_and_ctrl_c_for_one(sft, tmp_path):
 
 
 @two_ranks
+@pytest.mark.slow
 def test_a_launchers_port_that_is_taken(sft):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from tests.helpers import hub_mock, plain, running, tiny
 
 
+@pytest.mark.slow
 def test_the_hub_and_then_its_cache(sft, files, tmp_path, monkeypatch):
     """In processes of their own, as the hub's client reads its variables once."""
 

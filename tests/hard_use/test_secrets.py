@@ -74,6 +74,7 @@ main(sys.argv[2:])
 """
 
 
+@pytest.mark.slow
 def test_local_inputs_need_no_network(files, tmp_path, monkeypatch):
     """It sees the connections of Python code, which is where the hub's client and the trackers' telemetry are."""
     for name in ("CI", "GITHUB_ACTIONS", "PYTEST_CURRENT_TEST", "HF_HUB_DISABLE_TELEMETRY", "MLFLOW_DISABLE_TELEMETRY"):

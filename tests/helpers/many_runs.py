@@ -1,4 +1,4 @@
-"""Runs a JSON list of jobs under one launch, since starting the ranks takes longer than a tiny run.
+"""Runs a JSON list of jobs in one process or on each rank, since starting takes longer than a tiny run.
 
 A job is a command line, or an object with a "command", the "fault" to plant ([name, *arguments]) and an "exit" status.
 """
@@ -14,8 +14,9 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from dsrlhf.cli import main as cli
 from tests.helpers import faults
 
-if __name__ == "__main__":
-    for entry in json.loads(Path(sys.argv[1]).read_text()):
+
+def run_jobs(entries):
+    for entry in entries:
         job = entry if isinstance(entry, dict) else {"command": entry}
         name, *arguments = job.get("fault", [None])
         # A rank other than 0 would wait to be ended after an error.
@@ -23,3 +24,7 @@ if __name__ == "__main__":
             exit_code = cli.main(job["command"], standalone_mode=False) or 0
         if exit_code != job.get("exit", 0):
             sys.exit(exit_code or f"{job} succeeded")
+
+
+if __name__ == "__main__":
+    run_jobs(json.loads(Path(sys.argv[1]).read_text()))

@@ -6,7 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 # A large epsilon keeps the update proportional to the gradient, so that a wrong scale shows.
 OPTIM = {"lr": 0.01, "eps": 0.01, "weight_decay": 0.1, "clip_grad": 2.0, "schedule": "constant"}
@@ -137,13 +143,20 @@ def reward_model(path, pairs, steps, rank=0):
     return trained.finish()
 
 
+def truncate(logits, top_k, top_p):
+    """[rows, vocabulary], as transformers' own `generate` does it."""
+    logits = TopKLogitsWarper(top_k)(None, logits) if top_k > 0 else logits
+    return TopPLogitsWarper(top_p)(None, logits) if top_p < 1 else logits
+
+
 @torch.no_grad()
-def sample(model, prompt, seed, temperature, limit, stops):
+def sample(model, prompt, seed, temperature, limit, stops, top_k=0, top_p=1, is_over=lambda reply: False):
     """Without a cache. Each token is where the cumulative distribution passes the seed's next uniform draw."""
     reply = []
     for draw in np.random.default_rng(seed).random(limit):
         logits = model(input_ids=torch.tensor([prompt + reply]), use_cache=False).logits[0, -1].double()
-        reply.append(int(((logits / temperature).softmax(-1).cumsum(0) <= draw).sum()))
-        if reply[-1] in stops:
+        probs = truncate(logits[None] / temperature, top_k, top_p)[0].softmax(-1)
+        reply.append(int((probs.cumsum(0) <= draw).sum()))
+        if reply[-1] in stops or is_over(reply):
             break
     return reply

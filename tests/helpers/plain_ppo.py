@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from tests.helpers.plain import Trained, load, optim_settings, sample, score
+from tests.helpers.plain import OPTIM, Trained, load, optim_settings, sample, score
 
 STEPS, N, MINI_BATCH, EPOCHS, NEW_TOKENS, WARMUP = 3, 2, 3, 2, 8, 1
 TEMPERATURE, GAMMA, LAM, ENTROPY, PENALTY, VF_COEF, VALUE_CLIP = 0.7, 0.97, 0.9, 0.01, 0.5, 0.5, 0.05
@@ -37,7 +37,10 @@ SETTINGS = {
 }
 
 
-def ppo(policy_path, reward_path, prompts, rank=0, mini_batch=MINI_BATCH, epochs=EPOCHS):
+def ppo(
+    policy_path, reward_path, prompts, rank=0, mini_batch=MINI_BATCH, epochs=EPOCHS, auto=False, new_tokens=NEW_TOKENS
+):
+    """`auto` is algorithm.lam=auto, with the critic that comes with it."""
     tokenizer, reference, reward = (
         AutoTokenizer.from_pretrained(policy_path),
         load(policy_path),
@@ -54,10 +57,27 @@ def ppo(policy_path, reward_path, prompts, rank=0, mini_batch=MINI_BATCH, epochs
     def log_probs(model, s):
         return distribution(model, s).log_prob(torch.tensor(s.reply))
 
+    scorer, fit = critic.model.get_base_model() if rank else critic.model, SimpleNamespace(gain=1, offset=0)
+
+    def hidden(s):
+        return scorer.base_model(input_ids=torch.tensor([s.prompt + s.reply]))[0][0, len(s.prompt) - 1 : -1]
+
     def values(s):
-        model = critic.model.get_base_model() if rank else critic.model
-        hidden = model.base_model(input_ids=torch.tensor([s.prompt + s.reply]))[0][0, len(s.prompt) - 1 : -1]
-        return (model.score(hidden)[:, 0] - mean) / std
+        return (fit.gain * scorer.score(hidden(s))[:, 0] - mean) / std + fit.offset
+
+    def discounted(terms, factor):
+        return torch.stack([sum(factor**k * term for k, term in enumerate(terms[t:])) for t in range(len(terms))])
+
+    @torch.no_grad()
+    def calibrate(batch):
+        returns = torch.cat([discounted(s.rewards, GAMMA) for s in batch])
+        slope = np.clip(np.polyfit(torch.cat([values(s) for s in batch]), returns, 1)[0], 0, 1)
+        step = OPTIM["lr"] * torch.cat([hidden(s) for s in batch]).abs().sum(1).mean().item() / std
+        fit.gain = min(1, max(returns.std().item(), 0.5) / 2 / step)
+        for weight in scorer.score.parameters():
+            weight *= slope / fit.gain
+        fit.offset = (returns - torch.cat([values(s) for s in batch])).mean().item()
+        actor.calibration = slope, fit.gain
 
     beta, actor.texts = KL_COEF, []
     for step in range(1, STEPS + 1):
@@ -65,22 +85,26 @@ def ppo(policy_path, reward_path, prompts, rank=0, mini_batch=MINI_BATCH, epochs
         for index, messages in enumerate(p for p in prompts for _ in range(N)):
             s = SimpleNamespace(group=index // N)
             s.prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-            s.reply = sample(actor.model, s.prompt, (0, 1, step, index), TEMPERATURE, NEW_TOKENS, stops)
+            s.reply = sample(actor.model, s.prompt, (0, 1, step, index), TEMPERATURE, new_tokens, stops)
             finished = s.reply[-1] in stops
             text = tokenizer.decode(s.reply[:-1] if finished else s.reply)
             actor.texts.append(text)
             with torch.no_grad():
                 raw = score(reward, tokenizer, [*messages, {"role": "assistant", "content": text.removeprefix(" ")}])
                 s.score = min(max((raw.item() - mean) / std, -SCORE_CLIP), SCORE_CLIP)
-                s.old, s.values = log_probs(actor.model, s), values(s)
+                s.old = log_probs(actor.model, s)
                 s.kl = s.old - log_probs(reference, s)
             s.rewards = -beta * s.kl
             s.rewards[-1] += s.score - (0 if finished else PENALTY)
-            deltas = s.rewards + GAMMA * torch.cat([s.values[1:], torch.zeros(1)]) - s.values
-            steps = range(len(deltas))
-            s.advantages = torch.stack([sum((GAMMA * LAM) ** (k - t) * deltas[k] for k in steps[t:]) for t in steps])
-            s.returns = s.advantages + s.values
             batch.append(s)
+        if auto and step == 1:
+            calibrate(batch)
+        lam = max(0.95, 1 - 0.5 / fmean(len(s.reply) for s in batch)) if auto else LAM
+        for s in batch:
+            s.values = values(s).detach()
+            deltas = s.rewards + GAMMA * torch.cat([s.values[1:], torch.zeros(1)]) - s.values
+            s.advantages = discounted(deltas, GAMMA * lam)
+            s.returns = discounted(s.rewards, GAMMA) if auto else s.advantages + s.values
         every = torch.cat([s.advantages for s in batch])
         log = {
             "critic/score/mean": fmean(s.score for s in batch),
@@ -88,6 +112,7 @@ def ppo(policy_path, reward_path, prompts, rank=0, mini_batch=MINI_BATCH, epochs
             "kl/per_token": torch.cat([s.kl for s in batch]).mean().item(),
             "kl/per_sequence": fmean(s.kl.sum().item() for s in batch),
             "kl/coef": beta,
+            "gae/lam": lam,
             "response_length/mean": fmean(len(s.reply) for s in batch),
         }
         beta *= 1 + np.clip(fmean(s.kl.mean().item() for s in batch) / TARGET_KL - 1, -0.2, 0.2) * len(batch) / HORIZON

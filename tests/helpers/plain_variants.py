@@ -53,6 +53,11 @@ VARIANTS = {
         "actor.clip_ratio_low": 3e-4,
         "actor.clip_ratio_high": 4e-4,
     },
+    "cispo": {"algorithm.adv_estimator": "grpo", "actor.loss_mode": "cispo", "actor.use_kl_loss": False},
+    "reinforce++baseline": {
+        "algorithm.adv_estimator": "reinforce_plus_plus_baseline",
+        "algorithm.kl_ctrl.kl_coef": 0.5,
+    },
 }
 
 
@@ -68,13 +73,15 @@ def _set_advantages(name, groups):
             if name == "reinforce++":
                 steps = range(len(s.reply))
                 s.advantage = torch.stack([sum(0.9 ** (k - t) * s.rewards[k] for k in steps[t:]) for t in steps])
+            elif name == "reinforce++baseline":
+                s.advantage = torch.full([len(s.reply)], totals[place] - fmean(totals))
             elif name == "rloo":
                 s.advantage = totals[place] - fmean(totals[:place] + totals[place + 1 :])
             else:
                 s.advantage = (totals[place] - fmean(totals)) / (
                     1 if name == "grpo-undivided" else stdev(totals) + 1e-6
                 )
-    if name == "reinforce++":
+    if name.startswith("reinforce++"):
         every = torch.cat([s.advantage for group in groups for s in group])
         for s in (s for group in groups for s in group):
             s.advantage = (s.advantage - every.mean()) / every.std()
@@ -88,6 +95,8 @@ def _loss(name, model, batch, moving_coef):
         loss = -torch.min(ratio * s.advantage, ratio.clamp(*band) * s.advantage)
         if name != "gspo":
             loss = torch.where(torch.as_tensor(s.advantage) < 0, loss.clamp(max=-3 * s.advantage), loss)
+        if name == "cispo":
+            loss = -ratio.detach().clamp(*band) * s.advantage * new
         if name == "grpo":
             loss = loss + 0.5 * ((s.reference - new).exp() - (s.reference - new) - 1)
         if name == "grpo-undivided":
@@ -116,7 +125,9 @@ def critic_free(name, path, prompts, rank=0, reference_path=None, mini_batch=MIN
             s.score = float(len(actor.texts[-1]) % 3 == 0)
             with torch.no_grad():
                 s.old, s.reference = (_log_probs(model, s.prompt, s.reply) for model in (actor.model, reference))
-            s.rewards = -{"rloo": moving_coef, "reinforce++": 0.5}.get(name, 0) * (s.old - s.reference)
+            s.rewards = -{"rloo": moving_coef, "reinforce++": 0.5, "reinforce++baseline": 0.5}.get(name, 0) * (
+                s.old - s.reference
+            )
             s.rewards[-1] += s.score - (name == "dapo") * 0.5 * max(0, len(s.reply) - 4) / 4
             groups[index // N].append(s)
         log = {"critic/score/mean": fmean(s.score for group in groups for s in group)}

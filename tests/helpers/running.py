@@ -18,6 +18,7 @@ from click.testing import CliRunner
 from safetensors.torch import load_file
 
 from dsrlhf.cli.main import main
+from tests.helpers import forked, many_runs
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -128,18 +129,14 @@ def torchrun_words():
     return BIN / "torchrun", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"
 
 
-def torchrun(*command):
-    return launch(*torchrun_words(), *command)
-
-
 def write_jobs(jobs, folder):
     (folder / "jobs.json").write_text(json.dumps(jobs))
     return folder / "jobs.json"
 
 
-def on_two_ranks(jobs, folder, *options):
-    """See many_runs.py. Returns the output."""
-    exit_code, output = torchrun(*options, "tests/helpers/many_runs.py", write_jobs(jobs, folder))
+def under_torchrun(jobs, folder, *options):
+    """Two ranks; see many_runs.py. Returns the output."""
+    exit_code, output = launch(*torchrun_words(), *options, "tests/helpers/many_runs.py", write_jobs(jobs, folder))
     assert exit_code == 0, output[-6000:]
     return output
 
@@ -158,7 +155,13 @@ def require_gpus(ranks):
 
 
 def on_ranks(ranks, jobs, folder):
-    """Like `on_two_ranks`, under DeepSpeed's launcher."""
+    """See many_runs.py. Returns the output."""
+    if torch.cuda.is_available():  # CUDA does not survive a fork
+        return under_deepspeed(ranks, jobs, folder)
+    return forked.on_ranks(ranks, free_port(), folder / "ranks.log", many_runs.run_jobs, jobs)
+
+
+def under_deepspeed(ranks, jobs, folder):
     require_gpus(ranks)
     exit_code, output = deepspeed(
         "--no_local_rank", "tests/helpers/many_runs.py", write_jobs(jobs, folder), ranks=ranks

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from tests.helpers import plain
 from tests.helpers.loopback import QuietHandler, on_loopback
@@ -24,13 +25,14 @@ FIELDS = {
 }
 # What a checkpoint's generation_config.json might make the server's defaults.
 PREFERENCES = {"top_p": 0.5, "top_k": 3, "min_p": 0.1, "repetition_penalty": 1.5}
-NEUTRAL = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+NEUTRAL = {"min_p": 0, "repetition_penalty": 1}
 LOCK = threading.Lock()  # for all servers: two threads in from_pretrained corrupt transformers' global state
 
 
 class SGLang:
     def __init__(self, path):
         self.path, self.model, self.adapters = path, plain.load(path), {}
+        self.tokenizer = AutoTokenizer.from_pretrained(path)
         self.requests = []  # route and body
         self.troubles = []  # for the next requests to /generate: a status, a pause in seconds, or "drop"
         self._cached = {}
@@ -69,15 +71,25 @@ class SGLang:
     @torch.no_grad()
     def generate(self, input_ids, sampling_params, return_logprob, lora_path=None):
         options = PREFERENCES | sampling_params
-        if not NEUTRAL.items() <= options.items():
-            return 400, {"error": {"message": "this mock samples only from the whole distribution"}}
+        if not NEUTRAL.items() <= options.items() or not PREFERENCES.keys() <= sampling_params.keys():
+            return 400, {"error": {"message": "the request leaves a field to the server's preferences"}}
+        if options["top_k"] == 0:
+            return 400, {"error": {"message": "top_k must be -1 (disable) or at least 1"}}
         # In place of a prefix cache: until a flush, a prompt meets the weights that it first met.
         model = self._cached.setdefault((lora_path, *input_ids), self.adapters[lora_path] if lora_path else self.model)
         stops, temperature = options["stop_token_ids"], options["temperature"]
-        reply = plain.sample(model, input_ids, options["sampling_seed"], temperature, options["max_new_tokens"], stops)
+
+        def is_over(reply):
+            return any(text in self.tokenizer.decode(reply) for text in options["stop"])
+
+        seed, limit = options["sampling_seed"], options["max_new_tokens"]
+        reply = plain.sample(
+            model, input_ids, seed, temperature, limit, stops, options["top_k"], options["top_p"], is_over
+        )
+        # Its log-probs are from before top-k and top-p.
         logits = model(input_ids=torch.tensor([input_ids + reply])).logits[0, len(input_ids) - 1 : -1]
         log_probs = (logits / temperature).log_softmax(-1)[range(len(reply)), reply].tolist()
-        ending = {"type": "stop", "matched": reply[-1]} if reply[-1] in stops else {"type": "length"}
+        ending = {"type": "stop", "matched": reply[-1]} if reply[-1] in stops or is_over(reply) else {"type": "length"}
         triples = [[log_prob, token, None] for log_prob, token in zip(log_probs, reply, strict=True)]
         return 200, {"output_ids": reply, "meta_info": {"finish_reason": ending, "output_token_logprobs": triples}}
 

@@ -55,6 +55,7 @@ def test_a_layout_that_cannot_work_is_named():
 
 
 @pytest.mark.parametrize("zero", ["zero0", "zero3"])
+@pytest.mark.slow
 def test_plans_are_near_the_tensors_that_runs_hold(zero, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "vocab_size": 4000}
     model = tiny.save_model(tmp_path / "model", tie_word_embeddings=True, **sizes)

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.helpers import faults, running, sglang_mock
+from tests.helpers import faults, running, sglang_mock, truncating
 
 FULL = {"model.lora_rank": 0, "actor.optim.lr": 0.003}
 
@@ -35,6 +35,13 @@ def test_the_server_follows_large_updates(changes, served, server, out):
     assert not (out / ".sampler").exists()
 
 
+def test_top_k_top_p_and_stop_strings_reach_the_server(served, server, out):
+    running.run("ppo", served | truncating.SETTINGS)
+    truncating.assert_acted(out, gap=1e-4)
+    asked = [body["sampling_params"] for route, body in server.requests if route == "/generate"]
+    assert {(each["top_k"], each["top_p"], *each["stop"]) for each in asked} == {(40, 0.6, *truncating.STOP)}
+
+
 def test_a_cache_that_outlives_the_weights_is_caught(served):
     with patch("dsrlhf.rollout.sglang_server.SGLangServer.clear_cache"):
         assert "Its weights are stale" in running.refusal("ppo", served | FULL, exit_code=1)
@@ -47,6 +54,7 @@ def test_several_servers_each_get_the_weights_and_a_share_of_the_requests(served
     assert max(row["rollout/logprob_gap"] for row in running.metrics(out)) < 1e-4
 
 
+@pytest.mark.slow
 def test_passing_trouble_changes_nothing(served, server, out, tmp_path):
     running.run("ppo", served | {"trainer.output_dir": tmp_path / "calm"})
     server.troubles += [503, "drop", 429, 9.0, 500]
@@ -64,6 +72,7 @@ def test_passing_trouble_changes_nothing(served, server, out, tmp_path):
         (401, "Put its key in DSRLHF_ROLLOUT_API_KEY"),
     ],
 )
+@pytest.mark.slow
 def test_lasting_trouble_ends_the_run_and_it_then_resumes(trouble, message, served, server, out):
     running.run("ppo", served | {"trainer.max_steps": 1})
     server.troubles += [trouble] * 100

@@ -16,6 +16,7 @@ FEW = {("sft", 1): 1, ("ppo", 1): 2, ("train-rm", 2): 2}
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=running.two_ranks)])
 @pytest.mark.parametrize("command", ["sft", "train-rm", "ppo"])
+@pytest.mark.slow
 def test_killed_runs_end_on_the_same_weights(command, ranks, sft, rm, ppo, files, out, tmp_path, request):
     kills = 4 if request.config.getoption("--all-kills") else FEW.get((command, ranks))
     if not kills:
@@ -68,7 +69,7 @@ def test_killed_runs_end_on_the_same_weights(command, ranks, sft, rm, ppo, files
     if ranks == 1:
         running.run(command, alone)
     else:
-        running.on_two_ranks([running.arguments(command, alone)], tmp_path)
+        running.on_ranks(2, [running.arguments(command, alone)], tmp_path)
     assert running.results(out) == running.results(tmp_path / "alone")
 
     client = MlflowClient(f"sqlite:///{out}/mlflow.db")

@@ -124,6 +124,7 @@ def server(folder, port):
         yield process
 
 
+@pytest.mark.slow
 def test_a_real_server_that_is_stopped_mid_run(sft, out, tmp_path, monkeypatch):
     port = running.free_port()
     uri = f"http://127.0.0.1:{port}"

@@ -68,7 +68,7 @@ def output(settings_of, folder):
         budget = {"engine.max_tokens_per_rank": 64} if name.startswith("oom") else {}
         jobs += [{"command": words, "fault": fault, "exit": exit_code}, words]
         jobs.append(running.arguments(command, settings_of(command, f"{name}-alone", changes | budget)))
-    return running.on_two_ranks(jobs, folder)
+    return running.on_ranks(2, jobs, folder)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -91,10 +91,11 @@ def test_two_ranks_checkpoint_resumes_on_one_with_another_zero_stage(output, set
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_one_rank_out_of_memory_restarts_with_the_smaller_budget(output, settings_of, folder):
     words = running.arguments("sft", settings_of("sft", "lone", {}))
     job = {"command": words, "fault": ["small_memory", 64, "backward", 6, [1]]}
-    printed = running.on_two_ranks([job], folder, "--max-restarts=1")
+    printed = running.under_torchrun([job], folder, "--max-restarts=1")
     assert "Rank 1 ran out of memory" in printed
     assert "64 tokens per micro-batch (lowered" in printed
     oom, resume = running.events(folder / "lone")
@@ -103,6 +104,7 @@ def test_one_rank_out_of_memory_restarts_with_the_smaller_budget(output, setting
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_job_saves_and_a_second_job_is_refused(settings_of, folder):
     settings, out = (
         settings_of("sft", "launched", {"trainer.max_steps": 5000, "trainer.save_freq": 0}),

@@ -93,6 +93,7 @@ def run(files, folder):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_run_matches_plain_pytorch(name, run, files, folder):
     command, layout, _, *family = CASES[name]
     if family:
@@ -103,6 +104,7 @@ def test_run_matches_plain_pytorch(name, run, files, folder):
 
 
 @pytest.mark.parametrize(("command", "family", "lora"), EXPERT_RUNS)
+@pytest.mark.slow
 def test_experts_on_two_ranks_match_one(command, family, lora, run):
     alone, together = (running.results(run(f"{command}-{family}-{lora}-{ranks}")[0]) for ranks in (1, 2))
     assert f"{'actor' if command == 'ppo' else 'train'}/router_aux_loss" in alone[2][-1]
@@ -120,6 +122,7 @@ def test_those_ranks_do_route_to_different_experts(family, folder):
     assert len(used) == len(tiny.CHATS)
 
 
+@pytest.mark.slow
 def test_a_model_whose_sequences_cannot_be_split(run):
     out, output = run("unsplit-reward")
     assert running.status(out)["state"] == "finished"

@@ -88,6 +88,7 @@ def on_two_nodes(launcher, jobs, folders):
     return logs[0].read_text()
 
 
+@pytest.mark.slow
 def test_two_nodes_train_and_resume(files, hostfile, tmp_path):
     runs = {command: settings_of(command, Layout(2, 4, 100, True, "sharded"), files, tmp_path) for command in STAGES}
     on_two_nodes(with_deepspeed(hostfile), [stopped_after(2, *run) for run in runs.items()], [tmp_path] * 2)
@@ -98,6 +99,7 @@ def test_two_nodes_train_and_resume(files, hostfile, tmp_path):
         assert_matches(settings["trainer.output_dir"], truth(command, files.policy, files.reward, 4))
 
 
+@pytest.mark.slow
 def test_nodes_must_share_the_run_folder_and_the_inputs(sft, files, hostfile, tmp_path):
     folders = [tmp_path / "first", tmp_path / "second"]
     for folder, data in zip(folders, (files.chats, files.val_chats), strict=True):
@@ -111,6 +113,7 @@ def test_nodes_must_share_the_run_folder_and_the_inputs(sft, files, hostfile, tm
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.slow
 def test_the_settings_start_the_launcher(nodes, files, hostfile, tmp_path, monkeypatch):
     layout = {"trainer.n_gpus_per_node": 2}
     if nodes == 2:

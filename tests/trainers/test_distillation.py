@@ -64,7 +64,7 @@ def test_losses_and_updates_match_plain_torch(source, distil, student, teacher_s
     }
     settings |= {} if source == "file" else {"teacher.model": files.reward}
     if source == "two ranks":
-        running.on_two_ranks([running.arguments("train-rm", settings)], tmp_path)
+        running.on_ranks(2, [running.arguments("train-rm", settings)], tmp_path)
     else:
         running.run("train-rm", settings)
 
@@ -196,7 +196,7 @@ def test_two_ranks_score_and_sample_as_one_does(files, tmp_path):
         "score": ["score", str(rows), *reward],
         "pairs": ["data", "pairs", str(rows), "--policy", files.policy, "--max-new-tokens=6", *reward],
     }
-    running.on_two_ranks([[*words, f"--out={tmp_path / name}.parquet"] for name, words in commands.items()], tmp_path)
+    running.on_ranks(2, [[*words, f"--out={tmp_path / name}.parquet"] for name, words in commands.items()], tmp_path)
     for name, words in commands.items():
         one, two = written(tmp_path / "one.parquet", *words).rows, table(tmp_path / f"{name}.parquet")
         for a, b in zip(one, two, strict=True):

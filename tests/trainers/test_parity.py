@@ -33,7 +33,7 @@ def two_rank_runs(files, tmp_path_factory):
     for command, layout in BF16_CASES:
         in_bf16 = {"engine.dtype": "bf16", "trainer.output_dir": folder / f"bf16-{command}-{layout}"}
         jobs.append(running.arguments(command, settings_of(command, layout, files, folder) | in_bf16))
-    output = running.on_two_ranks(jobs, folder)
+    output = running.on_ranks(2, jobs, folder)
     assert output.count("2 x cpu") + output.count("2 x cuda") == len(jobs)
     return folder
 

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from dsrlhf.algorithms.advantages import packed_returns
 from dsrlhf.engine.engine import Engine
-from dsrlhf.trainers import ppo as ppo_loop
-from dsrlhf.trainers import ppo_update
+from dsrlhf.rl.mini_batches import MiniBatches
 from tests.helpers import faults, plain_ppo, plain_variants, running, tiny
 from tests.helpers.layouts import Layout, assert_matches, settings_of
 
@@ -90,17 +89,9 @@ def test_an_update_that_runs_out_of_memory_still_hands_back_every_row(files, tmp
     assert_matches(settings["trainer.output_dir"], truth("ppo", files.policy, files.reward, 4))
 
 
-def test_a_loop_that_spares_nothing_trains_alike(files, tmp_path):
-    def with_metrics_only(update):
-        return lambda experience, *more: (experience, update(experience, *more))
-
+def test_a_step_that_spares_nothing_trains_alike(files, tmp_path):
     settings = job("ppo", Layout(1, 4, 100, False), {}, files, tmp_path)
-    with patch.multiple(
-        ppo_loop,
-        estimate_advantages=lambda *arguments: ppo_update.estimate_advantages(*arguments[:6]),
-        train_critic=with_metrics_only(ppo_update.update_critic),
-        train_actor=with_metrics_only(ppo_update.update_actor),
-    ):
+    with patch.object(MiniBatches, "is_one_update", return_value=False):
         running.run("ppo", settings)
     assert_matches(settings["trainer.output_dir"], truth("ppo", files.policy, files.reward, 4))
 

@@ -1,4 +1,4 @@
-"""GRPO, RLOO, REINFORCE++, DAPO, GSPO and DPO against plain PyTorch, on one rank and on two."""
+"""GRPO, RLOO, REINFORCE++, DAPO, GSPO, CISPO and DPO against plain PyTorch, on one rank and on two."""
 
 from functools import cache
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from tests.helpers import running
+from tests.helpers import running, truncating
 
 FULL = {"model.lora_rank": 0, "actor.optim.lr": 0.0005}
 TP2 = {"rollout.tensor_model_parallel_size": 2}
@@ -23,6 +23,8 @@ HEALTHY = {
     (1, "qwen3-moe-merged"): ({"model.path": "qwen3_moe", "rollout.merge_lora": True}, ["repacked_experts"]),
     (1, "qwen3-moe-full"): (FULL | {"model.path": "qwen3_moe"}, ["repacked_experts"]),
     (1, "bf16-lora"): (BF16, None),
+    (1, "truncated"): (truncating.SETTINGS, None),
+    (2, "tp2-truncated"): (truncating.SETTINGS | TP2 | {"engine.sequence_parallel_size": 2}, None),
     (2, "lora"): ({}, None),
     (2, "full"): (FULL, None),
     (2, "tp2-lora"): (TP2, None),
@@ -60,7 +62,7 @@ def runs(large_updates, models, tmp_path_factory):
         if ranks not in outputs:
             outputs[ranks] = None  # a launch that fails is not tried again
             jobs = [job(*key, *case) for key, case in (HEALTHY | BROKEN).items() if key[0] == ranks and suits(*case)]
-            outputs[ranks] = running.on_ranks(ranks, jobs, root)
+            outputs[ranks] = running.under_deepspeed(ranks, jobs, root)
         if 0 < torch.cuda.device_count() < ranks:
             pytest.skip(f"{ranks} ranks need {ranks} GPUs, or none")
         if not suits(*(HEALTHY | BROKEN)[ranks, name]):
@@ -108,6 +110,11 @@ def test_each_sample_has_its_own_draws_and_ends_as_it_should(runs):
         groups[row["step"], row["group"]].add(row["response"])
     assert sum(map(len, groups.values())) > 0.8 * len(rows)
     assert {row["finish_reason"] for row in rows} == {"stop", "length"}
+
+
+@pytest.mark.parametrize(("ranks", "name"), [(1, "truncated"), (2, "tp2-truncated")])
+def test_top_k_top_p_and_stop_strings(ranks, name, runs):
+    truncating.assert_acted(runs(ranks, name)[0], gap=1e-3)
 
 
 def test_the_run_says_how_it_samples(runs):

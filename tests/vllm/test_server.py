@@ -9,7 +9,7 @@ import pytest
 import torch
 import urllib3
 
-from tests.helpers import faults, running
+from tests.helpers import faults, running, truncating
 from tests.helpers.evaluating import evaluate
 from tests.helpers.judge_mock import write_mt_bench
 
@@ -76,6 +76,11 @@ def test_lora(served, url, out):
     assert not any(KEY.encode() in file.read_bytes() for file in out.rglob("*") if file.is_file())
 
 
+def test_top_k_top_p_and_stop_strings(served, out):
+    running.run("ppo", served | truncating.SETTINGS)
+    truncating.assert_acted(out, GAP)
+
+
 def test_a_stale_adapter_is_caught_and_the_run_then_resumes(served, out):
     with faults.stale_weights("server"):
         assert "the updates do not reach it" in running.refusal("ppo", served | {"trainer.save_freq": 1}, exit_code=1)
@@ -103,7 +108,7 @@ def test_it_judges_mt_bench(url, models, out, tmp_path, monkeypatch):
 def test_two_ranks_with_lora_and_then_in_full(served, tmp_path):
     folders = {tmp_path / "lora": {}, tmp_path / "full": FULL}
     jobs = [running.arguments("ppo", served | more | {"trainer.output_dir": out}) for out, more in folders.items()]
-    running.on_ranks(2, jobs, tmp_path)
+    running.under_deepspeed(2, jobs, tmp_path)
     for out in folders:
         assert_follows_large_updates(out)
 
