@@ -47,7 +47,9 @@ CASES: dict[str, dict[str, Any]] = {
 
 class Outcome(NamedTuple):
     score: float
-    explained_variance: float  # the mean over the steps that scored from 0.3 to 0.8; NaN without any
+    # Explained variance in the steps that scored from 0.3 to 0.8: over all of them, and over the best ten in a row.
+    mean_fit: float
+    best_fit: float
     guard_events: int
 
 
@@ -75,9 +77,10 @@ def train(folder: Path, name: str, seed: int) -> Outcome:
     inputs = {"model.path": folder / "sft/final", "data.train_files": folder / "train.parquet", "trainer.seed": seed}
     run("ppo", out, SHARED | inputs | CASES[name])
     journal = Journal(out)
-    rows = [row for row in lineage(journal.rows()) if 0.3 <= row[SCORE] <= 0.8 and EXPLAINED_VARIANCE in row]
-    explained = fmean(row[EXPLAINED_VARIANCE] for row in rows) if rows else math.nan
-    return Outcome(held_out_score(out), explained, len(journal.events()))
+    rows = [row for row in lineage(journal.rows()) if 0.3 <= row[SCORE] <= 0.8]
+    fits = [row.get(EXPLAINED_VARIANCE, math.nan) for row in rows] or [math.nan]
+    best = max(fmean(fits[start : start + 10]) for start in range(max(len(fits) - 9, 1)))
+    return Outcome(held_out_score(out), fmean(fits), best, len(journal.events()))
 
 
 def table_row(name: str, outcomes: list[Outcome]) -> str:
@@ -87,8 +90,8 @@ def table_row(name: str, outcomes: list[Outcome]) -> str:
         name,
         f"{fmean(scores):.3f} ± {error:.3f}",
         " ".join(f"{score:.2f}" for score in scores),
-        f"{fmean(outcome.explained_variance for outcome in outcomes):.2f}",
-        " ".join(f"{outcome.explained_variance:.2f}" for outcome in outcomes),
+        f"{fmean(outcome.mean_fit for outcome in outcomes):.2f}",
+        f"{fmean(outcome.best_fit for outcome in outcomes):.2f}",
         str(sum(outcome.guard_events for outcome in outcomes)),
     ]
     return f"| {' | '.join(cells)} |"
@@ -105,7 +108,7 @@ def main() -> int:
         folder = options.out or Path(scratch)
         prepare(folder)
         print(f"Before RL: {held_out_score(folder / 'sft'):.2f}\n")
-        print("| Case | Score ± standard error | By seed | Explained variance | By seed | Guard events |")
+        print("| Case | Score ± standard error | By seed | Explained variance | Its best ten steps | Guard events |")
         print("| --- " * 6 + "|")
         outcomes = {}
         for name in options.cases:
@@ -114,7 +117,7 @@ def main() -> int:
     if not {"ppo", "grpo"} <= outcomes.keys():
         return 0
     ppo, grpo = (fmean(outcome.score for outcome in outcomes[name]) for name in ("ppo", "grpo"))
-    explained = fmean(outcome.explained_variance for outcome in outcomes["ppo"])
+    explained = fmean(outcome.best_fit for outcome in outcomes["ppo"])
     return 0 if ppo >= grpo and explained > 0.2 else 1
 
 

@@ -21,8 +21,6 @@ ppo:
     max_num_batched_tokens: 8192
     tensor_model_parallel_size: 2
   algorithm:
-    gamma: 0.99 # 8% of the final reward is left after 256 tokens; 1 keeps it all
-    lam: 0.95
     clip_kl: true
     kl_ctrl:
       kl_coef: 0.001

@@ -81,7 +81,8 @@ class Translation:
         if not any(name.startswith(A) for name in self.given_as.values()):
             return []
         implied = {"algorithm.use_kl_in_reward": "algorithm.kl_ctrl.kl_coef", "actor.use_kl_loss": "actor.kl_loss_coef"}
-        idle = {"algorithm.lam", "critic.optim.weight_decay"} if resolved["algorithm.adv_estimator"] != "gae" else set()
+        of_critic = {"algorithm.lam", "critic.optim.lr", "critic.optim.weight_decay"}
+        idle = set() if resolved["algorithm.adv_estimator"] == "gae" else of_critic
         differing = [
             f"{key}={'null' if resolved[key] is None else resolved[key]} (verl: {theirs})"
             for key, theirs in VERL_DEFAULTS.items()

@@ -159,6 +159,7 @@ VERL_DEFAULTS = {
     "actor.ppo_mini_batch_size": 256,
     "rollout.max_new_tokens": 512,
     "actor.optim.weight_decay": 0.01,
+    "critic.optim.lr": 1e-5,
     "critic.optim.weight_decay": 0.01,
     "rollout.importance_cap": 0,
 }

@@ -70,6 +70,7 @@ def stand_ins(tmp_path_factory):
         (folder / "ppo.yaml").write_text((folder / "sft.yaml").read_text() + "reward.model: outputs/rm/final")
         (folder / "mine.yaml").write_text(*blocks(running.ROOT / "docs/stages.md", "yaml"))
         (folder / "mix.yaml").write_text("reward: {model: outputs/rm/final, rule: gsm8k}")
+        (folder / "mine.py").write_text(*blocks(running.ROOT / "docs/algorithms.md", "python"))
         judge_mock.write_mt_bench(folder / "mt_bench")
 
         short = ("common.trainer.max_steps=1", "common.trainer.logger=console", "common.trainer.report=false")
@@ -172,6 +173,13 @@ def test_the_example_of_a_mixed_reward(tmp_path):
     (tmp_path / "mix.yaml").write_text(*blocks(running.ROOT / "docs/rewards.md", "yaml"))
     words = ("ppo", "--config", str(tmp_path / "mix.yaml"), "model.path=a", "data.train_files=b")
     assert "copy_penalty" in run_dsrlhf(words)
+
+
+def test_the_example_of_an_estimator_and_a_loss_trains(ppo, out, tmp_path):
+    (tmp_path / "mine.py").write_text(*blocks(running.ROOT / "docs/algorithms.md", "python"))
+    own = {"algorithm.adv_estimator": "above_median", "actor.loss_mode": "reinforce"}
+    running.run("ppo", ppo | {key: f"{tmp_path}/mine.py:{name}" for key, name in own.items()})
+    assert running.metrics(out)[0]["actor/grad_norm"] > 0
 
 
 def test_the_readme_lists_every_page():
