@@ -12,7 +12,7 @@ CPU_TORCH := torch==2.13.0+cpu
 DSRLHF := $(if $(GPUS),$(BIN)/deepspeed --num_gpus $(GPUS) --module dsrlhf,$(BIN)/dsrlhf)
 PIPELINE = $(DSRLHF) pipeline --recipe "$(RECIPE)" --out "$(OUT)"
 
-.PHONY: setup demo data sft rm ppo pipeline test test-all test-kills test-vllm test-gpu gpu-checks bench bench-gpu lint constraints
+.PHONY: setup demo data sft rm ppo pipeline templates test test-all test-kills test-vllm test-gpu gpu-checks bench bench-gpu lint constraints
 
 setup: $(INSTALLED)
 
@@ -39,7 +39,7 @@ pipeline: $(INSTALLED)
 
 # Tiny models gain nothing from threads, so two test processes take one core each.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/vllm
-test: $(INSTALLED)
+test: $(INSTALLED) templates
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-all: test
@@ -77,6 +77,10 @@ gpu-checks:
 # Each TRL lies in a folder of its own, over the same torch, transformers and peft as dsrlhf's.
 .peers/trl-%:
 	$(PYTHON) -m pip install --quiet --no-deps --target $@ trl==$*
+# The tests read the real chat templates in TRL's wheel.
+templates: PYTHON = $(BIN)/python
+templates: $(INSTALLED) .peers/trl-1.20.0
+
 PEERS := .peers/trl-1.12.0 .peers/trl-1.20.0
 
 bench: PYTHON = $(BIN)/python

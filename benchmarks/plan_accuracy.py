@@ -42,7 +42,7 @@ def write_rows(model: str, folder: Path) -> None:
 
     def turn(role: str, before: list[dict[str, str]], limit: int) -> list[dict[str, str]]:
         said = [{"role": role, "content": "one"}]
-        while len(chat.encode(Conversation(before + said), add_generation_prompt=not before)) < limit - 4:
+        while len(chat.encoder.encode(chat.template.render(Conversation(before + said), not before))) < limit - 4:
             said[0]["content"] += rng.choice([" one", " two", " red", " the"])
         return said
 

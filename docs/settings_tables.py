@@ -5,11 +5,13 @@ import textwrap
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
 from dsrlhf.config.loading import fields
 from dsrlhf.config.reward_sections import RewardOptions, RewardPartSettings
 from dsrlhf.config.stages import DPOSettings, PPOSettings, RewardModelSettings, SFTSettings
+from dsrlhf.config.template_variables import KEY
 from dsrlhf.config.verl_table import ALIASES, SAME, VERL_DEFAULTS, A
 
 PAGE = Path(__file__).with_name("settings.md")
@@ -18,18 +20,25 @@ MARKER = "<!-- The rest of this page is written by settings_tables.py. -->\n"
 
 
 def row(key: str, field: FieldInfo) -> str:
-    if field.is_required() or field.default in (None, []):
+    if field.is_required() or field.default in (None, [], {}):
         shown = "required" if field.is_required() else ""
     else:
         shown = f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
     options = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     choices = f". One of {', '.join(f'`{option}`' for option in options)}" if len(options) > 1 else ""
-    return f"| `{key}` | {shown} | {field.description}{choices} |\n"
+    return f"| `{key}` | {shown} | {field.description}{choices}{limit(field)} |\n"
+
+
+def limit(field: FieldInfo) -> str:
+    """Of a size. Shares and levels have their range in their description."""
+    schema = TypeAdapter(field.rebuild_annotation()).json_schema()
+    most = schema.get("anyOf", [schema])[0].get("maximum", 0)
+    return f". At most {most:,.0f}" if most >= 1000 else ""
 
 
 def page() -> str:
     sft, rm, dpo, ppo, shared_by_rewards, part = (
-        {key: row(key, field) for key, field in fields(kind, prefix).items()}
+        {key: row(key, field) for key, field in fields(kind, prefix, [f"{KEY}.NAME"]).items()}
         for kind, prefix in (
             (SFTSettings, ""),
             (RewardModelSettings, ""),

@@ -1,14 +1,64 @@
 """Requests to a user's server, with a key from the environment, a time limit and bounded retries."""
 
 import os
+import socket
+import threading
+from contextlib import suppress
+from typing import Any
 
 import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from dsrlhf.errors import InputError
 
 CONNECT_SECONDS = 10
 _LONGEST_PAUSE = 30
+_LONGEST_WAIT = 10**6  # seconds; a socket takes little more
 _PASSING = (408, 429, 500, 502, 503, 504, 529)
+
+
+class _Retry(urllib3.Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        """Servers send fractions of a second, which the standard lacks. One that makes no sense is ignored."""
+        with suppress(ValueError):
+            return min(max(0.0, float(retry_after)), self.retry_after_max)
+        with suppress(urllib3.exceptions.InvalidHeader):
+            return super().parse_retry_after(retry_after)
+        return 0.0
+
+
+class _TimedConnection(HTTPConnection):
+    """Its limit is for the whole answer. urllib3's is for each read, so a server that trickles bytes never meets it."""
+
+    def getresponse(self) -> Any:
+        is_late, connection = threading.Event(), self.sock
+
+        def hang_up() -> None:
+            is_late.set()
+            with suppress(OSError):
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+        timer = threading.Timer(self.timeout, hang_up)  # type: ignore[arg-type]
+        timer.daemon = True
+        timer.start()
+        try:
+            return super().getresponse()
+        finally:
+            timer.cancel()
+            if is_late.is_set():
+                raise TimeoutError
+
+
+class _TimedSecureConnection(_TimedConnection, HTTPSConnection):
+    pass
+
+
+class _Pool(urllib3.HTTPConnectionPool):
+    ConnectionCls = _TimedConnection
+
+
+class _SecurePool(urllib3.HTTPSConnectionPool):
+    ConnectionCls = _TimedSecureConnection
 
 
 class Connections(urllib3.PoolManager):
@@ -23,8 +73,8 @@ class Connections(urllib3.PoolManager):
         super().__init__(
             maxsize=at_once,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=urllib3.Timeout(connect=CONNECT_SECONDS, read=seconds),
-            retries=urllib3.Retry(
+            timeout=urllib3.Timeout(connect=CONNECT_SECONDS, read=min(seconds, _LONGEST_WAIT)),
+            retries=_Retry(
                 retries,
                 allowed_methods=None,
                 status_forcelist=_PASSING,
@@ -34,6 +84,7 @@ class Connections(urllib3.PoolManager):
                 retry_after_max=longest_asked_pause,
             ),
         )
+        self.pool_classes_by_scheme = {"http": _Pool, "https": _SecurePool}
 
     def without_key(self, text: str) -> str:
         """Servers quote a key that they reject. One too short to be a secret could be part of an answer."""

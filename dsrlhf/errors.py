@@ -2,7 +2,14 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# torch raises a plain RuntimeError for most of these.
+_FROM_A_COLLECTIVE = re.compile(r"gloo|NCCL|c10d|Dist\w*Error")
+_WAITED = re.compile(r"timed out|timeout", re.IGNORECASE)
+_PEER_GONE = re.compile(r"(closed|reset) by peer|broken pipe|remote process exited", re.IGNORECASE)
 
 
 class DsrlhfError(Exception):
@@ -37,6 +44,27 @@ class GuardStop(DsrlhfError):
     """The guard stopped or paused the run."""
 
     exit_code = 3
+
+
+@contextmanager
+def naming_lost_ranks() -> Iterator[None]:
+    """Turns the failure of a collective for want of another rank into a message."""
+    try:
+        yield
+    except RuntimeError as error:
+        text = f"{type(error).__name__}: {error}"
+        if not _FROM_A_COLLECTIVE.search(text) or not (_WAITED.search(text) or _PEER_GONE.search(text)):
+            raise
+        cause = "has ended, or gave up waiting after" if _PEER_GONE.search(text) else "did not answer within"
+        raise DsrlhfError(
+            f"Another rank {cause} engine.timeout_minutes. Check its output and its node, or raise that limit if it "
+            "is only slow. The same command resumes."
+        ) from None
+
+
+def printable(text: str) -> str:
+    """Control characters as escapes, so that text from data or a model cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -21,7 +21,7 @@ def read_objects(file: Path, may_be_cut: bool = True) -> list[tuple[int, dict[st
             continue
         try:
             parsed = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             if may_be_cut and number == len(lines) and line.startswith("{"):
                 break
             parsed = None

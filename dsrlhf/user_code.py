@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from dsrlhf.errors import InputError
+from dsrlhf.own_state import OwnState
 
 T = TypeVar("T")
 
@@ -67,7 +68,8 @@ class UserFunction:
         label = f"{key}={value}"
         path, _, name = value.rpartition(":")
         file = Path(path).resolve()
-        function = import_function(file, name, label)
+        with OwnState().entered():
+            function = import_function(file, name, label)
         choices = f"It gets, by keyword, those that it names of {', '.join(offered)}."
         for parameter in inspect.signature(function).parameters.values():
             is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)

@@ -22,7 +22,7 @@ _any_kind = click.option("--kind", type=opt.KINDS, help="Default: the first of p
 
 @click.group(short_help="Prepare, inspect and clean data, or sample pairs.")
 def data() -> None:
-    """An INPUT is a JSON, JSON Lines, CSV, TSV or Parquet file, a folder, a glob, a URL, or a hub data set."""
+    """An INPUT is a JSON, JSON Lines, CSV, TSV, Excel, Arrow or Parquet file, a folder, a glob, a URL or a hub name."""
 
 
 def _converted(sources: list["Source"], options: opt.Options, closing: ExitStack) -> "Conversion":
@@ -64,7 +64,7 @@ def prepare(inputs: tuple[str, ...], **options: Any) -> None:
 
 
 @data.command(short_help="Show lengths, what a limit drops, and a tokenised row.")
-@_inputs
+@_words
 @click.option("--model", metavar="DIR_OR_NAME", help="Whose tokenizer and chat template to use. No weights load.")
 @_any_kind
 @click.option("--max-length", type=click.IntRange(2), default=2048, show_default=True)
@@ -74,17 +74,20 @@ def prepare(inputs: tuple[str, ...], **options: Any) -> None:
 @opt.trust_option
 @opt.labels_option
 @opt.reading_options
-def inspect(inputs: tuple[str, ...], model: str | None, row: int, **options: Any) -> None:
-    """Show the data as a stage would see it."""
+def inspect(words: tuple[str, ...], model: str | None, row: int, **options: Any) -> None:
+    """Show the data as a stage would see it. A KEY is data.chat_template_kwargs.NAME."""
+    from dsrlhf.config.loading import load_template_variables
     from dsrlhf.config.model_paths import check_model_folder
     from dsrlhf.data.importing.cleaning import examine
     from dsrlhf.data.importing.prepare import report
 
     say = opt.console().say
+    sources, overrides = opt.inputs_and_overrides(words, options)
+    variables = load_template_variables("data inspect", overrides)
     if model:
         check_model_folder("--model", model)
     with ExitStack() as closing:
-        rows = _converted(opt.inputs_and_overrides(inputs, options)[0], options, closing)
+        rows = _converted(sources, options, closing)
         say("\n".join([f"Kind: {rows.kind}", *report(rows, examine(rows), None)]))
         if not model:
             say("For lengths in tokens and a tokenised row, add --model.")
@@ -92,7 +95,7 @@ def inspect(inputs: tuple[str, ...], model: str | None, row: int, **options: Any
         from dsrlhf.evaluation.inspection import inspect
         from dsrlhf.models.source import ModelSource
 
-        source = ModelSource("--model", model, options["trust_remote_code"], options["chat_template"])
+        source = ModelSource("--model", model, options["trust_remote_code"], options["chat_template"], None, variables)
         say("\n".join(inspect(rows, source, options["max_length"], options["max_new_tokens"], row)))
 
 
@@ -102,7 +105,7 @@ def inspect(inputs: tuple[str, ...], model: str | None, row: int, **options: Any
 @opt.drop_option
 @click.option("--val", multiple=True, metavar="INPUT", help="Validation data, to find the prompts that it shares.")
 @click.option("--cross-validate", metavar="DIR_OR_NAME", help="Judge by reward models trained from this one.")
-@click.option("--folds", type=click.IntRange(2), default=3, show_default=True)
+@click.option("--folds", type=click.IntRange(2, 1000), default=3, show_default=True)
 @opt.reward_options
 @_any_kind
 @opt.split_options
@@ -120,7 +123,7 @@ def clean(words: tuple[str, ...], **options: Any) -> None:
     from dsrlhf.data.importing.sources import find_sources
 
     sources, overrides = opt.inputs_and_overrides(words, options)
-    val_sources = find_sources(options["val"], "--val")
+    val_sources = find_sources(options["val"], "--val", "validation", opt.console().say)
     if not options["out"] and (options["drop"] or options["val_share"] or options["val_out"]):
         raise InputError("--drop and a split need --out FILE.parquet.")
     output = opt.output(options, sources + val_sources) if options["out"] else None
@@ -139,8 +142,8 @@ def clean(words: tuple[str, ...], **options: Any) -> None:
 @_words
 @click.option("--policy", required=True, metavar="DIR_OR_NAME", help="The model that answers.")
 @_out
-@click.option("-n", "--n", type=click.IntRange(2), default=4, show_default=True, help="Responses per prompt.")
-@click.option("--max-new-tokens", type=click.IntRange(1), default=256, show_default=True)
+@click.option("-n", "--n", type=click.IntRange(2, 4096), default=4, show_default=True, help="Responses per prompt.")
+@click.option("--max-new-tokens", type=click.IntRange(1, 2**24), default=256, show_default=True)
 @click.option("--max-length", type=click.IntRange(2), default=2048, show_default=True)
 @click.option("--temperature", type=click.FloatRange(0, min_open=True), default=1.0, show_default=True)
 @opt.gap_option
@@ -185,7 +188,7 @@ def score(words: tuple[str, ...], standardise: bool, **options: Any) -> None:
     from dsrlhf.evaluation.judge import Judge
     from dsrlhf.evaluation.scoring import score_file
 
-    sources, overrides = opt.inputs_and_overrides(words, options)
+    sources, overrides = opt.inputs_and_overrides(words, options, split=None)
     out, settings = opt.output(options, sources).file, opt.scoring("score", options, overrides)
     reading, choices = opt.reading(options), opt.choices(options, "prompt")
     with Judge(settings, opt.console(), options["trust_remote_code"], raw=not standardise) as judge:

@@ -36,7 +36,8 @@ def _models(words: tuple[str, ...]) -> tuple[str, ...]:
 def evaluate(words: tuple[str, ...], out: Path, **options: Any) -> None:
     """Measure a model, or compare the second with the first, with 95% intervals.
 
-    A MODEL is a hub name, or a model, run, adapter or checkpoint folder. KEY is one of eval.*, rollout.* and engine.*.
+    A MODEL is a hub name, or a model, run, adapter or checkpoint folder. KEY is one of eval.*, rollout.*, engine.*
+    and data.chat_template_kwargs.*.
     """
     from dsrlhf.config.loading import load_eval_settings
     from dsrlhf.evaluation.marking import load_task
@@ -50,7 +51,9 @@ def evaluate(words: tuple[str, ...], out: Path, **options: Any) -> None:
     check_parts(settings.eval.parts())
     console, out = opt.console(), out.expanduser()
     with closing(Programs.load(settings.eval.parts())) as programs, ExitStack() as held:
-        task = load_task(settings.eval, programs)
+        task = load_task(settings.eval, programs, settings.data.chat_template_kwargs)
+        for note in task.notes:
+            console.say(note)
         if (out / "status.json").exists():
             raise InputError(f"--out {out} is a run folder. Choose another, such as {out.parent / 'eval'}.")
         with writing(out, resumes=False):

@@ -14,7 +14,7 @@ from dsrlhf.cli.launching import hand_over_to_launcher
 from dsrlhf.cli.options import console, is_main_rank, local_rank
 from dsrlhf.cli.plan import plan
 from dsrlhf.cli.recipes import recipes
-from dsrlhf.errors import DsrlhfError, Interrupted
+from dsrlhf.errors import DsrlhfError, Interrupted, naming_lost_ranks, printable
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Check the settings and print them resolved, as YAML.")
 _overrides = partial(click.argument, "overrides", nargs=-1, metavar="[KEY=VALUE]...")
@@ -23,13 +23,12 @@ _overrides = partial(click.argument, "overrides", nargs=-1, metavar="[KEY=VALUE]
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with naming_lost_ranks():
+                return super().invoke(ctx)
         except KeyboardInterrupt:
             error: DsrlhfError = Interrupted("Interrupted. What was saved is intact, and the same command goes on.")
         except DsrlhfError as raised:
             error = raised
-        from dsrlhf.runs.console import printable
-
         if not is_main_rank():
             # Usually rank 0 has the same error. It then reports it once, and the launcher ends this process.
             time.sleep(3)
@@ -174,7 +173,6 @@ def pipeline(recipe: str, out: Path | None, until: str | None, dry_run: bool, ov
 def diagnose(metrics: Path, as_json: bool, config: Path | None, overrides: tuple[str, ...]) -> None:
     """Say what the guard would have done over a metrics file or a run folder. It needs no model and no GPU."""
     from dsrlhf.cli.diagnose import diagnosis
-    from dsrlhf.runs.console import printable
 
     for line in diagnosis(metrics.expanduser(), config, overrides, as_json):
         click.echo(printable(line))

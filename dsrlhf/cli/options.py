@@ -13,6 +13,7 @@ from dsrlhf.errors import InputError, nearest
 
 if TYPE_CHECKING:
     from dsrlhf.config.reward_sections import ScoringSettings
+    from dsrlhf.data.data_files import Split
     from dsrlhf.data.importing.cells import Choices
     from dsrlhf.data.importing.prepare import Output
     from dsrlhf.data.importing.records import Reading
@@ -51,7 +52,10 @@ reading_options = _all(
     click.option("--columns", metavar="A,B,...", help="The names, for a table without a header."),
     click.option("--prompt", metavar="TEXT", help="The prompt, for rows that have none."),
     click.option(
-        "--format", "form", type=click.Choice(["json", "jsonl", "csv", "tsv", "parquet"]), help="Default: by ending."
+        "--format",
+        "form",
+        type=click.Choice(["json", "jsonl", "csv", "tsv", "parquet", "arrow"]),
+        help="Default: by ending.",
     ),
     click.option("--encoding", default="utf-8", show_default=True),
     click.option("--delimiter", metavar="CHARACTER", help="Default: whichever of , ; | and tab fits."),
@@ -87,22 +91,25 @@ reward_options = _all(
 )
 
 
-def inputs_and_overrides(words: tuple[str, ...], options: Options) -> tuple[list["Source"], list[str]]:
+def inputs_and_overrides(
+    words: tuple[str, ...], options: Options, split: "Split | None" = "train"
+) -> tuple[list["Source"], list[str]]:
     """KEY=VALUE is a setting if KEY has a dot, and otherwise continues a --map. A URL or a path is neither."""
     from dsrlhf.data.importing.sources import find_sources
 
     named = [word for word in words if re.match(r"[\w.-]+=[^/]*$|\w+\.[\w.-]+=", word) and not Path(word).exists()]
     settings = [word for word in named if "." in word.partition("=")[0]]
     options["mapping"] += tuple(word for word in named if word not in settings)
-    if settings and "config" not in options:
+    if settings and "config" not in options and "chat_template" not in options:
         raise InputError(f"{settings[0]}: this command takes no settings. See its --help.")
     if not (inputs := [word for word in words if word not in named]):
         raise InputError("Name a file to read.")
-    return find_sources(inputs, "INPUT"), settings
+    return find_sources(inputs, "INPUT", split, console().say), settings
 
 
 def reading(options: Options) -> "Reading":
-    from dsrlhf.data.importing.records import MAX_ROW_MIB, Reading
+    from dsrlhf.data.importing.records import Reading
+    from dsrlhf.data.limits import MAX_ROW_MIB
 
     try:
         encoding = codecs.lookup(options["encoding"]).name

@@ -4,21 +4,22 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
+from dsrlhf.config.limits import Responses, TokenCount
 from dsrlhf.config.reward_sections import Part, RewardOptions
 from dsrlhf.config.rollout_section import RolloutSettings
-from dsrlhf.config.sections import DataFiles, EngineSettings, Location, Section
+from dsrlhf.config.sections import DataFiles, EngineSettings, Location, Section, TemplateSettings
 
 
 class EvalSettings(RewardOptions):
     files: DataFiles = Field([], description="Held-out prompts. With no reward named, `data_source` selects a rule")
     mt_bench: Location | None = Field(None, description="In their place: a folder with MT-Bench's official files")
     limit: PositiveInt | None = Field(None, description="Take this many prompts, spread evenly over them all")
-    n: PositiveInt = Field(1, description="Responses per prompt, and the largest k of pass@k")
+    n: Responses = Field(1, description="Responses per prompt, and the largest k of pass@k")
     temperature: NonNegativeFloat | None = Field(
         None, description="Default: 0 for one response and 1 for several; for MT-Bench, by category"
     )
-    max_new_tokens: PositiveInt | None = Field(None, description="Default: 1024, or half the context if that is less")
-    max_length: PositiveInt | None = Field(None, description="Longest prompt plus response. Default: 8192")
+    max_new_tokens: TokenCount | None = Field(None, description="Default: 1024, or half the context if that is less")
+    max_length: TokenCount | None = Field(None, description="Longest prompt plus response. Default: 8192")
     seed: Annotated[int, Field(ge=0, lt=2**63)] = Field(0, description="Every model gets the same draws")
 
     @property
@@ -61,6 +62,7 @@ class TrainingEvalSettings(EvalSettings):
 
 class EvalCommandSettings(Section):
     eval: EvalSettings
+    data: TemplateSettings = TemplateSettings()
     rollout: RolloutSettings
     engine: EngineSettings
 

@@ -12,9 +12,12 @@ T = TypeVar("T")
 
 def former_defaults(settings: StageSettings, version: int) -> Flat:
     """Those of that version that are not today's."""
+    former: Flat = {}
+    if version < 2:
+        former["model.train_token_rows"] = False
     if version < 2 and isinstance(settings, PPOSettings) and settings.algorithm.has_critic:
-        return {"algorithm.lam": 0.95, "critic.optim.lr": 1e-4 if settings.model.lora_rank else 1e-5}
-    return {}
+        former |= {"algorithm.lam": 0.95, "critic.optim.lr": 1e-4 if settings.model.lora_rank else 1e-5}
+    return former
 
 
 def version_to_resume(settings: StageSettings) -> int:

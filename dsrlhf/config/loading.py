@@ -7,13 +7,14 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from dsrlhf.config import template_variables
 from dsrlhf.config.aliases import Translation
 from dsrlhf.config.deepspeed_json import read_deepspeed_json
 from dsrlhf.config.eval_section import EvalCommandSettings
 from dsrlhf.config.former_defaults import former_defaults, version_to_resume
 from dsrlhf.config.guard_sections import PPOGuardSettings
 from dsrlhf.config.reward_sections import ScoringSettings
-from dsrlhf.config.sections import Section
+from dsrlhf.config.sections import Section, TemplateSettings
 from dsrlhf.config.stages import STAGES, StageSettings
 from dsrlhf.config.syntax import Flat, parse_overrides, read_yaml
 from dsrlhf.config.syntax import to_yaml as to_yaml
@@ -43,11 +44,13 @@ def read_config(kind: type[StageSettings], config: Path | None) -> list[Flat]:
 
 
 def fields(section: type[Section], prefix: str = "", given: Collection[str] = ()) -> dict[str, FieldInfo]:
-    """Every setting of a section, by dotted key. Groups that users name are those among the `given` keys."""
+    """Every setting of a section, by dotted key. Those that users name are the ones among the `given` keys."""
     found: dict[str, FieldInfo] = {}
     for name, field in section.model_fields.items():
         inner = f"{prefix}{name}."
-        if get_origin(field.annotation) is dict:
+        if name == "chat_template_kwargs":
+            found |= {key: field for key in given if key.startswith(inner)}
+        elif get_origin(field.annotation) is dict:
             for group in (key.removeprefix(inner).partition(".")[0] for key in given if key.startswith(inner)):
                 found |= fields(get_args(field.annotation)[1], f"{inner}{group}.")
         elif isinstance(field.annotation, type) and issubclass(field.annotation, Section):
@@ -108,6 +111,18 @@ def load_guard_settings(config: Path | None = None, overrides: Iterable[str] = (
     return _build(_GuardAlone, "diagnose", stored | parse_overrides(overrides)).guard
 
 
+class _TemplateAlone(Section):
+    data: TemplateSettings = TemplateSettings()
+
+
+def load_template_variables(command: str, overrides: Iterable[str]) -> dict[str, Any]:
+    flat = parse_overrides(overrides)
+    for key in flat:
+        if not key.startswith(f"{template_variables.KEY}."):
+            raise InputError(f"{key}: `{command}` takes no settings but {template_variables.KEY}.NAME.")
+    return _build(_TemplateAlone, command, flat).data.chat_template_kwargs
+
+
 def load_scoring_settings(command: str, flags: Flat, config: Path | None, overrides: Iterable[str]) -> ScoringSettings:
     settings = _build(ScoringSettings, command, _with_flags(flags, config, overrides))
     read_deepspeed_json(settings.engine)
@@ -137,7 +152,7 @@ def _build(kind: type[AnySection], command: str, flat: Mapping[str, Any]) -> Any
             branch[name] = flat[key]
 
     # A YAML section whose lines are all commented out reads as null.
-    unknown = [key for key in flat if key not in known and not (flat[key] is None and _below(key, known))]
+    unknown = [key for key in flat if key not in known and not (flat[key] is None and _is_group(key, known))]
     if unknown:
         raise InputError("\n".join(_explain_unknown(key, command, known) for key in unknown))
     try:
@@ -146,11 +161,17 @@ def _build(kind: type[AnySection], command: str, flat: Mapping[str, Any]) -> Any
         raise InputError("\n".join(_explain_invalid(detail, known) for detail in error.errors())) from None
 
 
+def _is_group(key: str, known: Iterable[str]) -> bool:
+    return key == template_variables.KEY or bool(_below(key, known))
+
+
 def _below(section: str, known: Iterable[str]) -> list[str]:
     return [key for key in known if key.startswith(f"{section}.")]
 
 
 def _explain_unknown(key: str, command: str, known: Mapping[str, FieldInfo]) -> str:
+    if key == template_variables.KEY:
+        return f"Set each variable by itself, as in {key}.enable_thinking=false."
     if inner := _below(key, known):
         return f"{key} is a group of settings. Set one of them, such as {inner[0]}."
     same_ending = [name for name in known if name.endswith(f".{key}")]
@@ -170,4 +191,6 @@ def _explain_invalid(detail: Mapping[str, Any], known: Mapping[str, FieldInfo]) 
     key = ".".join(part for part in detail["loc"] if isinstance(part, str))
     if detail["type"] == "missing" and isinstance(detail["input"], dict):
         return f"{key} is required. {known[key].description}."
-    return f"{key}={detail['input']!r}: {detail['msg']}."
+    if detail["type"] == "less_than_equal" and detail["ctx"]["le"] >= 1000:
+        return f"{key}={detail['input']!s:.60} is over the limit of {detail['ctx']['le']:,.0f}. Lower it."
+    return f"{key}={detail['input']!r:.200}: {detail['msg']}."

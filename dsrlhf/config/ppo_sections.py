@@ -15,6 +15,7 @@ from pydantic import (
 
 from dsrlhf.algorithms.policy_losses import POLICY_LOSSES, Aggregation, PolicyLoss
 from dsrlhf.config.function_choice import choose_function, describe_choices
+from dsrlhf.config.limits import Repeats, TokenCount
 from dsrlhf.config.reward_sections import Part, RewardMix, RewardOptions
 from dsrlhf.config.sections import DataSettings, Location, OptimSettings, Section, Share, TrainerSettings
 from dsrlhf.user_code import UserFunction
@@ -33,7 +34,7 @@ class ActorSettings(Section):
     ppo_mini_batch_size: PositiveInt | None = Field(
         None, description="Prompts per update, for the critic too. Default: the whole batch"
     )
-    ppo_epochs: PositiveInt = Field(1, description="Passes over each batch")
+    ppo_epochs: Repeats = Field(1, description="Passes over each batch")
     clip_ratio: PositiveFloat = Field(0.2, description="How far the probability ratio may move from 1")
     clip_ratio_low: PositiveFloat | None = Field(None, description="Replaces `clip_ratio` below 1")
     clip_ratio_high: PositiveFloat | None = Field(None, description="Replaces `clip_ratio` above 1")
@@ -84,7 +85,7 @@ class CriticModelSettings(Section):
 class CriticSettings(Section):
     model: CriticModelSettings
     optim: PPOOptimSettings
-    ppo_epochs: PositiveInt | None = Field(None, description="Passes over each batch. Default: the actor's")
+    ppo_epochs: Repeats | None = Field(None, description="Passes over each batch. Default: the actor's")
     lam: Share | None = Field(
         None, description="Lambda for its targets. Default: 1 under `algorithm.lam=auto`, else `algorithm.lam`"
     )
@@ -148,7 +149,7 @@ class RewardSettings(RewardMix):
 
 
 class PPODataSettings(DataSettings):
-    max_prompt_length: PositiveInt | None = Field(
+    max_prompt_length: TokenCount | None = Field(
         None, description="Longer prompts are dropped. With it, `data.max_length` defaults to prompt plus response"
     )
 

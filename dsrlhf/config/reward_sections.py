@@ -11,10 +11,10 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
+from dsrlhf.config.limits import Concurrency, Processes, Seconds, TokenCount
 from dsrlhf.config.sections import EngineSettings, Location, Section, Share, as_list, check_address
 
 Rule = Literal["auto", "gsm8k", "math", "exact", "f1", "format", "copy_penalty", "length_penalty"]
@@ -32,9 +32,9 @@ class RewardOptions(Section):
     judge: Location | None = Field(None, description="A language model that rates: local, or its name at `judge_url`")
     judge_url: Location | None = Field(None, description="An OpenAI-compatible endpoint, up to and with `/v1`")
     judge_prompt: Location | None = Field(None, description="A text file with `{question}` and `{answer}`, to rate by")
-    judge_max_tokens: PositiveInt | None = Field(None, description="Longest verdict. Default: 1024")
+    judge_max_tokens: TokenCount | None = Field(None, description="Longest verdict. Default: 1024")
     judge_temperature: NonNegativeFloat | None = Field(0.0, description="`null` sends none, as some models require")
-    judge_concurrency: PositiveInt = Field(8, description="Requests to the endpoint at once")
+    judge_concurrency: Concurrency = Field(8, description="Requests to the endpoint at once")
     judge_retries: NonNegativeInt = Field(6, description="Further tries of a request that fails, with growing pauses")
     judge_cache: Location | None = Field(None, description="The folder of `verdicts.jsonl`. Default: the output folder")
     label: str | None = Field(None, description="The classifier's label to reward, by name or number")
@@ -46,10 +46,13 @@ class RewardOptions(Section):
     patterns: Texts = Field([], description="Regular expressions for the `format` rule. Default: a marked final answer")
     sources: Texts = Field([], description="`DATA_SOURCE=RULE` for the `auto` rule; `*` is a wildcard")
     free_length: NonNegativeInt = Field(0, description="Characters that `length_penalty` allows")
-    workers: PositiveInt | None = Field(
-        None, description="Processes for the function. Default: up to 8 if it is per sample, none if it is batched"
+    workers: Processes | None = Field(
+        None, description="Processes for the function. Default: up to 8 if it is per sample and not `async`, else none"
     )
-    timeout_seconds: PositiveFloat | None = Field(
+    concurrency: Concurrency = Field(
+        128, description="Calls of a per-sample `async` function that a process runs at once"
+    )
+    timeout_seconds: Seconds | None = Field(
         None,
         description="For one call. Default: 60 per sample, 1800 per batch, 600 per verdict",
     )
@@ -74,7 +77,7 @@ class RewardOptions(Section):
             "patterns": ("rule=format", rules & {"format", "auto"}),
             "sources": ("rule=auto", self.rule == "auto"),
             "free_length": ("rule=length_penalty", "length_penalty" in rules),
-            "workers": ("function", self.function),
+            **dict.fromkeys(("workers", "concurrency"), ("function", self.function)),
             "timeout_seconds": ("rule, .function or .judge_url", self.rule or self.function or self.judge_url),
             **{
                 f"judge_{name}": ("judge", self.judge)

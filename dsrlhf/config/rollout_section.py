@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from dsrlhf.config.limits import Concurrency, Responses, Seconds, TokenCount
 from dsrlhf.config.sections import Locations, Section, as_list, check_address
 
 API_KEY = "DSRLHF_ROLLOUT_API_KEY"  # the environment variable that holds a server's key
@@ -45,8 +46,8 @@ class RolloutSettings(Section):
         "auto",
         description="The sampler. `auto` is vLLM where it is installed and there is a GPU, else the built-in one",
     )
-    n: PositiveInt = Field(1, description="Responses per prompt")
-    max_new_tokens: PositiveInt = Field(256, description="Longest response, its end-of-turn token included")
+    n: Responses = Field(1, description="Responses per prompt")
+    max_new_tokens: TokenCount = Field(256, description="Longest response, its end-of-turn token included")
     temperature: PositiveFloat = Field(1.0, description="Applies to sampling and to all log-probs")
     top_p: TopP = Field(1.0, description="Sample among the likeliest tokens that together have this probability")
     top_k: TopK = Field(0, description="Sample among this many likeliest tokens; 0 or -1 means all")
@@ -56,8 +57,8 @@ class RolloutSettings(Section):
     )
     val_top_p: TopP | None = Field(None, description="For validation. Default: `rollout.top_p`")
     val_top_k: TopK | None = Field(None, description="For validation. Default: `rollout.top_k`")
-    val_n: PositiveInt = Field(1, description="Responses per validation prompt")
-    max_num_seqs: PositiveInt = Field(128, description="Responses decoded, or asked of a server, at once for each rank")
+    val_n: Responses = Field(1, description="Responses per validation prompt")
+    max_num_seqs: Concurrency = Field(128, description="Responses decoded, or asked of a server, at once for each rank")
     importance_cap: NonNegativeFloat = Field(
         2.0, description="Largest weight that corrects a token for the sampler's log-prob gap; 0 turns that off"
     )
@@ -79,7 +80,7 @@ class RolloutSettings(Section):
     enforce_eager: bool = Field(False, description="No CUDA graphs in `builtin` and `vllm`, and no compiling in `vllm`")
 
     url: Locations = Field([], description="The address of a `vllm-server` or `sglang` server, or a list of them")
-    timeout_seconds: PositiveFloat = Field(600, description="How long a server may take over one request")
+    timeout_seconds: Seconds = Field(600, description="How long a server may take over one request")
     retries: NonNegativeInt = Field(5, description="Further tries of a request that fails, with growing pauses")
 
     def syncs_adapter(self, lora_rank: int) -> bool:

@@ -20,6 +20,8 @@ from pydantic import (
     model_validator,
 )
 
+from dsrlhf.config.limits import MOST_TOKENS, LoraRank, Minutes, Processes, RampSteps, Steps
+from dsrlhf.config.template_variables import TemplateVariables
 from dsrlhf.errors import without_secrets
 
 
@@ -93,9 +95,12 @@ class Section(BaseModel):
 
 class ModelSettings(Section):
     path: Location = Field(description="Hub name or folder of the model to train")
-    lora_rank: NonNegativeInt = Field(32, description="0 means full fine-tuning")
+    lora_rank: LoraRank = Field(32, description="0 means full fine-tuning")
     lora_alpha: PositiveFloat | None = Field(None, description="Adapters are scaled by alpha / rank. Default: the rank")
     lora_targets: Locations = Field([], description="Layer names to adapt. Default: every linear layer in the blocks")
+    train_token_rows: bool = Field(
+        True, description="Under LoRA, also train the embeddings of added tokens to learn, where those are untrained"
+    )
     gradient_checkpointing: bool = Field(True, description="Recompute each block in the backward pass to save memory")
     chat_template: Location | None = Field(None, description="A Jinja file that replaces the model's chat template")
     router_aux_loss_coef: NonNegativeFloat | None = Field(
@@ -130,14 +135,23 @@ class RewardModelModelSettings(ModelSettings):
         return self
 
 
-class DataSettings(Section):
+class TemplateSettings(Section):
+    chat_template_kwargs: TemplateVariables = {}
+
+
+class DataSettings(TemplateSettings):
     train_files: DataFiles = Field(min_length=1, description="Data files: a path, glob, URL or hub name, or a list")
     val_files: DataFiles = Field([], description="Held-out data files")
     train_batch_size: PositiveInt = Field(32, description="Examples, pairs or prompts per step, over all ranks")
     final_batch_size: PositiveInt | None = Field(None, description="The batch size moves evenly to this")
-    batch_ramp_steps: PositiveInt | None = Field(None, description="The step at which it arrives. Default: 100")
-    max_length: Annotated[int, Field(ge=2)] = Field(2048, description="Longest prompt plus response, in tokens")
+    batch_ramp_steps: RampSteps | None = Field(None, description="The step at which it arrives. Default: 100")
+    max_length: Annotated[int, Field(ge=2, le=MOST_TOKENS)] = Field(
+        2048, description="Longest prompt plus response, in tokens"
+    )
     shuffle: bool = Field(True, description="Shuffle the rows anew in each epoch")
+    cache_dir: Location | None = Field(
+        None, description="For tokenised data, which runs may share. Default: `tokenised/` in the run folder"
+    )
 
     @model_validator(mode="after")
     def _ramp(self) -> Self:
@@ -162,6 +176,10 @@ class ReferenceSettings(Section):
 
 class SupervisedDataSettings(DataSettings):
     overlong: Literal["truncate", "drop"] = Field("truncate", description="What becomes of a row over the limit")
+
+    @property
+    def truncates(self) -> bool:
+        return self.overlong == "truncate"
 
 
 class OptimSettings(Section):
@@ -201,7 +219,7 @@ class EngineSettings(Section):
     param_offload: Roles = Field([], description="The roles whose weights wait in host memory, or `all`")
     optimizer_offload: Roles = Field([], description="The roles whose optimizer runs in host memory, or `all`")
     sequence_parallel_size: PositiveInt = Field(1, description="Ranks that share each sequence (Ulysses)")
-    timeout_minutes: PositiveFloat = Field(60, description="How long a rank waits for the others")
+    timeout_minutes: Minutes = Field(60, description="How long a rank waits for the others")
     peak_tflops: PositiveFloat | None = Field(None, description="One device's peak, for MFU. Default: by GPU model")
 
     def token_budget(self, device: str) -> int:
@@ -224,8 +242,8 @@ def require_groups_divide(sizes: Mapping[str, int], ranks: int) -> None:
 
 class TrainerSettings(Section):
     output_dir: Location | None = Field(None, description="The run folder. Default: `outputs/` and the stage's name")
-    max_steps: PositiveInt | None = Field(None, description="End after this many steps")
-    total_epochs: PositiveInt | None = Field(None, description="End after this many epochs. With neither limit: 1")
+    max_steps: Steps | None = Field(None, description="End after this many steps")
+    total_epochs: Steps | None = Field(None, description="End after this many epochs. With neither limit: 1")
     seed: Annotated[int, Field(ge=0, lt=2**63)] = Field(0, description="Seeds new weights, data order and sampling")
     val_freq: NonNegativeInt = Field(50, description="Validate every so many steps, besides at the start and the end")
     export_merged: bool = Field(True, description="Write `final/`. A LoRA run may make do with `adapter/`")
@@ -244,7 +262,7 @@ class TrainerSettings(Section):
     )
     project_name: Name = Field("dsrlhf", description="The MLflow experiment, or W&B project")
     experiment_name: Name | None = Field(None, description="The run's name there. Default: that of its folder")
-    n_gpus_per_node: PositiveInt | None = Field(None, description="Start this many ranks, where no launcher has")
+    n_gpus_per_node: Processes | None = Field(None, description="Start this many ranks, where no launcher has")
     nnodes: PositiveInt = Field(1, description="Start them on this many nodes of the hostfile")
     hostfile: Location | None = Field(None, description="DeepSpeed's list of nodes. Default: `/job/hostfile`")
 

@@ -9,6 +9,7 @@ from dsrlhf.config import ppo_choices
 from dsrlhf.config.algorithm_section import AlgorithmSettings, DPOAlgorithmSettings
 from dsrlhf.config.eval_section import TrainingEvalSettings
 from dsrlhf.config.guard_sections import KL_LIMIT, GuardSettings, PPOGuardSettings
+from dsrlhf.config.limits import MOST_RESPONSES_A_STEP
 from dsrlhf.config.ppo_sections import (
     ActorSettings,
     CriticSettings,
@@ -283,6 +284,11 @@ class PPOSettings(_WithReference):
             if self.rollout.val_temperature == 0:
                 raise ValueError(f"rollout.{key} does nothing with rollout.val_temperature=0. Remove one.")
         horizon, responses = self.algorithm.kl_ctrl.horizon, batch * self.rollout.n
+        if responses > MOST_RESPONSES_A_STEP and self.rollout.n > 1:
+            raise ValueError(
+                f"data.train_batch_size and rollout.n make {responses} responses a step, over the limit of "
+                f"{MOST_RESPONSES_A_STEP}. Lower one."
+            )
         if self.algorithm.kl_ctrl.type == "adaptive" and horizon and 0.2 * responses >= horizon:
             raise ValueError(
                 f"With {responses} responses a step, algorithm.kl_ctrl.horizon={horizon} could take the KL "

@@ -29,6 +29,8 @@ def read_yaml(path: Path) -> Flat:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be settings. Check the file.") from None
     if root is None:
         return {}
     if not isinstance(root, yaml.MappingNode):
@@ -71,6 +73,8 @@ def parse_overrides(overrides: Iterable[str]) -> Flat:
             raise InputError(f"{override!r} is not a setting. Write {hint}.")
         try:
             flat[key] = _value(yaml.compose(text)) if text.startswith("[") else None if text in _NULLS else text
-        except yaml.YAMLError:
-            raise InputError(f"{key}: {text!r} is not a list. Write it as [a,b], in quotes if it has spaces.") from None
+        except (yaml.YAMLError, RecursionError):
+            raise InputError(
+                f"{key}: {text!r:.200} is not a list. Write it as [a,b], in quotes if it has spaces."
+            ) from None
     return flat

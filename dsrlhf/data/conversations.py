@@ -1,22 +1,48 @@
 """A table cell as a conversation in the form that chat templates expect."""
 
-import json
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from dsrlhf.config.template_variables import typed
+from dsrlhf.data.limits import parse_json
+from dsrlhf.data.thinking import REASONING_KEYS
 from dsrlhf.errors import InputError
 
 Message = dict[str, Any]
-ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+TOOL_ROLES = ("tool", "ipython", "function")
+ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
+VARIABLES = "chat_template_kwargs"
+CONVERSATION_COLUMNS = ("tools", VARIABLES)  # what a row may have beside its turns
+
+# The keys by which tools mark whether a turn is trained on: OpenAI's, ms-swift's and axolotl's.
+LOSS_KEYS = ("weight", "loss", "loss_scale", "train", "training", "trainable")
+TEXT_KEYS = ("name", "tool_call_id", *REASONING_KEYS)
+KNOWN_TURN_KEYS = frozenset({"role", "content", "tool_calls", *TEXT_KEYS, *LOSS_KEYS})
+_SWITCH = {"0": False, "0.0": False, "false": False, "no": False, "1": True, "1.0": True, "true": True, "yes": True}
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] = field(default_factory=dict, repr=False)  # for the template
 
     def followed_by(self, messages: list[Message]) -> "Conversation":
-        return Conversation(self.messages + messages, self.tools)
+        return replace(self, messages=self.messages + messages)
+
+    def answered(self, reply: str) -> "Conversation":
+        """With a sampled reply, less the blank that a template may put before it. It may go on from the last turn."""
+        if self.reply_start:
+            return replace(
+                self, messages=[*self.messages[:-1], self.messages[-1] | {"content": self.reply_start + reply}]
+            )
+        return self.followed_by([{"role": "assistant", "content": reply.removeprefix(" ")}])
+
+    @property
+    def reply_start(self) -> str:
+        """Of a prompt that ends with the first words of the reply."""
+        return str(self.messages[-1]["content"]) if self.messages[-1]["role"] == "assistant" else ""
 
     @property
     def last_user_text(self) -> str:
@@ -34,6 +60,26 @@ class Reply(NamedTuple):
     text: str | None  # None where the prompt left no room
     tokens: int
     finish_reason: str
+    reply_start: str = ""  # what the prompt held of it
+
+
+def is_trained(turn: Mapping[str, Any]) -> bool:
+    """Whether no key marks it as context."""
+    marks = {key: str(turn[key]).strip().lower() for key in LOSS_KEYS if turn.get(key) not in (None, "")}
+    for key, mark in marks.items():
+        if mark not in _SWITCH:
+            raise InputError(f"a turn has `{key}: {mark:.40}`. A turn is trained on or it is not: write 1 or 0.")
+    return all(_SWITCH[mark] for mark in marks.values())
+
+
+def as_context(messages: list[Message]) -> list[Message]:
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
+
+
+def with_variable_columns(values: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """A row whose columns of those names have joined its `chat_template_kwargs`."""
+    own = {name: values[name] for name in names if values.get(name) not in (None, "")}
+    return values | {VARIABLES: own | _variables(values)} if own else values
 
 
 def parse_conversation(values: dict[str, Any], column: str, plain_role: str) -> Conversation:
@@ -46,9 +92,15 @@ def parse_conversation(values: dict[str, Any], column: str, plain_role: str) -> 
     tools = _json_field(values.get("tools") or [], "tools")
     if not isinstance(tools, list):
         raise InputError("`tools` must be a list of function schemas.")
-    return Conversation(
-        [_message(turn, column) for turn in cell], [_json_field(tool, "tools") for tool in tools] or None
-    )
+    messages = [_message(turn, column) for turn in cell]
+    return Conversation(messages, [_json_field(tool, "tools") for tool in tools] or None, _variables(values))
+
+
+def _variables(values: Mapping[str, Any]) -> dict[str, Any]:
+    variables = _json_field(values.get(VARIABLES) or {}, VARIABLES)
+    if not isinstance(variables, dict):
+        raise InputError(f'`{VARIABLES}` must be an object, such as {{"enable_thinking": false}}.')
+    return {name: typed(value) for name, value in variables.items() if value is not None}
 
 
 def parse_reply(prompt: Conversation, values: dict[str, Any], column: str) -> list[Message]:
@@ -65,8 +117,8 @@ def parse_reply(prompt: Conversation, values: dict[str, Any], column: str) -> li
 def _saved_as_json(text: str) -> list[Any] | None:
     """Messages that were stored as JSON text, which would otherwise be trained on as if someone had said them."""
     try:
-        turns = json.loads(text) if text.startswith("[") else None
-    except (ValueError, RecursionError):
+        turns = parse_json(text) if text.startswith("[") else None
+    except (ValueError, InputError):
         return None
     return turns if turns and all(isinstance(turn, dict) and "role" in turn for turn in turns) else None
 
@@ -97,7 +149,7 @@ def _tool_call(call: Any) -> Any:
 
 def _json_field(value: Any, name: str) -> Any:
     try:
-        return json.loads(value) if isinstance(value, str) else _without_nulls(value)
+        return parse_json(value) if isinstance(value, str) else _without_nulls(value)
     except ValueError as error:
         raise InputError(f"`{name}` is text but not valid JSON: {error}.") from None
 

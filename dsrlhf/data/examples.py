@@ -1,23 +1,31 @@
-"""A row of each schema as what its stage trains on, or the reason why it cannot be used."""
+"""A row of each schema as the sequences that its stage trains on, or the reason why it cannot be used."""
 
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
+from dsrlhf.data import left_out
 from dsrlhf.data.chat import ChatFormat
-from dsrlhf.data.conversations import Conversation, parse_conversation, parse_reply
-from dsrlhf.data.tables import Row
+from dsrlhf.data.conversations import Conversation, Message, as_context, parse_conversation, parse_reply
+from dsrlhf.data.sequences import training_sequences
 from dsrlhf.data.tokens import Tokens
-from dsrlhf.errors import InputError
 
-T = TypeVar("T")
+Values = dict[str, Any]  # a row, by column
+_SIDES = ("chosen", "rejected")
+_IDENTICAL = "chosen and rejected are identical"
+_CONTINUED = (
+    "the prompt ends with an assistant's turn, which the model goes on with. If that is a whole reply, remove it"
+)
 
 
 @dataclass(frozen=True)
-class Kept(Generic[T]):
-    example: T
+class Kept:
+    sequences: list[Tokens]
     truncated: bool = False
+    notes: Collection[str] = ()
+    reply_start: str = ""  # what a prompt holds of the reply
 
 
 @dataclass(frozen=True)
@@ -30,62 +38,88 @@ class Prompt:
     tokens: Tokens
     conversation: Conversation
     columns: dict[str, Any]  # those that the rewards read
+    reply_start: str = ""  # what it holds of the reply
+
+    @classmethod
+    def of(cls, kept: Kept, values: Values, columns: Collection[str]) -> Self:
+        wanted = {name: values[name] for name in columns if name in values}
+        return cls(kept.sequences[0], parse_conversation(values, "prompt", "user"), wanted, kept.reply_start)
 
 
-def sft_example(row: Row, chat: ChatFormat, limit: int, truncate: bool) -> Kept[Tokens] | Dropped:
-    tokens = chat.encode_with_replies(parse_conversation(row.values, "messages", plain_role="assistant"))
-    if not tokens.loss_count:
-        return Dropped("no assistant turn")
-    # What follows the last loss token cannot change the loss.
-    tokens = tokens.first(int(np.flatnonzero(tokens.loss_mask)[-1]) + 1)
-    if len(tokens) <= limit:
-        return Kept(tokens)
-    if not tokens.first(limit).loss_count:
-        return Dropped(f"no answer within {limit} tokens (data.max_length)")
-    return Kept(tokens.first(limit), truncated=True) if truncate else _too_long(limit)
+def sft_example(values: Values, chat: ChatFormat, limit: int, truncate: bool) -> Kept | Dropped:
+    sequences, is_cut, notes = training_sequences(chat, parse_conversation(values, "messages", "assistant"), limit)
+    sequences = [tokens for tokens in sequences if tokens.loss_count]
+    if not sequences:
+        return Dropped(f"no answer {_within(limit)}" if is_cut else "no assistant turn to train on")
+    return _too_long(limit) if is_cut and not truncate else Kept(sequences, is_cut, notes)
 
 
-def preference_example(row: Row, chat: ChatFormat, limit: int, truncate: bool) -> Kept[tuple[Tokens, Tokens]] | Dropped:
-    prompt = parse_conversation(row.values, "prompt", plain_role="user")
-    replies = (parse_reply(prompt, row.values, column) for column in ("chosen", "rejected"))
-    chosen, rejected = (chat.encode(prompt.followed_by(reply)) for reply in replies)
-    if chosen == rejected:
-        return Dropped("chosen and rejected are identical")
-    if chosen[:limit] == rejected[:limit]:
-        return Dropped(f"chosen and rejected are identical within {limit} tokens (data.max_length)")
+def preference_example(values: Values, chat: ChatFormat, limit: int, truncate: bool) -> Kept | Dropped:
+    prompt = parse_conversation(values, "prompt", plain_role="user")
+    replies = [parse_reply(prompt, values, side) for side in _SIDES]
+    texts = [chat.render(prompt.followed_by(reply)) for reply in replies]
+    if texts[0] == texts[1]:
+        return _identical(replies)
+    chosen, rejected = (chat.encoder.encode(text, most=limit + 1) for text in texts)
     overlong = max(len(chosen), len(rejected)) > limit
+    if chosen[:limit] == rejected[:limit]:
+        return Dropped(f"{_IDENTICAL} {_within(limit)}" if overlong else _IDENTICAL)
     if overlong and not truncate:
         return _too_long(limit)
-    return Kept((Tokens.of(chosen[:limit]), Tokens.of(rejected[:limit])), truncated=overlong)
+    notes = {note for text, reply in zip(texts, replies, strict=True) for note in _notes(chat, prompt, text, reply)}
+    return Kept([Tokens.of(chosen[:limit]), Tokens.of(rejected[:limit])], overlong, notes)
 
 
-def dpo_example(row: Row, chat: ChatFormat, limit: int, truncate: bool) -> Kept[tuple[Tokens, Tokens]] | Dropped:
+def dpo_example(values: Values, chat: ChatFormat, limit: int, truncate: bool) -> Kept | Dropped:
     """As a preference example, with loss on the replies and on no assistant turn of the prompt."""
-    prompt = parse_conversation(row.values, "prompt", plain_role="user")
-    context = Conversation([turn | {"weight": 0} for turn in prompt.messages], prompt.tools)
-    sides = []
-    for column in ("chosen", "rejected"):
-        tokens = chat.encode_with_replies(context.followed_by(parse_reply(prompt, row.values, column)))
-        if not tokens.first(limit).loss_count:
-            return Dropped(f"no reply within {limit} tokens (data.max_length)")
-        sides.append(tokens.first(int(np.flatnonzero(tokens.loss_mask)[-1]) + 1))
-    chosen, rejected = (tokens.first(limit) for tokens in sides)
-    overlong = max(map(len, sides)) > limit
+    prompt = parse_conversation(values, "prompt", plain_role="user")
+    context = replace(prompt, messages=as_context(prompt.messages))
+    replies = [parse_reply(prompt, values, side) for side in _SIDES]
+    sides = [training_sequences(chat, context.followed_by(reply), limit) for reply in replies]
+    if not all(side.sequences for side in sides):
+        return Dropped(f"no reply {_within(limit)}")
+    if any(len(side.sequences) > 1 for side in sides):
+        return Dropped("a side has several replies, and the template rewrites the earlier ones. Make a pair for each")
+    chosen, rejected = (side.sequences[0] for side in sides)
+    overlong = any(side.is_cut for side in sides)
     if np.array_equal(chosen.ids, rejected.ids):
-        return Dropped("chosen and rejected are identical" + f" within {limit} tokens (data.max_length)" * overlong)
-    return _too_long(limit) if overlong and not truncate else Kept((chosen, rejected), truncated=overlong)
+        return Dropped(f"{_IDENTICAL} {_within(limit)}") if overlong else _identical(replies)
+    if overlong and not truncate:
+        return _too_long(limit)
+    return Kept([chosen, rejected], overlong, sides[0].notes | sides[1].notes)
 
 
-def prompt_example(row: Row, chat: ChatFormat, limit: int, columns: frozenset[str]) -> Kept[Prompt] | Dropped:
-    conversation = parse_conversation(row.values, "prompt", plain_role="user")
-    if conversation.messages[-1]["role"] == "assistant":
-        raise InputError("`prompt` ends with an assistant turn. Remove it: the policy writes that turn.")
-    ids = chat.encode(conversation, add_generation_prompt=True)
+def prompt_example(values: Values, chat: ChatFormat, limit: int) -> Kept | Dropped:
+    conversation = parse_conversation(values, "prompt", plain_role="user")
+    text, reply_start = chat.prompt(conversation)
+    ids = chat.encoder.encode(text, most=limit + 1)
     if not ids:
         return Dropped("empty prompt")
     if len(ids) > limit:
         return Dropped(f"prompt over {limit} tokens (data.max_prompt_length, or data.max_length less the response)")
-    return Kept(Prompt(Tokens.of(ids), conversation, {name: row.values[name] for name in columns & set(row.values)}))
+    notes = _notes(chat, conversation, text, [])
+    if conversation.reply_start:
+        notes.add(_CONTINUED)
+    return Kept([Tokens.of(ids)], notes=notes, reply_start=reply_start)
+
+
+def _notes(chat: ChatFormat, prompt: Conversation, text: str, reply: list[Message]) -> set[str]:
+    conversation = prompt.followed_by(reply)
+    return {
+        *chat.spelled.notes(conversation),
+        *left_out.conversation_notes(chat.template, conversation, text),
+        *left_out.context_notes(chat.template, text, chat.spelled.with_results_as_text(conversation).messages),
+    }
+
+
+def _identical(replies: list[list[Message]]) -> Dropped:
+    if replies[0] == replies[1]:
+        return Dropped(_IDENTICAL)
+    return Dropped(f"{_IDENTICAL} as the template prints them. Set model.chat_template to one that prints it all")
+
+
+def _within(limit: int) -> str:
+    return f"within {limit} tokens (data.max_length)"
 
 
 def _too_long(limit: int) -> Dropped:

@@ -1,16 +1,57 @@
-"""Short digests of a run's inputs, to tell whether a finished folder was made from the same ones."""
+"""Digests of a run's inputs, to tell whether a folder was made from the same ones.
+
+Format version 1 stored a digest of a sample of each input. One of all its bytes now follows that, after a slash.
+"""
 
 import hashlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import xxhash
 
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
+_BLOCK_BYTES, _THREADS = 2**22, 8
+_WEIGHTS = ("*.safetensors", "*.bin")
+_TOKENIZER: tuple[str, ...] = (
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+)
+_TOKENIZER += ("chat_template.*", "additional_chat_templates/*")
+_BESIDE_WEIGHTS = ("config.json", "generation_config.json", "adapter_config.json", "model*.py", *_TOKENIZER)
 
 
-def fingerprint(files: Iterable[Path]) -> str:
-    """Of each file's size and up to 1 MiB spread evenly over it, so that a large model costs no more than a small."""
+def is_same_input(stored: str | None, now: str | None) -> bool:
+    return stored == now or (now is not None and now.rpartition("/")[0] == stored)
+
+
+def contents_digest(files: Iterable[Path]) -> str:
+    """Of every byte."""
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return xxhash.xxh3_64_hexdigest("".join(threads.map(_file_digest, files)).encode())
+
+
+def stream_digest(stream: IO[bytes]) -> str:
+    digest = xxhash.xxh3_128()
+    while block := stream.read(_BLOCK_BYTES):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def _file_digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return stream_digest(stream)
+
+
+def sample_digest(files: Iterable[Path]) -> str:
+    """Of each file's size and up to 1 MiB spread evenly over it."""
     digest = hashlib.sha256()
     for path in files:
         size = path.stat().st_size
@@ -22,17 +63,29 @@ def fingerprint(files: Iterable[Path]) -> str:
     return digest.hexdigest()[:16]
 
 
+def fingerprint(files: Iterable[Path]) -> str:
+    files = list(files)
+    return f"{sample_digest(files)}/{contents_digest(files)}"
+
+
 def model_fingerprint(path: str) -> str:
-    """A hub model is known by its name."""
+    """Of its weights, config, tokenizer and template. A hub model is known by its name."""
     folder = Path(path)
     if folder.is_file():  # a config
-        return fingerprint([folder])
-    return fingerprint(sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")])) if folder.is_dir() else path
+        return f"{sample_digest([folder])}/{contents_digest([folder, *_files(folder.parent, _TOKENIZER)])}"
+    if not folder.is_dir():
+        return path
+    weights = _files(folder, _WEIGHTS)
+    return f"{sample_digest(weights)}/{contents_digest([*weights, *_files(folder, _BESIDE_WEIGHTS)])}"
+
+
+def _files(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
 
 
 def function_fingerprint(spec: str) -> str:
     file, _, name = spec.rpartition(":")
-    return f"{fingerprint([Path(file)])}:{name}"
+    return f"{sample_digest([Path(file)])}:{name}/{contents_digest([Path(file)])}"
 
 
 def callable_fingerprint(function: Callable[..., Any]) -> str:
@@ -44,3 +97,9 @@ def callable_fingerprint(function: Callable[..., Any]) -> str:
     except (OSError, TypeError):  # typed at a prompt, or compiled
         text = code.__qualname__
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+@lru_cache(maxsize=1)
+def code_fingerprint() -> str:
+    """Of the code that reads and tokenises data, so that no cache outlives a change to it."""
+    return contents_digest(sorted(Path(__file__).parent.rglob("*.py")))

@@ -14,11 +14,10 @@ T = TypeVar("T")
 class Spool(Generic[T]):
     """It reads only what this job has just written: no pickle from an earlier run or a user is ever loaded."""
 
-    def __init__(self, file: Path, offsets: "array[int] | None" = None) -> None:
-        """With `offsets`, it reads what another rank has written and flushed."""
-        self.file, self.offsets = file, offsets or array("q", [0])
+    def __init__(self, file: Path) -> None:
+        self.file, self.offsets = file, array("q", [0])
         with writing(file):
-            self._stream = file.open("rb" if offsets else "w+b")
+            self._stream = file.open("w+b")
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

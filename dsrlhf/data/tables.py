@@ -1,10 +1,6 @@
-"""Finding, checking, reading and writing Parquet files."""
+"""Checking, reading and writing Parquet files."""
 
-import glob
-import json
-import os
-import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,18 +8,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dsrlhf.config import shipped
+from dsrlhf.data.data_files import format_of
+from dsrlhf.data.limits import MAX_DEPTH, MAX_ROW_MIB, TooDeep, parse_json, too_large
 from dsrlhf.errors import InputError, first_line
 
 FORMAT_VERSION = 1
 _VERSION_KEY = b"dsrlhf.format_version"
 FORMAT_METADATA = {_VERSION_KEY: str(FORMAT_VERSION)}
 JSON_FIELD = {b"dsrlhf.encoding": b"json"}  # marks a column whose values no one Parquet type fits
-REJECTS_ENDING = ".rejects.jsonl"
 
-_FORMATS = {"parquet": "parquet", "pq": "parquet", "json": "json", "jsonl": "json", "ndjson": "json"}
-_FORMATS |= {"csv": "csv", "tsv": "tsv", "tab": "tsv", "txt": "tsv"}
-_BATCH_BYTES = 16 * 2**20
+_BATCH_ROWS, _BATCH_BYTES = 1024, 16 * 2**20
 
 REQUIRED_COLUMNS = {"sft": ("messages",), "preference": ("prompt", "chosen", "rejected"), "prompt": ("prompt",)}
 
@@ -39,37 +33,55 @@ class Row:
         return f"{self.file}, row {self.number}"
 
 
-def format_of(name: str) -> str | None:
-    """By the ending, under that of any compression."""
-    ending = re.search(r"\.(\w+?)(\.(gz|bz2|xz))?$", name.lower())
-    return _FORMATS.get(ending[1]) if ending else None
+@dataclass(frozen=True)
+class Batch:
+    """Neighbouring rows of a file."""
+
+    data: pa.RecordBatch
+    file: Path
+    first_number: int  # from 1
+
+    def rows(self) -> Iterator[Row]:
+        encoded = [field for field in self.data.schema if field.metadata == JSON_FIELD or _holds_json(field.type)]
+        for number, values in enumerate(self.data.to_pylist(), start=self.first_number):
+            try:
+                values |= {field.name: _decoded(values[field.name], field.type) for field in encoded}
+            except (ValueError, TooDeep) as error:
+                raise InputError(f"{self.file}, row {number} has JSON text that cannot be read: {error}") from None
+            yield Row(values, self.file, number)
+
+    def require_within_limits(self, max_row_mib: float) -> None:
+        for field in self.data.schema:
+            if depth_of(field.type) >= MAX_DEPTH:
+                raise TooDeep(f"The column {field.name} of {self.file}")
+        limit = max_row_mib * 2**20
+        for place in range(len(self.data)) if self.data.nbytes > limit else ():
+            row = self.data.slice(place, 1)
+            # A slice of a dictionary-encoded column counts every row's values.
+            columns = (one.dictionary_decode() if pa.types.is_dictionary(one.type) else one for one in row.columns)
+            if sum(column.nbytes for column in columns) > limit:
+                raise too_large(f"{self.file}, row {self.first_number + place}", max_row_mib)
 
 
-def data_files_among(names: Iterable[str]) -> list[str]:
-    """Of a folder's files, the Parquet ones if there are any. A .txt is more often a licence than data."""
-    known = sorted(name for name in names if format_of(name) and not name.endswith((REJECTS_ENDING, ".txt")))
-    return [name for name in known if name.endswith(".parquet")] or known
+def depth_of(kind: pa.DataType) -> int:
+    return max((1 + depth_of(kind.field(index).type) for index in range(kind.num_fields)), default=0)
 
 
-def find_files(patterns: Sequence[str], key: str) -> list[Path]:
-    """The files that a setting's paths, folders and globs name, in a fixed order."""
-    files: list[Path] = []
-    for pattern in patterns:
-        if pattern.startswith(shipped.DATA_PREFIX):
-            pattern = str(shipped.DATA / pattern.removeprefix(shipped.DATA_PREFIX))
-        path = Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path's own raises for an unknown user)
-        if path.is_dir():
-            found = list(map(Path, data_files_among(map(str, path.glob("*")))))
-        elif path.exists():
-            found = [path]
-        else:
-            matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-            found = sorted(file for file in matches if file.is_file() and not file.name.endswith(REJECTS_ENDING))
-        if not found:
-            hint = "Write several files as [a,b]." if "," in pattern else f"The current folder is {Path.cwd()}."
-            raise InputError(f"{key}: found no Parquet file or other data at {pattern}. {hint}")
-        files += found
-    return files
+def _holds_json(kind: pa.DataType) -> bool:
+    """`datasets` stores objects whose keys differ, such as turns with and without tool calls, as Arrow's JSON type."""
+    return "extension<arrow.json>" in str(kind)
+
+
+def _decoded(value: Any, kind: pa.DataType) -> Any:
+    if isinstance(value, str):
+        return parse_json(value)
+    if isinstance(value, list):
+        return [_decoded(item, kind.value_type) for item in value]
+    if isinstance(value, dict):
+        return value | {
+            field.name: _decoded(value[field.name], field.type) for field in kind if _holds_json(field.type)
+        }
+    return value
 
 
 def column_names(file: Path) -> list[str]:
@@ -99,26 +111,29 @@ def count_rows(files: Sequence[Path]) -> int:
     return sum(_open(file).metadata.num_rows for file in files)
 
 
-def read_rows(
-    files: Sequence[Path], columns: Collection[str] | None = None, first: int = 0, every: int = 1
-) -> Iterator[Row]:
-    """The rows `[first::every]` of all the files, with those of `columns` that each file has."""
-    passed = 0
+def read_batches(
+    files: Sequence[Path], columns: Collection[str] | None = None, max_row_mib: float = MAX_ROW_MIB
+) -> Iterator[Batch]:
+    """With those of `columns` that each file has. Our own files were held to a row limit as they were written."""
     for file in files:
-        table, number = _open(file), 0
-        present = [field for field in table.schema_arrow if columns is None or field.name in columns]
-        encoded = [field.name for field in present if field.metadata == JSON_FIELD]
+        table, number, is_checked = _open(file), 1, is_own(file)
+        present = [name for name in table.schema_arrow.names if columns is None or name in columns]
         size = sum(table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups))
-        at_once = max(1, min(1024, _BATCH_BYTES * table.metadata.num_rows // max(size, 1)))
+        at_once = max(1, min(_BATCH_ROWS, _BATCH_BYTES * table.metadata.num_rows // max(size, 1)))
         try:
-            for batch in table.iter_batches(at_once, columns=[field.name for field in present], use_threads=False):
-                places = range((first - passed) % every, len(batch), every)
-                for place, values in zip(places, batch[places.start :: every].to_pylist(), strict=True):
-                    values |= {name: json.loads(values[name] or "null") for name in encoded}
-                    yield Row(values, file, number + place + 1)
-                passed, number = passed + len(batch), number + len(batch)
+            for data in table.iter_batches(at_once, columns=present, use_threads=False):
+                data.validate(full=True)
+                batch = Batch(data, file, number)
+                if not is_checked:
+                    batch.require_within_limits(max_row_mib)
+                yield batch
+                number += len(data)
         except (OSError, pa.ArrowException, ValueError) as error:
             raise InputError(f"{file} is damaged: {first_line(error)}. Write or copy it again.") from None
+
+
+def read_rows(files: Sequence[Path], columns: Collection[str] | None = None) -> Iterator[Row]:
+    return (row for batch in read_batches(files, columns) for row in batch.rows())
 
 
 def write_table(file: Path, rows: list[dict[str, Any]]) -> None:
@@ -135,7 +150,7 @@ def _open(file: Path) -> pq.ParquetFile:
     try:
         table = pq.ParquetFile(file, pre_buffer=False, buffer_size=2**20)  # or memory grows with the file
     except (OSError, pa.ArrowException) as error:
-        other = " JSON, CSV and TSV are known by their endings, or by `dsrlhf data prepare --format`."
+        other = " Other formats are known by their endings, or by `dsrlhf data prepare --format`."
         hint = "" if format_of(file.name) else other
         raise InputError(f"Cannot read {file} as Parquet: {first_line(error)}{hint}") from None
     version = int((table.schema_arrow.metadata or {}).get(_VERSION_KEY, FORMAT_VERSION))

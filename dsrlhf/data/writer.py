@@ -8,12 +8,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dsrlhf.data.tables import FORMAT_METADATA, JSON_FIELD
+from dsrlhf.data.tables import FORMAT_METADATA, JSON_FIELD, depth_of
 
 Values = Mapping[str, Any]
 SizedRows = Iterable[tuple[Values, int]]  # each with its rough size in bytes
 
 _GROUP_ROWS, _GROUP_BYTES = 4096, 16 * 2**20
+_DEEPEST_TYPE = 24  # Parquet readers refuse a much deeper schema
 _MISFITS = (pa.ArrowException, OverflowError, UnicodeError, TypeError, ValueError)
 
 
@@ -72,7 +73,7 @@ def _widened(so_far: pa.DataType | None, values: list[Any]) -> pa.DataType | Non
     except _MISFITS:
         return None
     # Objects whose keys differ from row to row would make a struct with a field for each.
-    return widened if len(str(widened)) < 10_000 else None
+    return widened if len(str(widened)) < 10_000 and depth_of(widened) <= _DEEPEST_TYPE else None
 
 
 def _text(value: Any, as_json: bool) -> str | None:

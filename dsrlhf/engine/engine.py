@@ -7,7 +7,7 @@ keeping ranks in step.
 import io
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +29,7 @@ from dsrlhf.engine.memory import free_memory, move_from_files
 from dsrlhf.engine.optimizer import Optimizer
 from dsrlhf.engine.out_of_memory import forget_interrupted_pass, is_out_of_memory
 from dsrlhf.engine.setup import EngineSetup
+from dsrlhf.engine.untrained_tokens import train_untrained_tokens
 from dsrlhf.errors import Diverged, DsrlhfError, InputError
 from dsrlhf.models.lora import add_lora
 from dsrlhf.models.lora_linear import fuse_adapters
@@ -82,8 +83,13 @@ class Engine(Generic[N]):
         load: Callable[[torch.dtype], N],
         optim: OptimSettings | None = None,
         base: FrozenBase | None = None,
+        targets: Collection[int] = (),
     ) -> None:
-        """Without `optim` the model is frozen. A scorer takes from `base` whatever weights it has in common with it."""
+        """Without `optim` the model is frozen. A scorer takes from `base` whatever weights it has in common with it.
+
+        `targets` are the tokens that a policy is to learn to write.
+        """
+        self.notes: list[str] = []  # for the user: where this model is not run in the usual way
         self.setup, self.world, self._optim = setup, setup.world, optim
         with setup.sharded_loading(optim):
             self.network = network = load(setup.dtype)
@@ -91,6 +97,7 @@ class Engine(Generic[N]):
         self._training = training = setup.model if optim else None
         if training and training.lora_rank:
             add_lora(network, training, setup.dtype, setup.seed)
+            self.notes += train_untrained_tokens(network, targets, self.world, training.train_token_rows)
         self.borrowed = base.lend_to(network, setup) if base and isinstance(network, Scorer) else 0.0
         if setup.zero_stage < 3:
             move_from_files(network.model, self.world.device, base.weights.values() if base else ())
@@ -108,7 +115,6 @@ class Engine(Generic[N]):
         free_memory()  # what loading left, and the weights that borrowed ones replaced
         if self._optimizer:
             self._optimizer.wrapped_by(self._ds.optimizer)
-        self.notes: list[str] = []  # for the user: where this model is not run in the usual way
         self._fit_to_model()
         self._flop_counter = FlopCounter(network)
         self.flops = 0.0  # of all updates so far, over all ranks

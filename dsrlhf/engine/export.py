@@ -72,7 +72,7 @@ def _gathered_groups(
     owners = {parameter: name for name, block in network.blocks.items() for parameter in block.parameters()}
     groups: dict[str, dict[nn.Parameter, list[str]]] = defaultdict(dict)
     for parameter, names in names_of.items():
-        groups[owners.get(parameter, names[0])][parameter] = names
+        groups[owners.get(parameter, names[0].rpartition(".")[0])][parameter] = names
     for group in groups.values():
         with zero.GatheredParameters(list(group)):
             yield group

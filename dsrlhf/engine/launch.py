@@ -20,13 +20,14 @@ from dsrlhf.engine.world import World
 from dsrlhf.errors import DsrlhfError, InputError
 
 _LOOPBACK = "127.0.0.1"
-_stores: list[dist.Store] = []  # empty where the caller made the process group
+_joined: list[tuple[dist.Store, timedelta]] = []  # empty where the caller made the process group
 
 
 def start(timeout_minutes: float = 60) -> World:
     """Safe to call again: the stages of a pipeline share one process group."""
     if not dist.is_initialized():
-        _stores.append(_join(timedelta(minutes=timeout_minutes)))
+        timeout = timedelta(minutes=timeout_minutes)
+        _joined.append((_join(timeout), timeout))
     return _world()
 
 
@@ -35,16 +36,16 @@ def _join(timeout: timedelta) -> dist.Store:
     alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
     if alone:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    ranks, local_ranks = int(os.environ["WORLD_SIZE"]), _local_ranks()
+    ranks = int(os.environ["WORLD_SIZE"])
     if is_one_node() and platform.system() == "Linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
     on_cpu = accelerator.device_name() == "cpu"
     if on_cpu:
-        _tune_cpu(local_ranks)
+        _tune_cpu()
     else:
         if int(os.environ["LOCAL_RANK"]) >= (found := accelerator.device_count()):
-            raise InputError(f"{local_ranks} ranks were started on a node with {found} GPU(s). Start fewer.")
+            raise InputError(f"{local_ranks()} ranks were started on a node with {found} GPU(s). Start fewer.")
         accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     backend = "gloo" if on_cpu else accelerator.communication_backend_name()
     # A lone rank meets nobody, so it needs no port.
@@ -122,14 +123,14 @@ def _world() -> World:
     # DeepSpeed collects garbage often, and would walk the libraries' permanent objects each time.
     gc.freeze()
     device = torch.device(deepspeed.get_accelerator().current_device_name())
-    return World(dist.get_rank(), dist.get_world_size(), device, *_stores)
+    return World(dist.get_rank(), dist.get_world_size(), device, *(_joined[0] if _joined else ()))
 
 
 def is_one_node() -> bool:
-    return _local_ranks() == int(os.environ["WORLD_SIZE"])
+    return local_ranks() == int(os.environ["WORLD_SIZE"])
 
 
-def _local_ranks() -> int:
+def local_ranks() -> int:
     """torchrun and DeepSpeed's launcher name this differently."""
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or os.environ["WORLD_SIZE"])
 
@@ -139,9 +140,9 @@ def skip_shared_memory_op() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
-def _tune_cpu(local_ranks: int) -> None:
+def _tune_cpu() -> None:
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))
     # In bf16, oneDNN and torch's wrapper of it each keep what they built for the last 1,024 shapes. Nearly every packed
     # micro-batch has a new length, so that only doubles the memory. One micro-batch needs a few dozen.
     for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):

@@ -34,7 +34,7 @@ def _on_this_node(ranks: int) -> list[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]  # a free one, so that jobs can share a node
     nodes = _encode({"localhost": devices[:ranks]})
-    return [sys.executable, "-m", "deepspeed.launcher.launch", f"--world_info={nodes}", f"--master_port={port}"]
+    return [sys.executable, "-m", "dsrlhf.engine.node_launcher", f"--world_info={nodes}", f"--master_port={port}"]
 
 
 def _on_several_nodes(trainer: TrainerSettings) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ class World:
     size: int
     device: torch.device
     store: dist.Store | None = None  # reaches the other ranks without a collective
+    timeout: timedelta | None = None  # of a collective
 
     @property
     def is_main(self) -> bool:
@@ -55,7 +57,7 @@ class World:
 
     def neighbours(self, size: int) -> dist.ProcessGroup:
         """This rank's group, when the job is cut into runs of `size` ranks. Collective the first time."""
-        return _subgroup(size)
+        return _subgroup(size, self.timeout)
 
     def interleave(self, shares: Sequence[Sequence[T]]) -> list[T]:
         """Undo `items[rank::size]`."""
@@ -63,6 +65,6 @@ class World:
 
 
 @cache
-def _subgroup(size: int) -> dist.ProcessGroup:
-    group: dist.ProcessGroup = dist.new_subgroups(size, group_desc=OWN_GROUP)[0]
+def _subgroup(size: int, timeout: timedelta | None) -> dist.ProcessGroup:
+    group: dist.ProcessGroup = dist.new_subgroups(size, timeout=timeout, group_desc=OWN_GROUP)[0]
     return group

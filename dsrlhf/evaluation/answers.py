@@ -23,6 +23,7 @@ class Answer:
     response: str | None  # None where the prompt was too long
     tokens: int
     finish_reason: str
+    reply_start: str = ""  # what the prompt held of the response
     earlier_response: str | None = None  # in a second turn
     score: float | None = None  # None without a response, or a verdict that can be read
     verdict: str | None = None  # a judge's whole reply

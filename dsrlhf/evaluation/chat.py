@@ -11,9 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from dsrlhf.data.conversations import Conversation, Message
+from dsrlhf.errors import printable
 from dsrlhf.models.saved import SavedModel
 from dsrlhf.rollout.generator import LengthLimits
-from dsrlhf.runs.console import Console, printable
+from dsrlhf.runs.console import Console
 
 
 class _Streamer(transformers.TextStreamer):
@@ -38,7 +39,7 @@ class _Partner:
 
     def reply(self, history: list[Message], streams: bool) -> str | None:
         """None if the conversation has become too long."""
-        ids = self._chat.encode(Conversation(history), add_generation_prompt=True)
+        ids = self._chat.encoder.encode(self._chat.prompt(Conversation(history)).text)
         if len(ids) > self._limits.total - self._limits.reply:
             return None
         prompt = torch.tensor([ids], device=self._model.device)

@@ -44,7 +44,10 @@ class Evaluation:
 
     def run(self, names: Sequence[str]) -> Summary:
         world, options, task = start(self.settings.engine.timeout_minutes), self.settings.eval, self.task
-        models = [SavedModel.find(name, self.trust_remote_code) for name in names]
+        variables = self.settings.data.chat_template_kwargs
+        models = [SavedModel.find(name, self.trust_remote_code, variables) for name in names]
+        for notice in dict.fromkeys(line for model in models for line in model.base.chat.template.idle_variables()):
+            self.console.say(notice)
         limits = [
             LengthLimits.of(m.base, options.max_length, options.max_new_tokens, "eval.max_new_tokens") for m in models
         ]
@@ -105,7 +108,8 @@ class Evaluation:
                 if world.is_main:
                     stack.callback(remove_folder, merged)
                 world.on_main(merge)
-                source = ModelSource(model.name, str(merged), self.trust_remote_code)
+                variables = source.template_variables
+                source = ModelSource(model.name, str(merged), self.trust_remote_code, template_variables=variables)
             engine = _engine(setup, stack, partial(Policy, source))
             rollout = self.settings.rollout.model_copy(update={"max_new_tokens": limits.reply})
             generator = start_generator(rollout, engine, limits.total, self.out, stack.callback, console.say)

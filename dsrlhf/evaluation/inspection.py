@@ -1,23 +1,22 @@
 """`dsrlhf data inspect`: the data as a stage would tokenise it."""
 
-from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from dsrlhf.data.chat import ChatFormat
-from dsrlhf.data.examples import Dropped, Kept, preference_example, prompt_example, sft_example
+from dsrlhf.data.conversations import with_variable_columns
+from dsrlhf.data.examples import Dropped, Kept, Values, preference_example, prompt_example, sft_example
 from dsrlhf.data.importing.conversion import Conversion
-from dsrlhf.data.tables import Row
+from dsrlhf.data.tally import Tally
 from dsrlhf.data.tokens import Tokens
 from dsrlhf.errors import InputError
 from dsrlhf.models.scorer import prepare_tokenizer
 from dsrlhf.models.source import ModelSource
 
-_SAMPLE, _NO_LIMIT = 20_000, 2**62
+_SAMPLE = 20_000  # rows
+_COUNTED = 2**17  # tokens of a row, unless the limit is higher
 _MARKED = {"sft": "the tokens that carry loss", "preference": "the token where the score is read"}
 
 
@@ -27,53 +26,62 @@ def inspect(data: Conversion, source: ModelSource, max_length: int, new_tokens: 
         raise InputError(f"--row {shown} is past the {len(data.rows)} rows that are kept.")
     if data.kind == "preference":
         prepare_tokenizer(source)
-    limit = source.length_limit(max_length) - new_tokens * (data.kind == "prompt")
+    limit = source.length_limit(max_length) - (new_tokens if data.kind == "prompt" else 0)
+    if limit <= 0:
+        raise InputError(f"--max-new-tokens {new_tokens} leaves no room for a prompt. Lower it.")
+    yield from source.chat.template.idle_variables()
 
-    def tokenised(index: int, within: int) -> Kept[Any] | Dropped:
+    def tokenised(index: int, within: int) -> tuple[Kept | Dropped, str]:
         name, number, values = data.rows[index]
         try:
-            return _example(data.kind, Row(values, Path(name), number), source.chat, within)
+            return _example(data.kind, values, source.chat, within), f"{name}, row {number}"
         except InputError as error:
             raise InputError(f"{name}, row {number}: {error}") from None
 
-    rows = np.sort(np.random.default_rng(0).permutation(len(data.rows))[:_SAMPLE])
-    lengths, losses, fates = [], [], Counter[str]()
-    for index in rows:
-        result = tokenised(index, _NO_LIMIT)
+    lengths, losses, tally = [], [], Tally()
+    for index in np.sort(np.random.default_rng(0).permutation(len(data.rows))[:_SAMPLE]):
+        result, where = tokenised(index, max(limit, _COUNTED))
         if isinstance(result, Kept):
-            lengths.append(max(map(len, _sequences(result))))
-            losses.append(_sequences(result)[0].loss_count)
-            result = tokenised(index, limit) if lengths[-1] > limit else result
-        fates[f"dropped: {result.reason}" if isinstance(result, Dropped) else "cut short" * result.truncated] += 1
+            lengths.append(max(map(len, result.sequences)))
+            losses.append(sum(tokens.loss_count for tokens in result.sequences))
+        if isinstance(result, Dropped) or lengths[-1] > limit:
+            result, _ = tokenised(index, limit)
+        tally.count(result, where)
 
-    sample = f"a sample of {len(rows)} rows" if len(rows) < len(data.rows) else f"{len(rows)} rows"
+    sample = f"a sample of {tally.rows} rows" if tally.rows < len(data.rows) else f"{tally.rows} rows"
     yield f"\nTokens in {sample}:   least  median     90%     99%    most"
     for label, values in (("whole row", lengths), ("with loss", losses if data.kind == "sft" else [])):
         if values:
-            figures = "".join(
-                f"{value:>8.0f}" for value in np.quantile(values, [0, 0.5, 0.9, 0.99, 1], method="higher")
-            )
-            yield f"  {label:<{len(sample) + 9}}{figures}"
+            quantiles = np.quantile(values, [0, 0.5, 0.9, 0.99, 1], method="higher")
+            yield f"  {label:<{len(sample) + 9}}" + "".join(f"{value:>8.0f}" for value in quantiles)
     yield f"With a limit of {limit} tokens:"
-    yield from (f"  {count:>7}  {fate or 'kept whole'}" for fate, count in fates.most_common())
-
-    name, number, _ = data.rows[shown - 1]
-    if isinstance(result := tokenised(shown - 1, limit), Dropped):
-        yield f"\n{name}, row {number} is dropped: {result.reason}"
-        return
-    yield f"\n{name}, row {number}" + (f", with «» around {_MARKED[data.kind]}:" if data.kind in _MARKED else ":")
-    for tokens in _sequences(result):
-        marks = np.arange(len(tokens)) == len(tokens) - 1 if data.kind == "preference" else tokens.loss_mask
-        runs = groupby(zip(marks, tokens.ids.tolist(), strict=True), key=lambda entry: bool(entry[0]))
-        texts = ((marked, source.chat.tokenizer.decode([token for _, token in run])) for marked, run in runs)
-        yield "".join(f"«{text}»" if marked else text for marked, text in texts)
+    fates = {"kept whole": tally.kept - tally.cut, "cut short": tally.cut}
+    fates |= {f"dropped: {reason}": count for reason, count in tally.dropped.items()}
+    yield from (f"  {count:>7}  {fate}" for fate, count in fates.items() if count)
+    yield from tally.warnings
+    yield from _one_row(data.kind, *tokenised(shown - 1, limit), source.chat)
 
 
-def _example(kind: str, row: Row, chat: ChatFormat, limit: int) -> Kept[Any] | Dropped:
+def _example(kind: str, values: Values, chat: ChatFormat, limit: int) -> Kept | Dropped:
+    values = with_variable_columns(values, chat.template.variables)
     if kind == "prompt":
-        return prompt_example(row, chat, limit, frozenset())
-    return (sft_example if kind == "sft" else preference_example)(row, chat, limit, truncate=True)
+        return prompt_example(values, chat, limit)
+    return (sft_example if kind == "sft" else preference_example)(values, chat, limit, truncate=True)
 
 
-def _sequences(kept: Kept[Any]) -> tuple[Tokens, ...]:
-    return kept.example if isinstance(kept.example, tuple) else (getattr(kept.example, "tokens", kept.example),)
+def _one_row(kind: str, result: Kept | Dropped, where: str, chat: ChatFormat) -> Iterator[str]:
+    if isinstance(result, Dropped):
+        yield f"\n{where} is dropped: {result.reason}"
+        return
+    yield f"\n{where}" + (f", with «» around {_MARKED[kind]}:" if kind in _MARKED else ":")
+    for number, tokens in enumerate(result.sequences, start=1):
+        if kind == "sft" and len(result.sequences) > 1:
+            yield f"--- sequence {number} of {len(result.sequences)}"
+        yield _marked_text(kind, tokens, chat)
+
+
+def _marked_text(kind: str, tokens: Tokens, chat: ChatFormat) -> str:
+    marks = np.arange(len(tokens)) == len(tokens) - 1 if kind == "preference" else tokens.loss_mask
+    runs = groupby(zip(marks, tokens.ids.tolist(), strict=True), key=lambda entry: bool(entry[0]))
+    texts = ((marked, chat.encoder.decode([token for _, token in run])) for marked, run in runs)
+    return "".join(f"«{text}»" if marked else text for marked, text in texts)

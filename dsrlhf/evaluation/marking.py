@@ -1,6 +1,6 @@
 """Marks one model's answers to a task, and sets two models' against each other."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from dsrlhf.config.eval_section import EvalSettings
 from dsrlhf.evaluation.answers import Answer, Markers, Match, Task
@@ -12,8 +12,9 @@ from dsrlhf.rewards.verdicts import read_choice
 _B_WINS = {"A": 0.0, "B": 1.0, "C": 0.5}
 
 
-def load_task(settings: EvalSettings, programs: Programs) -> Task:
-    return MTBench(settings) if settings.mt_bench else PromptTask(settings, programs)
+def load_task(settings: EvalSettings, programs: Programs, variables: Collection[str]) -> Task:
+    """`variables` are those that the settings give the template."""
+    return MTBench(settings) if settings.mt_bench else PromptTask(settings, programs, variables)
 
 
 def mark(task: Task, answers: Sequence[Answer], markers: Markers) -> list[Answer]:

@@ -4,14 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.data.examples import Dropped, Prompt, prompt_example
 from dsrlhf.data.importing.conversion import Conversion, Placed
 from dsrlhf.data.importing.judgements import rated_pairs
 from dsrlhf.data.importing.records import Unusable
-from dsrlhf.data.tables import Row
 from dsrlhf.errors import InputError
 from dsrlhf.evaluation.judge import Judge, chunks
 from dsrlhf.models.policy import Policy
@@ -49,11 +47,11 @@ def sample_pairs(prompts: Conversion, sampling: Sampling, judge: Judge) -> Itera
 
     def usable() -> Iterator[tuple[Placed, Prompt]]:
         for placed in (prompts.rows[row] for row in range(len(prompts.rows))):
-            made = prompt_example(Row(placed[2], Path(placed[0]), placed[1]), chat, limit, judge.programs.columns)
+            made = prompt_example(placed[2], chat, limit)
             if isinstance(made, Dropped):
                 prompts.report(placed, Unusable(made.reason.partition(" (")[0]))
             else:
-                yield placed, made.example
+                yield placed, Prompt.of(made, placed[2], judge.programs.columns)
 
     done = 0
     with judge.console.progress("prompts", len(prompts.rows)):
@@ -64,8 +62,8 @@ def sample_pairs(prompts: Conversion, sampling: Sampling, judge: Judge) -> Itera
                 for index, prompt in enumerate(repeated)
             ]
             texts = [chat.decode_reply(completion.ids) for completion in generator.generate_together(requests)]
-            scores = reward([Sample(p.conversation, t, p.columns) for p, t in zip(repeated, texts, strict=True)])
-            for group, (placed, _) in enumerate(chunk):
+            scores = reward([Sample.of(p, t) for p, t in zip(repeated, texts, strict=True)])
+            for group, (placed, prompt) in enumerate(chunk):
                 span = slice(group * settings.n, (group + 1) * settings.n)
                 distinct = [
                     (t, s)
@@ -77,7 +75,12 @@ def sample_pairs(prompts: Conversion, sampling: Sampling, judge: Judge) -> Itera
                     reason = "all score alike" if "".join(texts[span]).strip() else "are all empty"
                     prompts.report(placed, Unusable(f"its responses {reason}"))
                 for better, worse in ((distinct[a], distinct[b]) for a, b in pairs):
-                    sides = {"chosen": [chat.as_message(better[0])], "rejected": [chat.as_message(worse[0])]}
+                    chosen, rejected = (prompt.conversation.answered(text).messages for text, _ in (better, worse))
+                    sides = {
+                        "prompt": placed[2]["prompt"][: len(chosen) - 1],
+                        "chosen": chosen[-1:],
+                        "rejected": rejected[-1:],
+                    }
                     yield *placed[:2], placed[2] | sides | {"chosen_score": better[1], "rejected_score": worse[1]}
             done += len(chunk)
             judge.console.advance(done, "", len(chunk))

@@ -2,32 +2,33 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from dsrlhf.config.eval_section import EvalSettings
-from dsrlhf.data.conversations import Message, Question, parse_conversation
+from dsrlhf.data.conversations import CONVERSATION_COLUMNS, Message, Question, parse_conversation, with_variable_columns
 from dsrlhf.data.importing import direct
 from dsrlhf.data.importing.sources import find_sources, shown
 from dsrlhf.data.tables import Row, column_names, read_rows
 from dsrlhf.errors import InputError
 from dsrlhf.evaluation.answers import Answer, Ask, Markers, evenly
-from dsrlhf.rewards.gsm8k import expected_answer, last_number
 from dsrlhf.rewards.programs import Programs
 from dsrlhf.rewards.reward import Sample
-from dsrlhf.rewards.rules import RuleReward
+from dsrlhf.rewards.rules import RuleReward, ends_in_right_number
 from dsrlhf.rewards.verdicts import PAIR_PROMPT, as_text, filled
 
 
 class PromptTask:
-    def __init__(self, settings: EvalSettings, programs: Programs) -> None:
+    def __init__(self, settings: EvalSettings, programs: Programs, variables: Collection[str]) -> None:
         """Every row is checked here."""
         self._settings, self._programs = settings, programs
-        sources = find_sources(settings.files, "eval.files")
-        self.name, self.notes = ", ".join(map(shown, sources)), list[str]()
+        self._variables = variables
+        self.notes: list[str] = []
+        sources = find_sources(settings.files, "eval.files", "test", self.notes.append)
+        self.name = ", ".join(map(shown, sources))
         with TemporaryDirectory() as scratch:
             files = [source for source in sources if isinstance(source, Path)]
             if files != sources or not all(direct.is_ready(file, "prompt", programs.columns) for file in files):
@@ -35,7 +36,8 @@ class PromptTask:
                 self.notes.append(direct.convert(sources, "prompt", files[0])[0])
             for file in files:
                 programs.check_columns(self.name, column_names(file))
-            rows = list(enumerate(read_rows(files, {"prompt", "tools", "data_source", *programs.columns}), start=1))
+            columns = {"prompt", "data_source", *CONVERSATION_COLUMNS, *variables, *programs.columns}
+            rows = list(enumerate(read_rows(files, columns), start=1))
         if not rows:
             raise InputError(f"eval.files: {self.name} has no rows.")
         self._samples = {number: self._checked(number, row) for number, row in evenly(rows, settings.limit)}
@@ -48,9 +50,7 @@ class PromptTask:
     def _checked(self, number: int, row: Row) -> Sample:
         try:
             self._programs.check_row(row.values)
-            conversation = parse_conversation(row.values, "prompt", "user")
-            if conversation.messages[-1]["role"] == "assistant":
-                raise InputError("`prompt` ends with an assistant turn. Remove it: the model writes that turn.")
+            conversation = parse_conversation(with_variable_columns(row.values, self._variables), "prompt", "user")
         except InputError as error:
             raise InputError(f"{self.name}, row {number}: {error}") from None
         return Sample(conversation, "", row.values)
@@ -71,7 +71,10 @@ class PromptTask:
         ]
 
     def mark(self, answers: Sequence[Answer], markers: Markers) -> list[Answer]:
-        samples = [replace(self._samples[answer.prompt_id], response=answer.response or "") for answer in answers]
+        samples = [
+            replace(self._samples[answer.prompt_id], response=answer.response or "", reply_start=answer.reply_start)
+            for answer in answers
+        ]
         scores = markers.reward(samples)
         verdicts = markers.judge.rating_replies(samples, ask=False) if markers.judge else [None] * len(samples)
         marked = []
@@ -88,9 +91,7 @@ class PromptTask:
         rule = self._programs.by_key.get("eval.rule")
         if not isinstance(rule, RuleReward) or rule.rule_for(sample.columns) != "gsm8k":
             return {}
-        return {
-            "right_in_any_format": float(bool(score) or last_number(sample.response) == expected_answer(sample.columns))
-        }
+        return {"right_in_any_format": float(bool(score) or ends_in_right_number(sample))}
 
     def pair_prompt(self, a: Answer, b: Answer) -> list[Message]:
         question = as_text(self._samples[a.prompt_id].prompt)

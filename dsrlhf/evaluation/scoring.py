@@ -9,16 +9,17 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from dsrlhf.data.conversations import parse_conversation
+from dsrlhf.data.data_files import format_of
 from dsrlhf.data.importing import fields
 from dsrlhf.data.importing.cells import Cells, Choices
-from dsrlhf.data.importing.delimited import TITLE
+from dsrlhf.data.importing.header import TITLE
 from dsrlhf.data.importing.layouts import Layouts
 from dsrlhf.data.importing.readers import read_records
 from dsrlhf.data.importing.records import Reading
 from dsrlhf.data.importing.sources import Source, shown
 from dsrlhf.data.importing.turns import text_of, turns_of
 from dsrlhf.data.spool import Spool
-from dsrlhf.data.tables import JSON_FIELD, fields_of, format_of
+from dsrlhf.data.tables import JSON_FIELD, fields_of
 from dsrlhf.data.writer import write_rows
 from dsrlhf.errors import InputError
 from dsrlhf.evaluation.judge import CHUNK, Judge, chunks
@@ -127,7 +128,9 @@ def _entries(source: Source, reading: Reading, layouts: Layouts, judge: Judge) -
 
 def _sample(cells: Cells, columns: dict[str, Any]) -> Sample:
     prompt = parse_conversation(
-        {"prompt": cells.opened(cells.asked(may_be_empty=True))} | cells.tools(), "prompt", "user"
+        {"prompt": cells.opened(cells.asked(may_be_empty=True))} | cells.tools() | cells.template_variables(),
+        "prompt",
+        "user",
     )
     if not isinstance(response := cells["response"], list | dict):
         turns = [{"role": "assistant", "content": text_of(response, "response")}]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dsrlhf.algorithms.truncation import truncated
 from dsrlhf.models.fusing import fused_on_gpus
+from dsrlhf.models.token_rows import TokenRows
 
 # Logits per chunk: 512 MiB of fp32 on a GPU, 128 MiB on a CPU.
 CHUNK_ELEMENTS = {"cuda": 2**27, "cpu": 2**25}
@@ -23,19 +24,23 @@ class HeadQuery:
     truncation: tuple[int, float] | None = None  # top-k and top-p, to ask for the mass that they keep
 
 
-def chunked_log_probs(hidden: Tensor, weight: Tensor, bias: Tensor | None, query: HeadQuery) -> Tensor:
+def chunked_log_probs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, query: HeadQuery, trained: TokenRows | None = None
+) -> Tensor:
     """[2, tokens] in fp32: each target's log-prob, and the entropy at its position (0 unless asked for)."""
-    result: Tensor = _ChunkedLogProbs.apply(hidden, weight, bias, query)
+    result: Tensor = _ChunkedLogProbs.apply(hidden, weight, bias, query, *(trained or (None, None)))
     return result
 
 
 @torch.no_grad()
-def chunked_kept_mass(hidden: Tensor, weight: Tensor, bias: Tensor | None, query: HeadQuery) -> Tensor:
+def chunked_kept_mass(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, query: HeadQuery, trained: TokenRows | None = None
+) -> Tensor:
     """[2, tokens] in fp32: each target's log-prob, and the log of the probability that the truncation keeps there."""
     assert query.truncation
     result = hidden.new_zeros(2, len(hidden), dtype=torch.float32)
     for rows in _chunks(hidden, weight, share=4):  # a sort takes several times its input's memory
-        log_probs = _distribution(_logits(hidden[rows], weight, bias), query)[0]
+        log_probs = _distribution(_logits(hidden[rows], weight, bias, trained), query)[0]
         result[:, rows] = chosen_and_kept_mass(log_probs, query.targets[rows], *query.truncation)
     return result
 
@@ -51,8 +56,17 @@ def _chunks(hidden: Tensor, weight: Tensor, share: int = 1) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return hidden @ weight.T if bias is None else torch.addmm(bias, hidden, weight.T)
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, trained: TokenRows | None) -> Tensor:
+    logits = hidden @ weight.T if bias is None else torch.addmm(bias, hidden, weight.T)
+    return with_trained_rows(logits, hidden, bias, trained)
+
+
+def with_trained_rows(logits: Tensor, hidden: Tensor, bias: Tensor | None, trained: TokenRows | None) -> Tensor:
+    """In place."""
+    if trained:
+        own = torch.nn.functional.linear(hidden, trained.values, None if bias is None else bias[trained.ids])
+        logits[..., trained.ids] = own
+    return logits
 
 
 def _distribution(logits: Tensor, query: HeadQuery) -> tuple[Tensor, Tensor | None]:
@@ -97,33 +111,50 @@ class _ChunkedLogProbs(torch.autograd.Function):
     """Keeps the last chunk's logits for the backward pass, and recomputes the others there."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, query: HeadQuery) -> Tensor:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        query: HeadQuery,
+        trained_ids: Tensor | None,
+        trained_values: Tensor,
+    ) -> Tensor:
+        trained = None if trained_ids is None else TokenRows(trained_ids, trained_values)
         result = hidden.new_zeros(2, len(hidden), dtype=torch.float32)
         for rows in _chunks(hidden, weight):
             ctx.last = None  # frees the previous chunk before the next is made
-            ctx.last = _logits(hidden[rows], weight, bias)
+            ctx.last = _logits(hidden[rows], weight, bias, trained)
             result[:, rows] = _read(ctx.last, replace(query, targets=query.targets[rows]))
         # Saving the parameter itself, not a view of it, lets ZeRO-3 free it until the backward pass.
         ctx.save_for_backward(hidden, weight, bias, result[1].clone())
         ctx.query = query
+        ctx.trained = trained
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, entropy = ctx.saved_tensors
         query: HeadQuery = ctx.query
+        trained: TokenRows | None = ctx.trained
         hidden_grad = torch.empty_like(hidden)
+        trained_grad = torch.zeros_like(trained.values, dtype=torch.float32) if trained else None
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for rows in reversed(_chunks(hidden, weight)):
             if ctx.last is None:
-                ctx.last = _logits(hidden[rows], weight, bias)
+                ctx.last = _logits(hidden[rows], weight, bias, trained)
             part = replace(query, targets=query.targets[rows])
             grad, ctx.last = _logits_grad(ctx.last, part, entropy[rows, None], *grads[0][:, rows, None]), None
             if bias_grad is not None:
                 bias_grad += grad.sum(0, dtype=torch.float32)
-            hidden_grad[rows] = grad @ weight
+            if trained and trained_grad is not None:
+                own = grad[:, trained.ids]
+                trained_grad += own.T @ hidden[rows]
+                hidden_grad[rows] = grad.index_fill_(1, trained.ids, 0) @ weight + own @ trained.values
+            else:
+                hidden_grad[rows] = grad @ weight
             if weight_grad is not None:
                 weight_grad += grad.T @ hidden[rows]
             del grad
-        return hidden_grad, weight_grad, bias_grad, None
+        return hidden_grad, weight_grad, bias_grad, None, None, trained_grad

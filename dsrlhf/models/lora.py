@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from dsrlhf.config.sections import ModelSettings
 from dsrlhf.errors import InputError, first_line, nearest
 from dsrlhf.models.network import Network
+from dsrlhf.models.token_rows import ROWS, rows_of, switch_token_rows
 
 _ADAPTER = "default"
 
@@ -63,15 +64,17 @@ def adapters_off(network: Network) -> Iterator[None]:
     layers = [module for module in network.model.modules() if isinstance(module, LoraLayer)]
     for layer in layers:
         layer.enable_adapters(False)
+    switch_token_rows(network.model, on=False)
     try:
         yield
     finally:
+        switch_token_rows(network.model, on=True)
         for layer in layers:
             layer.enable_adapters(True)
 
 
 def is_adapter(name: str) -> bool:
-    return ".lora_A." in name or ".lora_B." in name
+    return ".lora_A." in name or ".lora_B." in name or name.endswith(f".{ROWS}")
 
 
 def plain_name(name: str) -> str:
@@ -81,6 +84,7 @@ def plain_name(name: str) -> str:
 
 def saved_adapter_name(name: str) -> str:
     """A trained parameter's name in peft's adapter file."""
+    name = name.replace(f".{ROWS}", ".token_adapter.trainable_tokens_delta")
     return "base_model.model." + name.replace(f".{_ADAPTER}.", ".")
 
 
@@ -88,7 +92,9 @@ def merged_weight(model: nn.Module, name: str, weight: Tensor) -> Tensor:
     """The parameter with its layer's adapter added, if it has one. Both must be gathered."""
     layer_name, adapted, leaf = name.partition(".base_layer.")
     if not adapted or leaf != "weight":
-        return weight.detach()
+        layer_name, _, leaf = name.rpartition(".")
+        rows = rows_of(model.get_submodule(layer_name)) if leaf == "weight" else None
+        return weight.detach().index_copy(0, rows.ids, rows.values.detach()) if rows else weight.detach()
     layer = model.get_submodule(layer_name)
     assert isinstance(layer, LoraLayer)
     down, up = (side[_ADAPTER].weight.detach() for side in (layer.lora_A, layer.lora_B))

@@ -10,9 +10,16 @@ from transformers import AutoModelForCausalLM
 
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.errors import InputError
-from dsrlhf.models.log_probs import HeadQuery, chosen_and_kept_mass, chunked_kept_mass, chunked_log_probs
+from dsrlhf.models.log_probs import (
+    HeadQuery,
+    chosen_and_kept_mass,
+    chunked_kept_mass,
+    chunked_log_probs,
+    with_trained_rows,
+)
 from dsrlhf.models.network import ForwardPath, Network
 from dsrlhf.models.source import ModelSource
+from dsrlhf.models.token_rows import rows_of
 
 
 class TokenLogProbs(NamedTuple):
@@ -86,8 +93,9 @@ class Policy(Network):
 
 
 def _head_forward(head: nn.Linear, hidden: Tensor, query: HeadQuery | None = None) -> Tensor:
+    trained = rows_of(head)
     if query is None:
-        return nn.Linear.forward(head, hidden)
+        return with_trained_rows(nn.Linear.forward(head, hidden), hidden, head.bias, trained)
     if query.truncation:
-        return chunked_kept_mass(hidden, head.weight, head.bias, query)
-    return chunked_log_probs(hidden, head.weight, head.bias, query)
+        return chunked_kept_mass(hidden, head.weight, head.bias, query, trained)
+    return chunked_log_probs(hidden, head.weight, head.bias, query, trained)

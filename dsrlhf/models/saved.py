@@ -1,6 +1,7 @@
 """A model as a user names it (a model or run folder, a hub name, an adapter or a checkpoint), as one plain model."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import GenerationConfig
 
 from dsrlhf.config.syntax import read_yaml
+from dsrlhf.config.template_variables import KEY, typed
 from dsrlhf.data.fingerprint import model_fingerprint
 from dsrlhf.errors import InputError, first_line
 from dsrlhf.models.lora import round_without_bias
@@ -26,8 +28,8 @@ class SavedModel:
     changes: Path | None = None  # a folder with an adapter, or with a checkpoint's weights
 
     @classmethod
-    def find(cls, name: str, trust_remote_code: bool = False) -> Self:
-        """No weights load yet."""
+    def find(cls, name: str, trust_remote_code: bool = False, variables: Mapping[str, Any] | None = None) -> Self:
+        """No weights load yet. Its template gets the variables of the run that made it, and over those `variables`."""
         given = Path(name).expanduser()
         within = (given / inner for inner in ("", "final", "adapter", "actor", "model"))
         marks = ("config.json", "adapter_config.json", "model-00001.safetensors")
@@ -38,6 +40,7 @@ class SavedModel:
             found = cls(name, ModelSource("MODEL", str(folder or name), trust_remote_code))
         else:
             found = cls(name, _base_of(folder, trust_remote_code), folder)
+        found.base.template_variables = (_variables_of_run(folder) if folder else {}) | dict(variables or {})
         if found.base.is_classifier:
             raise InputError(f"{name} is a reward model, and writes no replies. Name a language model.")
         return found
@@ -45,7 +48,7 @@ class SavedModel:
     @property
     def fingerprint(self) -> list[str]:
         weights = [self.base.path, *([str(self.changes)] if self.changes else [])]
-        return [*map(model_fingerprint, weights), str(self.base.chat.tokenizer.chat_template)]
+        return [*map(model_fingerprint, weights), self.base.chat.identity]
 
     def load(self, dtype: torch.dtype) -> Any:
         """On the CPU. Changes are applied in fp32."""
@@ -70,6 +73,12 @@ class SavedModel:
         model.generation_config = GenerationConfig(eos_token_id=self.base.chat.stop_ids)
         model.save_pretrained(folder)
         self.base.chat.tokenizer.save_pretrained(folder)
+
+
+def _variables_of_run(folder: Path) -> dict[str, Any]:
+    run = next((parent for parent in folder.resolve().parents[:3] if (parent / "status.json").is_file()), None)
+    settings = read_yaml(run / "config.yaml") if run and (run / "config.yaml").is_file() else {}
+    return {key.removeprefix(f"{KEY}."): typed(value) for key, value in settings.items() if key.startswith(f"{KEY}.")}
 
 
 def _base_of(folder: Path, trust_remote_code: bool) -> ModelSource:

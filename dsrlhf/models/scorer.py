@@ -165,7 +165,7 @@ def prepare_tokenizer(source: ModelSource) -> None:
     tokenizer = source.chat.tokenizer
     if tokenizer.chat_template == plain_template(tokenizer):
         tokenizer.chat_template = plain_template(tokenizer, for_scoring=True)
-        source.chat = ChatFormat(tokenizer, embedding_rows=source.embedding_rows)
+        source.chat = ChatFormat(tokenizer, (), source.embedding_rows, source.template_variables)
     tokenizer.padding_side = "right"  # left padding shifts absolute positions
 
     # The score is read at the last token that is not padding, so no conversation may end with the pad token.

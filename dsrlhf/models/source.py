@@ -1,7 +1,7 @@
 """A model on the hub or on disk: its config, its tokenizer and, when asked for, its weights."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from json import JSONDecodeError
@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.errors import InputError, first_line
+from dsrlhf.models.tied_head import has_own_head, untie
 
 # By what the hub's client raised; the first that fits applies.
 _HUB_TROUBLES = {
@@ -36,6 +37,7 @@ class ModelSource:
         trust_remote_code: bool = False,
         chat_template: str | None = None,
         tokenizer: str | None = None,
+        template_variables: Mapping[str, Any] | None = None,
     ) -> None:
         """`path` may be a config file, with the tokenizer beside it unless `tokenizer` says where else."""
         self.key = key  # the setting that names it, for messages
@@ -43,6 +45,8 @@ class ModelSource:
         self._tokenizer = tokenizer or (str(Path(path).parent) if Path(path).is_file() else path)
         self.trust_remote_code = trust_remote_code
         self._chat_template = chat_template
+        self.template_variables = dict(template_variables or {})
+        self.config_changes: dict[str, Any] = {}  # where the weights have shown its config.json to be wrong
         with self._loading("config"):
             self.config: Any = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code, **_attention(None))
         if getattr(self.config, "quantization_config", None):
@@ -60,7 +64,7 @@ class ModelSource:
         try:
             if self._chat_template:
                 tokenizer.chat_template = Path(self._chat_template).read_text(encoding="utf-8-sig")
-            return ChatFormat(tokenizer, self._eos_ids(), self.embedding_rows)
+            return ChatFormat(tokenizer, self._eos_ids(), self.embedding_rows, self.template_variables)
         except (InputError, UnicodeDecodeError) as error:
             culprit = f"model.chat_template={self._chat_template}" if self._chat_template else self
             raise InputError(f"{culprit}: {error}") from None
@@ -116,7 +120,13 @@ class ModelSource:
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
                 **_attention("eager" if capped else None),
+                **self.config_changes,
             )
+        if not self.config_changes and has_own_head(model, self.weights):
+            self.config_changes = {"tie_word_embeddings": False}
+            untie(self.config)
+            del model
+            return self.load(auto_class, dtype)
         if report["error_msgs"]:
             raise InputError(f"{self}: the weights do not fit the config: {next(iter(report['error_msgs']))}")
         parameters = dict(model.named_parameters(remove_duplicate=False))

@@ -46,7 +46,7 @@ class Endpoint:
         try:
             choices = response.json()["choices"] if text else []
             return self._pool.without_key((choices[0]["message"].get("content") or "") if choices else "")
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise self._error(f"gave an answer that is no chat completion: {text[:300]}") from None
 
     def _error(self, problem: str, fix: str = "") -> JudgeUnavailable:

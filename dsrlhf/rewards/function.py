@@ -4,17 +4,17 @@ import asyncio
 import inspect
 import math
 import os
-import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dsrlhf.config.reward_sections import CALLABLE
 from dsrlhf.errors import InputError
+from dsrlhf.own_state import OwnState
 from dsrlhf.rewards.reward import GROUND_TRUTH_COLUMNS, Sample, Scores, ground_truth
-from dsrlhf.rewards.time_limit import BATCH_SECONDS, SAMPLE_SECONDS, time_limit
+from dsrlhf.rewards.time_limit import BATCH_SECONDS, SAMPLE_SECONDS, Late, time_limit, too_slow
 from dsrlhf.rewards.workers import Workers
 from dsrlhf.user_code import describe_error, import_function
 
@@ -32,6 +32,7 @@ class FunctionReward:
         workers: int | None = None,
         seconds: float | None = None,
         function: Callable[..., Any] | None = None,
+        concurrency: int = 128,
     ) -> None:
         file, _, name = spec.rpartition(":")
         self.callable = function  # if a script gave it
@@ -40,7 +41,12 @@ class FunctionReward:
             why = f"cannot run in workers. Remove {key.removesuffix('function')}workers"
             why = why if workers else "came from a script. Run that script again, or name the function as FILE.py:NAME"
             raise InputError(f"{self._label} {why}.")
-        self._function = import_function(self._file, name, self._label) if function is None else function
+        self._state = OwnState()
+        with self._state.entered():
+            self._function = import_function(self._file, name, self._label) if function is None else function
+        self._is_async = _is_async(self._function)
+        self._concurrency = concurrency
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # which is then not the thread's own
         parameters = inspect.signature(self._function).parameters.values()
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self._names = {p.name for p in named}
@@ -54,8 +60,10 @@ class FunctionReward:
                 f"{name}({', '.join(_VERL)})."
             )
         self._seconds = seconds or (SAMPLE_SECONDS if self._per_sample else BATCH_SECONDS)
-        self._count = workers or (min(os.cpu_count() or 1, 8) if self._per_sample and function is None else 0)
-        self._workers = Workers(spec, key, self._count, self._seconds)
+        needs_workers = self._per_sample and not self._is_async and function is None
+        self._count = workers or (min(os.cpu_count() or 1, 8) if needs_workers else 0)
+        load = partial(FunctionReward, spec, key, seconds=self._seconds, concurrency=concurrency)
+        self._workers = Workers(load, self._label, self._count)
 
     @property
     def columns(self) -> frozenset[str]:
@@ -74,13 +82,23 @@ class FunctionReward:
     def __call__(self, samples: Sequence[Sample]) -> Scores:
         if not self._count:
             return self.call_here(samples)
-        size = 1 if self._per_sample else max(math.ceil(len(samples) / self._count), 1)
-        return Scores.joined(self._workers.map([samples[at : at + size] for at in range(0, len(samples), size)]))
+        size = max(math.ceil(len(samples) / self._count), 1)
+        seconds = self._seconds
+        if self._per_sample and self._is_async:
+            seconds = (seconds + 1) * math.ceil(size / self._concurrency)  # the worker times each call
+        elif self._per_sample:
+            size = 1
+        tasks = [samples[at : at + size] for at in range(0, len(samples), size)]
+        return Scores.joined(self._workers.map(tasks, seconds))
 
     def close(self) -> None:
         self._workers.close()
+        with suppress(Late):  # a task that the time limit cut short raises it again
+            self._runner.close()
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
-    def _results(self, samples: Sequence[Sample]) -> Any:
+    def _results(self, samples: Sequence[Sample], renew: Callable[[], None]) -> Any:
+        """`renew` starts the time limit anew."""
         rows = [
             {**sample.columns, "prompts": sample.prompt.last_user_text, "responses": sample.response}
             | ({} if (truth := ground_truth(sample.columns)) is None else {"ground_truth": truth})
@@ -88,17 +106,48 @@ class FunctionReward:
         ]
         given = [name for name in self._names if name in self._required or any(name in row for row in rows)]
         if not self._per_sample:
-            return _awaited(self._function(**{name: [row.get(name) for row in rows] for name in given}))
-        calls = ({name: row.get(name) for name in given} | {"solution_str": row["responses"]} for row in rows)
-        return [_awaited(self._function(**arguments)) for arguments in calls]
+            return self._awaited(self._function(**{name: [row.get(name) for row in rows] for name in given}))
+        calls = [{name: row.get(name) for name in given} | {"solution_str": row["responses"]} for row in rows]
+        if self._is_async:
+            return self._awaited(self._at_once(calls, renew))
+        results = []
+        for arguments in calls:
+            renew()
+            results.append(self._awaited(self._function(**arguments)))
+        return results
+
+    def _awaited(self, returned: Any) -> Any:
+        """On one loop for the whole run, to which the function may tie a session or a semaphore."""
+        return self._runner.get_loop().run_until_complete(returned) if inspect.isawaitable(returned) else returned
+
+    async def _at_once(self, calls: Sequence[dict[str, Any]], renew: Callable[[], None]) -> list[Any]:
+        slots = asyncio.Semaphore(self._concurrency)
+
+        async def call(arguments: dict[str, Any]) -> Any:
+            async with slots:
+                renew()
+                limit = asyncio.timeout(self._seconds)
+                try:
+                    async with limit:
+                        return await self._function(**arguments)
+                except TimeoutError:
+                    if limit.expired():
+                        raise _TooSlow(too_slow(self._label, self._seconds, arguments["solution_str"])) from None
+                    raise
+                finally:
+                    renew()
+
+        return await asyncio.gather(*map(call, calls))
 
     def call_here(self, samples: Sequence[Sample]) -> Scores:
-        with time_limit(self._seconds, self._label):
+        with self._state.entered(), time_limit(self._seconds, self._label) as renew:
             try:
-                returned = self._results(samples)
+                returned = self._results(samples, renew)
                 is_many = hasattr(returned, "__iter__") and not isinstance(returned, Mapping | str)
                 results = [*returned] if is_many else None
-            except (Exception, SystemExit) as error:
+            except _TooSlow as late:
+                raise late.args[0] from None
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
                 raise InputError(f"{self._label} raised {self._describe(error)}") from None
         if results is None or len(results) != len(samples):
             found = f"{returned!r:.60}" if results is None else f"{len(results)} result(s)"
@@ -121,22 +170,13 @@ class FunctionReward:
         return describe_error(error, file)
 
 
-def serve(descriptor: str, spec: str, key: str, seconds: str) -> None:
-    """A worker's program. It ends when its parent does."""
-    connection = Connection(int(descriptor))
-    with suppress(EOFError, ConnectionError):
-        try:
-            reward = FunctionReward(spec, key, seconds=float(seconds) + 1)  # the parent is the first to call time
-            connection.send(Scores([]))
-            while True:
-                connection.send(reward.call_here(connection.recv()))
-                sys.stdout.flush()
-        except InputError as error:
-            connection.send(error)
+class _TooSlow(Exception):
+    """Carries the message past the handler for the function's own errors."""
 
 
-def _awaited(returned: Any) -> Any:
-    return asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+def _is_async(function: Callable[..., Any]) -> bool:
+    candidates = (function, inspect.unwrap(function), type(function).__call__)
+    return any(map(inspect.iscoroutinefunction, candidates))
 
 
 def _number(value: Any) -> float | None:

@@ -46,14 +46,13 @@ class ModelReward:
 
     def _encode(self, sample: Sample) -> tuple[list[int], bool]:
         """With whether it was cut short."""
-        ids = self._conversation(sample) if self._reads == "conversation" else self._texts(sample)
-        limit = self._source.length_limit(len(ids))
-        if limit == len(ids):
+        limit = self._source.context_length
+        if self._reads == "conversation":
+            return self._conversation(sample, limit)
+        ids = self._texts(sample)
+        if limit is None or len(ids) <= limit:
             return ids, False
-        if self._reads != "conversation":
-            return self._texts(sample, truncation=True, max_length=limit), True
-        # Too long a conversation loses the start of its prompt, but not its first token (BOS or CLS).
-        return ids[:1] + ids[1 - limit :], True
+        return self._texts(sample, truncation=True, max_length=limit), True
 
     def _texts(self, sample: Sample, **options: Any) -> list[int]:
         tokenizer, response = self._source.chat.tokenizer, sample.response.strip()
@@ -62,13 +61,19 @@ class ModelReward:
         ids: list[int] = tokenizer(*texts, verbose=False, **options)["input_ids"][0]
         return self._unpadded(ids) or self._source.chat.stop_ids[:1] or [0]
 
-    def _conversation(self, sample: Sample) -> list[int]:
-        chat = self._source.chat
+    def _conversation(self, sample: Sample, limit: int | None) -> tuple[list[int], bool]:
+        chat, prompt = self._source.chat, sample.prompt
         try:
-            ids = chat.encode(sample.prompt.followed_by(list(sample.turns) or [chat.as_message(sample.response)]))
+            text = chat.render(
+                prompt.followed_by(list(sample.turns)) if sample.turns else prompt.answered(sample.response)
+            )
+            ids = self._unpadded(chat.encoder.encode(text, most=limit and 2 * limit, from_end=True))
         except InputError as error:
             raise InputError(f"{self._source}: {error}") from None
-        return self._unpadded(ids)
+        if limit is None or len(ids) <= limit:
+            return ids, False
+        # Too long a conversation loses the start of its prompt, but not its first token (BOS or CLS).
+        return chat.encoder.encode(text, most=1) + ids[1 - limit :], True
 
     def _unpadded(self, ids: list[int]) -> list[int]:
         # A model from elsewhere may pad with its EOS. transformers then scores the token before, as in its training.

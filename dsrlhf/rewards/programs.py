@@ -24,7 +24,10 @@ class Programs:
             if part.kind == "rule":
                 return RuleReward(part)
             given = (callables or {}).get(part.key)
-            return FunctionReward(part.value, part.key, part.options.workers, part.options.timeout_seconds, given)
+            options = part.options
+            return FunctionReward(
+                part.value, part.key, options.workers, options.timeout_seconds, given, options.concurrency
+            )
 
         return cls({part.key: load(part) for part in parts if part.is_program})
 

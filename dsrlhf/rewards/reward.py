@@ -3,9 +3,12 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from dsrlhf.data.conversations import Conversation, Message, parse_conversation, parse_reply
+
+if TYPE_CHECKING:
+    from dsrlhf.data.examples import Prompt
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,11 @@ class Sample:
     response: str  # without its stop token
     columns: Mapping[str, Any] = field(default_factory=dict)  # of the prompt's row
     turns: Sequence[Message] = ()  # where the response comes from data, which may hold more than one turn's text
+    reply_start: str = field(default="", repr=False)  # what the rendered prompt holds of the reply, such as <think>
+
+    @classmethod
+    def of(cls, prompt: "Prompt", response: str) -> "Sample":
+        return cls(prompt.conversation, response, prompt.columns, reply_start=prompt.reply_start)
 
 
 def pair_samples(values: dict[str, Any], columns: Collection[str]) -> list[Sample]:

@@ -4,20 +4,22 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from fractions import Fraction
 from typing import Any, get_args
 
 from dsrlhf.config.reward_sections import Part, Rule
 from dsrlhf.errors import InputError
-from dsrlhf.rewards.gsm8k import expected_answer, gsm8k_reward
+from dsrlhf.rewards.final_answer import Answer, after_thinking, answer_of, marked_answer, unwrapped
 from dsrlhf.rewards.hacking import copied_share
+from dsrlhf.rewards.maths import same_maths
+from dsrlhf.rewards.numbers import last_number, leading_number, lone_number, same_number
 from dsrlhf.rewards.reward import GROUND_TRUTH_COLUMNS, Sample, Scores, ground_truth
 from dsrlhf.rewards.time_limit import BATCH_SECONDS, time_limit
 
 _NEED_TRUTH = ("gsm8k", "math", "exact", "f1")
 _BY_SOURCE = {rule: rule for rule in get_args(Rule)[1:]} | {"*gsm8k*": "gsm8k"}
 _BY_SOURCE |= dict.fromkeys(("*math*", "aime*", "*/aime*", "numina_*"), "math")
-_MARKED_ANSWER = r"####\s*\S|\\boxed\{|<answer>.*?</answer>"
+_CODE = re.compile(r"0\d")  # such as 007, which is not the number 7
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han, where each character counts as a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 
@@ -54,7 +56,7 @@ class RuleReward:
                     f"Choose one, as in {self._part.prefix}.sources=[{source:.80}=exact]."
                 )
         if rule == "gsm8k":
-            expected_answer(columns, str(self._part))
+            expected_number(columns, str(self._part))
         elif rule in _NEED_TRUTH and not _truths(columns):
             raise InputError(f"{self._part} needs text in `reward_model.ground_truth` or `ground_truth`.")
         return rule
@@ -64,41 +66,74 @@ class RuleReward:
             return Scores.joined([self._mark(sample) for sample in samples])
 
     def _mark(self, sample: Sample) -> Scores:
-        rule, response = self.rule_for(sample.columns), sample.response
-        scores = gsm8k_reward([sample]) if rule == "gsm8k" else Scores([self._score(rule, sample)])
+        rule, answer = self.rule_for(sample.columns), answer_of(sample)
+        scores = Scores([self._score(rule, sample, answer)])
+        if rule == "gsm8k":
+            scores.components["format"] = [float(_marked_number(answer) is not None)]
         if rule == "math":
-            scores.components["format"] = [float(bool(re.search(_MARKED_ANSWER, response, re.DOTALL)))]
+            scores.components["format"] = [float(answer.is_marked)]
         if self._part.value == "auto":
             scores.components[f"source/{sample.columns['data_source']}"] = [scores.total[0]]
         return scores
 
-    def _score(self, rule: str, sample: Sample) -> float:
-        response, truths = sample.response, _truths(sample.columns)
+    def _score(self, rule: str, sample: Sample, answer: Answer) -> float:
+        response, truths, patterns = sample.response, _truths(sample.columns), self._options.patterns
         match rule:
+            case "gsm8k":
+                number = _marked_number(answer)
+                return float(number is not None and same_number(number, expected_number(sample.columns)))
             case "math":
-                return float(any(_same_maths(truth, response) for truth in truths))
+                return float(bool(answer.text) and any(same_maths(truth, answer) for truth in truths))
             case "exact":
-                return float(_plain(_final_answer(response)) in map(_plain, truths))
+                return float(any(_same_text(answer.text, truth) for truth in truths))
             case "f1":
-                return max(_word_f1(_final_answer(response), truth) for truth in truths)
-            case "format":
-                patterns = self._options.patterns or [_MARKED_ANSWER]
+                return max(1.0 if _same_text(answer.text, truth) else _word_f1(answer.text, truth) for truth in truths)
+            case "format" if patterns:
                 return sum(bool(re.search(pattern, response, re.DOTALL)) for pattern in patterns) / len(patterns)
+            case "format":
+                return float(answer.is_marked)
             case "copy_penalty":
-                return 0 - copied_share(words(" ".join(m["content"] for m in sample.prompt.messages)), words(response))
+                asked = " ".join(turn["content"] for turn in sample.prompt.messages)
+                sampled = after_thinking(sample)[-len(response) :] if response else ""
+                return 0 - copied_share(words(asked), words(sampled))
         return min(self._options.free_length - len(response), 0) / 1000
+
+
+def expected_number(columns: Mapping[str, Any], label: str = "reward.rule=gsm8k") -> Fraction:
+    """The row's ground truth: a number, or a worked solution that ends in one."""
+    truth = ground_truth(columns)
+    number = None if truth is None else leading_number(_bare_truth(truth))
+    if number is None:
+        raise InputError(f"{label} needs a number in `reward_model.ground_truth` or `ground_truth`, not {truth!r:.60}.")
+    return number
+
+
+def ends_in_right_number(sample: Sample) -> bool:
+    """For a response that does not mark a number as its answer."""
+    number = None if _marked_number(answer_of(sample)) is not None else last_number(after_thinking(sample))
+    return number is not None and same_number(number, expected_number(sample.columns))
+
+
+def _marked_number(answer: Answer) -> Fraction | None:
+    return leading_number(answer.text) if answer.is_marked else None
 
 
 def _truths(columns: Mapping[str, Any]) -> list[str]:
     """A list holds answers that are all right."""
     truth = ground_truth(columns)
-    return [str(one) for one in (truth if isinstance(truth, list) else [truth]) if one is not None and str(one).strip()]
+    given = truth if isinstance(truth, list) else [truth]
+    return [_bare_truth(one) for one in given if one is not None and str(one).strip()]
 
 
-def _final_answer(response: str) -> str:
-    if "</answer>" in response:
-        return response.rpartition("</answer>")[0].rpartition("<answer>")[2]
-    return response.rpartition("####")[2]
+def _bare_truth(truth: Any) -> str:
+    return marked_answer(str(truth)) or unwrapped(str(truth))
+
+
+def _same_text(answer: str, truth: str) -> bool:
+    given, wanted = lone_number(answer), lone_number(truth)
+    if given is None or wanted is None or _CODE.match(answer) or _CODE.match(truth):
+        return _plain(answer) == _plain(truth)
+    return same_number(given, wanted)
 
 
 def _plain(text: str) -> str:
@@ -112,21 +147,3 @@ def words(text: str) -> list[str]:
 def _word_f1(answer: str, truth: str) -> float:
     said, wanted = Counter(words(answer)), Counter(words(truth))
     return 2 * (said & wanted).total() / max(said.total() + wanted.total(), 1)
-
-
-def _same_maths(truth: str, response: str) -> bool:
-    """math-verify gives up on an expression after 5 seconds, which counts as wrong."""
-    from math_verify import parse, verify
-
-    answer = _final_answer(response)
-    # What follows a marker is the answer, with or without dollars around it, unless prose comes with it.
-    bare = answer != response and not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3}", answer)
-    return bool(verify(_parsed(truth.rpartition("####")[2]), _parsed(answer) if bare else parse(answer)))
-
-
-@lru_cache(maxsize=4096)
-def _parsed(expression: str) -> Any:
-    from math_verify import parse
-
-    marked = "\\boxed" in expression or expression.count("$") > 1
-    return parse(expression if marked else f"\\boxed{{{expression.strip().removesuffix('.')}}}")

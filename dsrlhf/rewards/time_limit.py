@@ -4,7 +4,7 @@ import faulthandler
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
@@ -14,33 +14,46 @@ SAMPLE_SECONDS, BATCH_SECONDS = 60.0, 1800.0
 GRACE_SECONDS = 30.0
 
 
-class _Late(BaseException):
-    """It gets past the function's own `except Exception`."""
+class Late(KeyboardInterrupt):
+    """It gets past the function's own `except Exception`, and out of an event loop."""
 
 
-def too_slow(label: str, seconds: float) -> InputError:
+def too_slow(label: str, seconds: float, response: str | None = None) -> InputError:
     prefix = label.partition("=")[0].rpartition(".")[0]
-    return InputError(f"{label} gave no result within {seconds:g} seconds. Mend it, or raise {prefix}.timeout_seconds.")
+    which = "" if response is None else f" for the response {response!r:.60}"
+    return InputError(
+        f"{label} gave no result within {seconds:g} seconds{which}. Mend it, or raise {prefix}.timeout_seconds."
+    )
 
 
 @contextmanager
-def time_limit(seconds: float, label: str) -> Iterator[None]:
-    """Code that no signal can interrupt ends the process a little later, with a traceback that names it."""
+def time_limit(seconds: float, label: str) -> Iterator[Callable[[], None]]:
+    """Code that no signal can interrupt ends the process a little later, with a traceback that names it.
+
+    It yields a function that starts the time anew.
+    """
+    due = 0.0
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         if time.monotonic() < due and callable(handler):
             handler(number, frame)  # an alarm of the function's own
         else:
-            raise _Late
+            raise Late
 
-    due = time.monotonic() + seconds - 0.01
+    def renew() -> None:
+        nonlocal due
+        due = time.monotonic() + seconds - 0.01
+        if may_signal:
+            signal.setitimer(signal.ITIMER_REAL, seconds, 1)
+        faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True, file=2)
+
     may_signal = threading.current_thread() is threading.main_thread()
     if may_signal:
-        handler, timer = signal.signal(signal.SIGALRM, interrupt), signal.setitimer(signal.ITIMER_REAL, seconds, 1)
-    faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True, file=2)
+        handler, timer = signal.signal(signal.SIGALRM, interrupt), signal.getitimer(signal.ITIMER_REAL)
+    renew()
     try:
-        yield
-    except _Late:
+        yield renew
+    except Late:
         raise too_slow(label, seconds) from None
     finally:
         faulthandler.cancel_dump_traceback_later()

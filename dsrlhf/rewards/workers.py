@@ -1,90 +1,127 @@
 """Processes that run a user's reward function, each in its main thread, so that signals and the GIL are its own."""
 
+import multiprocessing
 import os
 import signal
-import subprocess
 import sys
-import time
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection
+from typing import Any
 
 from dsrlhf.errors import InputError
 from dsrlhf.rewards.reward import Sample, Scores
-from dsrlhf.rewards.time_limit import BATCH_SECONDS, too_slow
+from dsrlhf.rewards.time_limit import too_slow
 
-_PROGRAM = "import sys; from dsrlhf.rewards.function import serve; serve(*sys.argv[1:])"
-_Processes = dict[Connection, subprocess.Popen[bytes]]
+_PATIENCE = 0.1  # seconds between looks at the workers
+_reward: Any  # in a worker: the FunctionReward, or the error that loading it raised
+
+
+class _Context:
+    """loky's way of starting processes, which neither forks one that has CUDA nor imports the main script again."""
+
+    def __init__(self) -> None:
+        from loky.backend import get_context
+
+        self._loky = get_context("loky")
+        self.started = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loky, name)
+
+    def Process(self, **arguments: Any) -> Any:
+        self.started += 1
+        return self._loky.Process(**arguments)
 
 
 class Workers:
-    def __init__(self, spec: str, key: str, count: int, seconds: float) -> None:
-        self._label, self._arguments = f"{key}={spec}", (spec, key, str(seconds))
-        self._count, self._seconds = count, seconds
-        self._processes: _Processes = {}
-        weakref.finalize(self, _end, self._processes)
+    def __init__(self, load: Callable[[], Any], label: str, count: int) -> None:
+        """Each worker calls `load`, and then `call_here` of what that returns."""
+        self._load, self._label, self._count = load, label, count
+        self._pool: Any = None
+        self._stop: Callable[[], object] = lambda: None
 
-    def _start(self) -> Connection:
-        """Not by multiprocessing, which would fork a process with CUDA in it, or import the main script again."""
-        ours, theirs = Pipe()
-        with theirs:
-            # In a session of its own, a SIGTERM to the job spares it until the step is saved.
-            self._processes[ours] = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), *self._arguments],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        return ours
+    def _start(self) -> None:
+        from pebble import ProcessPool
 
-    def map(self, tasks: Sequence[Sequence[Sample]]) -> list[Scores]:
+        self._context: Any = _Context()
+        lifeline, held = self._context.Pipe(duplex=False)
+        self._pool = ProcessPool(self._count, 0, _prepare, (self._load, lifeline), self._context)
+        self._stop = weakref.finalize(self, _stop, self._pool, held)
+
+    def map(self, tasks: Sequence[Sequence[Sample]], seconds: float) -> list[Scores]:
+        """`seconds` are for each task."""
+        if self._pool is None:
+            self._start()
         try:
-            return self._map(tasks)
+            futures = {self._pool.schedule(_score, [task], timeout=seconds): task for task in tasks}
+            waiting = set(futures)
+            while waiting:
+                # pebble replaces a worker without a word if it ends with status 0, or before it has taken a task.
+                has_lost_worker = self._context.started > self._count
+                done, waiting = wait(waiting, _PATIENCE, FIRST_EXCEPTION)
+                for future in done:
+                    self._raise_if_failed(future, futures[future], seconds)
+                if has_lost_worker:
+                    raise self._crashed()
+            return [future.result() for future in futures]
         except BaseException:
             self.close()
             raise
 
-    def _map(self, tasks: Sequence[Sequence[Sample]]) -> list[Scores]:
-        for fresh in [self._start() for _ in range(min(self._count, len(tasks)) - len(self._processes))]:
-            if not fresh.poll(BATCH_SECONDS):  # importing the file is not part of a call's time
-                raise too_slow(self._label, BATCH_SECONDS)
-            self._receive(fresh)
-        results: dict[int, Scores] = {}
-        idle, given = list(self._processes), 0
-        busy: dict[Connection, tuple[int, float]] = {}  # its task, and when that is due
-        while len(results) < len(tasks):
-            while idle and given < len(tasks):
-                with suppress(OSError):  # a dead one is reported when it is read
-                    idle[-1].send(tasks[given])
-                busy[idle.pop()], given = (given, time.monotonic() + self._seconds), given + 1
-            task, due = min(busy.values(), key=lambda entry: entry[1])
-            ready = wait(list(busy), max(due - time.monotonic(), 0))
-            if time.monotonic() > due and all(busy[c][0] != task for c in busy if c in ready):
-                raise InputError(f"{too_slow(self._label, self._seconds)} It had {tasks[task][0].response!r:.60}.")
-            for connection in [c for c in busy if c in ready]:
-                results[busy.pop(connection)[0]] = self._receive(connection)
-                idle.append(connection)
-        return [results[task] for task in range(len(tasks))]
+    def _raise_if_failed(self, future: Future[Scores], task: Sequence[Sample], seconds: float) -> None:
+        from pebble import ProcessExpired
 
-    def _receive(self, connection: Connection) -> Scores:
         try:
-            outcome: Scores | InputError = connection.recv()
-        except (EOFError, OSError):
-            raise InputError(f"{self._label} ended its process, by a crash or an exit. Mend it.") from None
-        if isinstance(outcome, InputError):
-            raise outcome
-        return outcome
+            future.result()
+        except TimeoutError:
+            raise too_slow(self._label, seconds, task[0].response) from None
+        except ProcessExpired:
+            raise self._crashed() from None
+
+    def _crashed(self) -> InputError:
+        return InputError(f"{self._label} ended its process, by a crash or an exit. Mend it.")
 
     def close(self) -> None:
-        _end(self._processes)
+        self._stop()
+        self._pool = None
 
 
-def _end(processes: _Processes) -> None:
-    while processes:
-        connection, process = processes.popitem()
-        connection.close()
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)  # with any programs that the function has started
-        process.wait()
+def _stop(pool: Any, held: Connection) -> None:
+    pool.stop()
+    held.close()
+    pool.join()
+
+
+def _prepare(load: Callable[[], Any], lifeline: Connection) -> None:
+    global _reward
+    os.setsid()  # a SIGTERM to the job's process group then spares it until the step is saved
+    multiprocessing.set_start_method(None, force=True)  # the function's own processes start in the usual way
+    signal.signal(signal.SIGTERM, lambda *_: _end_group())
+    threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
+    try:
+        _reward = load()
+    except InputError as error:
+        _reward = error
+
+
+def _end_with_parent(lifeline: Connection) -> None:
+    with suppress(EOFError, OSError):
+        lifeline.recv()
+    _end_group()
+
+
+def _end_group() -> None:
+    """This process, and any programs that the function has started."""
+    os.killpg(0, signal.SIGKILL)
+
+
+def _score(samples: Sequence[Sample]) -> Scores:
+    if isinstance(_reward, InputError):
+        raise _reward
+    scores: Scores = _reward.call_here(samples)
+    sys.stdout.flush()
+    return scores

@@ -41,7 +41,7 @@ def load_roles(settings: PPOSettings, models: ModelLoader, programs: Programs) -
         models.require_same_tokens(critic_source)
     reference_source = models.reference_source(settings.other_reference)
 
-    actor = models.engine(partial(Policy, models.source), settings.actor.optim, "actor")
+    actor = models.policy(models.source.chat.stop_ids[:1], settings.actor.optim, "actor")
     reference = models.engine(partial(Policy, reference_source), role="reference") if settings.loads_reference else None
     lender = actor if settings.model.lora_rank or not reference else reference
     base = FrozenBase(lender.network, lender.setup)

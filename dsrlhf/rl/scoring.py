@@ -54,7 +54,7 @@ class Scoring:
 
 def _samples(episodes: Sequence[Episode]) -> list[Sample]:
     """A reward reads an episode's last reply."""
-    return [Sample(episode.prompt.conversation, episode.turns[-1].text, episode.prompt.columns) for episode in episodes]
+    return [Sample.of(episode.prompt, episode.turns[-1].text) for episode in episodes]
 
 
 def _with_env_rewards(scores: Scores, episodes: Sequence[Episode]) -> Scores:

@@ -77,8 +77,9 @@ class Generator:
         """Collective, from sync to sleep. Each question has its own temperature."""
         chat, longest_prompt = self.source.chat, self.limits.total - self.limits.reply
         requests: dict[int, Request] = {}
+        texts = [chat.prompt(question.conversation) for question in questions]
         for index, question in enumerate(questions):
-            prompt = chat.encode(question.conversation, add_generation_prompt=True)
+            prompt = chat.encoder.encode(texts[index].text, most=longest_prompt + 1)
             if 0 < len(prompt) <= longest_prompt:
                 requests[index] = replace(params, temperature=question.temperature).request(prompt, question.seed)
 
@@ -88,7 +89,10 @@ class Generator:
         for start in range(0, len(fitting), at_once):
             chunk = fitting[start : start + at_once]
             for index, done in zip(chunk, self.generate_together([requests[i] for i in chunk]), strict=True):
-                replies[index] = Reply(chat.decode_reply(done.ids).removeprefix(" "), len(done.ids), done.finish_reason)
+                text = chat.decode_reply(done.ids)
+                if not questions[index].conversation.reply_start:
+                    text = text.removeprefix(" ")
+                replies[index] = Reply(text, len(done.ids), done.finish_reason, texts[index].reply_start)
             progress(start + len(chunk))
         self.sleep()
         return replies

@@ -35,8 +35,9 @@ class Client:
                 f"did not answer {route} in {self._tries} tries: {first_line(cause)}",
                 "Raise rollout.timeout_seconds if it is only slow." if slow else None,
             ) from None
-        is_json = "json" in response.headers.get("Content-Type", "")
-        reply = Reply(response.status, response.data.decode(errors="replace"), response.json() if is_json else None)
+        reply = Reply(response.status, response.data.decode(errors="replace"), None)
+        with suppress(ValueError, RecursionError):
+            reply = reply._replace(json=response.json())
         if reply.status == 200 or (unless is not None and unless in reply.text):
             return reply
         fix = f"Put its key in {API_KEY}." if reply.status in (401, 403) else None

@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
+from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.engine.world import World
 from dsrlhf.rollout.handover import Handover
 from dsrlhf.rollout.http import Client
@@ -36,8 +37,12 @@ class Server(Protocol):
 
 
 class ServerSampler:
-    def __init__(self, servers: Sequence[Server], world: World, handover: Handover, at_once: int) -> None:
-        self._servers, self._world, self._handover, self._at_once = servers, world, handover, at_once
+    def __init__(
+        self, servers: Sequence[Server], world: World, handover: Handover, settings: RolloutSettings, vocabulary: int
+    ) -> None:
+        self._servers, self._world, self._handover = servers, world, handover
+        self._settings = settings
+        self._vocabulary = vocabulary
         self._adapter: str | None = None
         world.on_each(lambda: [_understood(server, server.connect) for server in servers])
 
@@ -60,13 +65,25 @@ class ServerSampler:
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         def complete(job: tuple[int, tuple[Request, Server]]) -> tuple[int, Completion]:
             index, (request, server) = job
-            return index, _understood(server, lambda: server.complete(request, self._adapter))
+            return index, _understood(server, lambda: self._checked(server, server.complete(request, self._adapter)))
 
         servers = islice(cycle(self._servers), self._world.rank, None)
         # This pool's threads are daemons, so neither an error nor a signal waits for the requests under way.
-        with ThreadPool(max(1, min(self._at_once, len(requests)))) as threads:
+        with ThreadPool(max(1, min(self._settings.max_num_seqs, len(requests)))) as threads:
             done = dict(threads.imap_unordered(complete, enumerate(zip(requests, servers, strict=False))))
         return [done[index] for index in range(len(requests))]
+
+    def _checked(self, server: Server, completion: Completion) -> Completion:
+        ids, log_probs, most = completion.ids, completion.log_probs, self._settings.max_new_tokens
+        for token in ids:
+            if type(token) is not int or not 0 <= token < self._vocabulary:
+                problem = f"returned the token id {token!r:.40}, and the model has {self._vocabulary} tokens."
+                raise server.client.error(problem)
+        if not 0 < len(ids) <= most:
+            raise server.client.error(f"returned {len(ids)} tokens, where 1 to {most} were asked for.")
+        if len(log_probs) != len(ids) or not all(isinstance(value, int | float) for value in log_probs):
+            raise server.client.error("did not return a number as the log-prob of each token.")
+        return completion
 
     def sleep(self) -> None:
         """A server has devices of its own."""
@@ -80,5 +97,5 @@ class ServerSampler:
 def _understood(server: Server, exchange: Callable[[], T]) -> T:
     try:
         return exchange()
-    except (LookupError, TypeError, ValueError) as error:
-        raise server.client.error(f"gave an answer of an unknown form ({error!r}). Check rollout.name.") from None
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise server.client.error(f"gave an answer of an unknown form ({error!r:.200}). Check rollout.name.") from None

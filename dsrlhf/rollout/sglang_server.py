@@ -1,5 +1,6 @@
 """The routes of an SGLang server, as in SGLang 1.0."""
 
+import json
 import math
 import shlex
 from pathlib import Path
@@ -13,6 +14,8 @@ class SGLangServer:
     def __init__(self, url: str, source: ModelSource, options: SamplerSetup) -> None:
         self._source, self._settings = source, options.rollout
         command = f"python -m sglang.launch_server --model-path {shlex.quote(source.path)}"
+        if source.config_changes:
+            command += f" --json-model-override-args {shlex.quote(json.dumps(source.config_changes))}"
         if options.adapter_rank:
             command += f" --enable-lora --max-lora-rank {options.adapter_rank} --lora-target-modules all"
         self.client = Client(url, options.rollout, command)

@@ -50,7 +50,8 @@ def start_generator(
 
     lora_rank = policy.lora.r if policy.lora else 0
     lacks_kernels = name == "vllm" and on_gpu and engine.setup.dtype.itemsize > 2  # for adapters in fp32
-    adapter = rollout.syncs_adapter(lora_rank) and not lacks_kernels
+    has_token_rows = bool(policy.lora and policy.lora.trainable_token_indices)  # which no server's adapter holds
+    adapter = rollout.syncs_adapter(lora_rank) and not lacks_kernels and not has_token_rows
     size = rollout.tensor_model_parallel_size
     layout = f" TP {size} x DP {world.size // size}." if name == "vllm" else ""
     say(f"{line}{layout} Each sync sends {'the adapter' if adapter else 'all weights'}.")
@@ -63,7 +64,7 @@ def start_generator(
     else:
         kind: Callable[..., Server] = VLLMServer if name == "vllm-server" else SGLangServer
         servers = [kind(url, policy.source, options) for url in rollout.url]
-        sampler = ServerSampler(servers, world, handover, rollout.max_num_seqs)
+        sampler = ServerSampler(servers, world, handover, rollout, policy.source.embedding_rows)
     at_end(sampler.close)
     weights = partial(adapter_tensors if adapter else checkpoint_tensors, engine)
     return Generator(policy.source, world, sampler, weights, limits)

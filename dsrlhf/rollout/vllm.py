@@ -146,6 +146,7 @@ def _engine_arguments(policy: Policy, setup: EngineSetup, options: SamplerSetup)
         "model": source.path,
         "load_format": "auto" if rank else "dummy",  # the first sync brings every weight
         "dtype": setup.dtype,
+        "hf_overrides": source.config_changes,
         "trust_remote_code": source.trust_remote_code,
         "skip_tokenizer_init": not rollout.stop,  # it looks for stop strings in text
         "generation_config": "vllm",  # not the checkpoint's

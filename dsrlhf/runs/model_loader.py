@@ -1,8 +1,9 @@
 """Starts a stage's engines, and checks that other models can read the trained one's tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from dsrlhf.engine.frozen_base import FrozenBase
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import InputError
 from dsrlhf.models.network import Network
+from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
 from dsrlhf.runs.console import Console
 
@@ -51,17 +53,22 @@ class ModelLoader:
         if not self.long_enough(source):
             raise InputError(f"{source} reads {source.context_length} tokens. Lower data.max_length to that.")
 
+    def policy(self, targets: Collection[int], optim: OptimSettings, role: str = "model") -> Engine[Policy]:
+        """The model that trains. `targets` are the tokens that it is to learn to write."""
+        return self.engine(partial(Policy, self.source), optim, role, targets=targets)
+
     def engine(
         self,
         load: Callable[[torch.dtype], N],
         optim: OptimSettings | None = None,
         role: str = "model",
         base: FrozenBase | None = None,
+        targets: Collection[int] = (),
     ) -> Engine[N]:
         settings = self.settings
         budget, size = settings.token_budget(role, self.setup.world.device.type), settings.micro_batch_size(role)
         setup = replace(self.setup.for_role(role, settings.engine), token_budget=budget, micro_batch_size=size)
-        engine = Engine(setup, load, optim, base)
+        engine = Engine(setup, load, optim, base, targets)
         self.at_end(engine.close)
         if engine.borrowed > 0.5:
             self.console.say(f"The {role} model shares its frozen weights ({engine.borrowed:.0%} of them).")

@@ -10,6 +10,7 @@ from dsrlhf.config.loading import build_settings, flatten
 from dsrlhf.config.rollout_section import SAMPLERS_OF
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.config.syntax import read_yaml
+from dsrlhf.data.fingerprint import is_same_input
 from dsrlhf.errors import GuardStop, InputError
 from dsrlhf.runs.checkpoint_files import Damaged, Manifest, checkpoint_path, saved_steps
 
@@ -22,6 +23,7 @@ _FIXED = (
     "model.lora_alpha",
     "model.lora_targets",
     "model.tokenizer",
+    "model.train_token_rows",
     "trainer.seed",
     "data.train_batch_size",
     "data.final_batch_size",
@@ -34,6 +36,7 @@ _INCIDENTAL = (
     "eval.",
     "trainer.report",
     "teacher.cache_dir",
+    "data.cache_dir",
     "trainer.save_freq",
     "trainer.keep_checkpoints",
     "trainer.logger",
@@ -57,7 +60,7 @@ def fixed_settings(settings: StageSettings) -> dict[str, Any]:
 
 def _is_mendable(key: str) -> bool:
     """Mending a user's function is the way to go on from a run that it ended."""
-    return key.endswith(".function") or key in _FUNCTION_CHOICES
+    return key.endswith((".function", ".judge_prompt")) or key in _FUNCTION_CHOICES
 
 
 def _is_restart() -> bool:
@@ -66,6 +69,12 @@ def _is_restart() -> bool:
 
 def _differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [key for key in sorted(before.keys() | now.keys()) if before.get(key) != now.get(key)]
+
+
+def _changed_inputs(stored: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Format version 1 stored no digest of a judge's prompt."""
+    keys = (key for key in _differing(stored, now) if key in stored or not key.endswith(".judge_prompt"))
+    return [key for key in keys if not is_same_input(stored.get(key), now.get(key))]
 
 
 @dataclass(frozen=True)
@@ -85,10 +94,11 @@ class Rerun:
         now = flatten(settings)
         # The files that the stored settings name may have gone since.
         present = {key: now[key] for key in _FUNCTION_CHOICES if key in status["inputs"]}
-        before = flatten(build_settings(kind, read_yaml(file) | present | {"engine.ds_config": "zero3"}))
+        present |= {"engine.ds_config": "zero3", "trainer.output_dir": str(settings.output_dir)}
+        before = flatten(build_settings(kind, read_yaml(file) | present))
         skipped = (*inputs, "trainer.output_dir", "engine.ds_config")  # inputs are compared by content
         pairs = {key: (before.get(key), now.get(key)) for key in now | before if key not in skipped}
-        pairs |= dict.fromkeys(_differing(status["inputs"], inputs), ("other contents", "new ones"))
+        pairs |= dict.fromkeys(_changed_inputs(status["inputs"], inputs), ("other contents", "new ones"))
         return cls(settings, inputs, status, {key: pair for key, pair in pairs.items() if pair[0] != pair[1]})
 
     @property
@@ -128,7 +138,7 @@ class Rerun:
         if status["stage"] != self.settings.stage:
             raise InputError(f"{path} holds a run of the {status['stage']} stage. {ELSEWHERE}")
         finished = status["state"] == "finished" and any((path / name).is_dir() for name in ("final", "adapter"))
-        for key in _differing(status["inputs"], self.inputs):
+        for key in _changed_inputs(status["inputs"], self.inputs):
             if finished or not _is_mendable(key):
                 raise InputError(f"{path} holds a run with other contents of {key}. {ELSEWHERE}")
         if finished and not self.goes_back:
@@ -177,9 +187,10 @@ def chosen_checkpoint(settings: StageSettings, inputs: Mapping[str, str]) -> tup
         raise InputError(f"{label} is not a whole checkpoint: {damaged}.{hint}") from None
     if manifest.stage != settings.stage:
         raise InputError(f"{label} is from the {manifest.stage} stage. To start from a model, use model.path.")
-    for key in _differing(manifest.inputs, inputs):
+    for key in _changed_inputs(manifest.inputs, inputs):
         if not _is_mendable(key):
             raise InputError(f"{label} was trained with other contents of {key}. Use the same, or start a new run.")
-    for key in _differing(manifest.fixed_settings, fixed_settings(settings)):
-        raise InputError(f"{label} was trained with {key}={manifest.fixed_settings.get(key)}. Set that to resume.")
+    stored = {"model.train_token_rows": False} | manifest.fixed_settings  # format version 1 had no such setting
+    for key in _differing(stored, fixed_settings(settings)):
+        raise InputError(f"{label} was trained with {key}={stored.get(key)}. Set that to resume.")
     return path, manifest.step

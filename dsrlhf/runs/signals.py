@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C. While a run trains, they wait until its state can be saved."""
+"""Signals that ask a run to end. While a run trains, they wait until its state can be saved."""
 
 import os
 import signal
@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 from dsrlhf.errors import Interrupted
 
+# Schedulers warn with the first two, and a terminal that closes sends the third. Each would end the process unsaved.
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 _BURST_SECONDS = 2  # launchers pass one Ctrl-C on several times
 
 
@@ -21,14 +23,19 @@ class Signals:
         self._previous: dict[int, Any] = {}
 
     def install(self) -> None:
+        """A warning that is ignored, as under nohup, or that the calling program handles, stays so."""
         if threading.current_thread() is threading.main_thread():  # only that one may
-            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+            fatal = [number for number in _WARNINGS if signal.getsignal(number) == signal.SIG_DFL]
+            numbers = (signal.SIGINT, signal.SIGTERM, *fatal)
+            self._previous = {number: signal.signal(number, self._handle) for number in numbers}
 
     def restore(self) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
     def _handle(self, number: int, frame: object) -> None:
+        if number == signal.SIGHUP:
+            _leave_closed_terminal()
         if self.received:
             if number == signal.SIGINT and time.monotonic() - self._since > _BURST_SECONDS:
                 raise KeyboardInterrupt
@@ -64,3 +71,12 @@ class Signals:
             yield
         finally:
             self._mode = before
+
+
+def _leave_closed_terminal() -> None:
+    """Printing to it would raise before the checkpoint is saved."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

@@ -10,7 +10,6 @@ from dsrlhf.data.examples import dpo_example
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.engine.export import export
 from dsrlhf.models.lora import adapters_off
-from dsrlhf.models.policy import Policy
 from dsrlhf.trainers.dpo_reference import computed_once, pair_log_probs
 from dsrlhf.trainers.evaluating import evaluator_for
 from dsrlhf.trainers.stage import Stage
@@ -20,11 +19,10 @@ HEADLINE = {"train/loss": "loss", "val/loss": "val loss", "val/accuracy": "val a
 
 
 def train(settings: DPOSettings, stage: Stage) -> None:
-    chat, truncate = stage.source.chat, settings.data.overlong == "truncate"
-    convert = partial(dpo_example, chat=chat, limit=stage.length_limit(), truncate=truncate)
-    train_set, val_set = (stage.examples(key, convert) for key in ("data.train_files", "data.val_files"))
+    load = partial(stage.examples, make=dpo_example, limit=stage.length_limit(), truncate=settings.data.truncates)
+    train_set, val_set = load("data.train_files"), load("data.val_files")
     known = computed_once(settings, stage, train_set, val_set) if settings.loads_reference else None
-    engine = stage.models.engine(partial(Policy, stage.source), settings.optim)
+    engine = stage.models.policy(train_set.targets, settings.optim)
     policy = engine.network
 
     def reference(rows: list[int], validating: bool = False) -> Tensor:
@@ -52,6 +50,6 @@ def train(settings: DPOSettings, stage: Stage) -> None:
 
     evaluator = evaluator_for(settings.eval, stage, engine)
     fit(stage, engine, train_set, loss_fn, "pair", validate, reference, evaluator=evaluator)
-    policy.set_stop_tokens(chat.stop_ids)
+    policy.set_stop_tokens(stage.source.chat.stop_ids)
     export(engine, settings.output_dir, settings.trainer.export_merged)
     stage.run.summarise()

@@ -21,7 +21,7 @@ from dsrlhf.files import writing
 from dsrlhf.models.policy import Policy
 from dsrlhf.trainers.stage import Stage
 
-Pairs = Sequence[tuple[Tokens, Tokens]]
+Pairs = Sequence[Sequence[Tokens]]
 _CHUNK = 1024  # pairs, which is also the most work that an interruption loses
 
 

@@ -23,7 +23,8 @@ from dsrlhf.runs.loop import Evaluate
 from dsrlhf.trainers.stage import Stage
 
 _START = "the starting model"
-_SCHEDULE = {"enabled", "every_steps", "every_epochs"}
+_INCIDENTAL = {"enabled", "every_steps", "every_epochs", "files", "concurrency"}
+_INCIDENTAL |= {"judge_url", "judge_retries", "judge_concurrency"}
 
 
 class Evaluator:
@@ -39,7 +40,7 @@ class Evaluator:
             parts, stage.run.world, partial(stage.models.engine, role="eval"), stage.run.console.say, raw=True
         )
         self._markers = Markers(reward, assembly.judges.get("eval.judge"))
-        decisive = options.model_dump(exclude={*_SCHEDULE, "files", "judge_url", "judge_retries", "judge_concurrency"})
+        decisive = options.model_dump(exclude=_INCIDENTAL)
         self._identity = hashlib.sha256(
             json.dumps([self._task.identity, generator.limits, decisive, *stop]).encode()
         ).hexdigest()

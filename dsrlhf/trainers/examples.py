@@ -1,72 +1,73 @@
-"""Tokenised rows on disk. Each rank writes a share, and any rank reads a row when a step needs it."""
+"""A stage's rows, tokenised by all ranks together, unless the cache has them."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from copy import copy
+import hashlib
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+from uuid import uuid4
 
-import numpy as np
-
-from dsrlhf.data.examples import Dropped, Kept
-from dsrlhf.data.spool import Spool
+from dsrlhf.data.fingerprint import code_fingerprint, contents_digest
+from dsrlhf.data.forking import forked_map, usable_cores
+from dsrlhf.data.tables import count_rows, read_batches
+from dsrlhf.data.token_cache import Convert, Examples, tokenise, write_chunks, write_index
+from dsrlhf.engine.launch import local_ranks
 from dsrlhf.engine.world import World
-from dsrlhf.files import writing
+from dsrlhf.errors import InputError
+from dsrlhf.files import remove_folder, writing
 
-T = TypeVar("T")
-U = TypeVar("U")
+_ROWS_A_PROCESS = 2048  # fewer do not pay for starting one
 
 
-class Examples(Sequence[T]):
-    """In the order of the rows, whatever the rank count. Memory holds 16 bytes a row."""
+@dataclass(frozen=True)
+class Tokenising:
+    files: Sequence[Path]
+    columns: Collection[str]
+    convert: Convert
+    keeps_columns: bool  # whether the stage reads them again with the tokens
+    identity: list[Any]  # whatever else decides what `convert` gives
 
-    def __init__(self, share: Iterable[Kept[T] | Dropped], world: World, stem: Path, closing: ExitStack) -> None:
-        """Collective. `share` comes from the rows `[rank::size]`."""
-        files = [stem.with_name(f"{stem.name}-{rank}") for rank in range(world.size)]
+    def name(self) -> str:
+        code = [code_fingerprint(), version("transformers"), version("tokenizers")]
+        parts = [contents_digest(self.files), sorted(self.columns), self.keeps_columns, self.identity, code]
+        return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:24]
 
-        def write() -> tuple[Any, bytearray, Counter[str]]:
-            kept, notes = bytearray(), Counter[str]()
-            with writing(stem.parent):
-                stem.parent.mkdir(exist_ok=True)
-            closing.callback(files[world.rank].unlink, missing_ok=True)
-            spool = Spool[T | None](files[world.rank])
-            closing.callback(spool.close)
-            for result in share:
-                kept.append(isinstance(result, Kept))
-                with writing(spool.file):
-                    spool.append(result.example if isinstance(result, Kept) else None)
-                if isinstance(result, Dropped) or result.truncated:
-                    notes[f"dropped: {result.reason}" if isinstance(result, Dropped) else ""] += 1
-            with writing(spool.file):
-                spool.flush()
-            return spool.offsets, kept, notes
+    def examples(self, cache: Path, world: World, is_shared: bool) -> tuple[Examples, bool]:
+        """Collective. With whether they were cached. A cache that `is_shared` with other runs is only added to."""
+        folder = cache / world.on_main(self.name)
+        index = world.on_main(lambda: Examples.read_index(folder))
+        was_cached = index is not None
+        if index is None:
+            if not is_shared:
+                world.on_main(lambda: remove_folder(cache))
+            self._build(folder, world)
+            index = world.on_main(lambda: Examples.read_index(folder))
+        if index is None or not all(world.gather(all((folder / name).exists() for name in index["sizes"]))):
+            raise InputError(f"Not every rank sees {folder}. Set data.cache_dir to a folder that all nodes share.")
+        return Examples(folder, index), was_cached
 
-        shares = world.on_each(write)
-        self._spools = [Spool[T](file, offsets) for file, (offsets, _, _) in zip(files, shares, strict=True)]
-        for spool in self._spools:
-            closing.callback(spool.close)
-        is_kept = np.zeros(sum(map(len, self._spools)), bool)
-        for rank, (_, kept, _) in enumerate(shares):
-            is_kept[rank :: world.size] = np.frombuffer(kept, bool)
-        self.origins = np.flatnonzero(is_kept)  # each example's place among all the rows
-        self._view: Callable[[Any], Any] = lambda example: example
+    def _build(self, folder: Path, world: World) -> None:
+        partial_folder = folder.with_name(f".{folder.name}-{world.on_main(lambda: uuid4().hex[:8])}")
+        processes = min(usable_cores() // local_ranks(), count_rows(self.files) // world.size // _ROWS_A_PROCESS)
+        batches = islice(read_batches(self.files, self.columns), world.rank, None, world.size)
+        chunks = forked_map(
+            partial(tokenise, convert=self.convert, keeps_columns=self.keeps_columns), batches, processes
+        )
 
-        notes = sum((counted for _, _, counted in shares), Counter[str]())
-        cut = [f"{notes.pop('')} cut short at the length limit"] if "" in notes else []
-        counts = (f"{count} {note}" for note, count in notes.items())
-        self.report = "; ".join([f"{len(self)} of {len(is_kept)} rows kept", *counts, *cut])
+        def publish() -> None:
+            with writing(folder):
+                write_index(partial_folder, shares)
+                if Examples.read_index(folder) is None:  # another run may have been quicker
+                    remove_folder(folder)
+                    partial_folder.rename(folder)
 
-    def __len__(self) -> int:
-        return len(self.origins)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[place] for place in range(len(self))[index]]
-        place, rank = divmod(int(self.origins[index]), len(self._spools))
-        return self._view(self._spools[rank][place])
-
-    def mapped(self, view: Callable[[T], U]) -> Sequence[U]:
-        other: Any = copy(self)
-        other._view = lambda example: view(self._view(example))
-        return other
+        try:
+            shares = world.on_each(lambda: write_chunks(partial_folder / f"rank-{world.rank}.arrow", chunks))
+            world.on_main(publish)
+        finally:
+            if world.is_main:
+                remove_folder(partial_folder)

@@ -10,7 +10,7 @@ from dsrlhf.config.model_paths import check_model_folder
 from dsrlhf.config.stages import PolicySettings, PPOSettings, StageSettings
 from dsrlhf.data.fingerprint import callable_fingerprint, fingerprint, function_fingerprint, model_fingerprint
 from dsrlhf.data.importing.direct import check_source, is_ready
-from dsrlhf.data.importing.sources import Source, find_sources, remote_fingerprint
+from dsrlhf.data.importing.sources import Source, find_sources, sources_fingerprint
 from dsrlhf.data.tables import column_names, count_rows
 from dsrlhf.errors import InputError
 from dsrlhf.evaluation.answers import Task
@@ -27,6 +27,7 @@ class Inputs:
     programs: Programs = field(default_factory=Programs)
     to_convert: Collection[str] = ()  # the keys whose files are not all Parquet in the stage's schema
     task: Task | None = None  # the evaluation's
+    notes: Sequence[str] = ()  # which files were taken from folders and globs
 
 
 def check_inputs(
@@ -35,18 +36,20 @@ def check_inputs(
     callables: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Inputs:
     """`still_to_come` are the model folders that earlier stages of a pipeline will write."""
-    patterns = {"data.train_files": settings.data.train_files, "data.val_files": settings.data.val_files}
-    files = {key: find_sources(found, key) for key, found in patterns.items() if found}
+    notes: list[str] = []
+    files = {"data.train_files": find_sources(settings.data.train_files, "data.train_files", "train", notes.append)}
+    if settings.data.val_files:
+        files["data.val_files"] = find_sources(settings.data.val_files, "data.val_files", "validation", notes.append)
     parts = [*settings.reward_parts(), *settings.eval_parts()]
     programs, task = Programs.load(parts, callables), None
     check_parts(part for part in parts if part.value not in still_to_come)
     if isinstance(settings, PolicySettings) and settings.eval_parts():
-        task = load_task(settings.eval, programs.of(settings.eval_parts()))
+        task = load_task(settings.eval, programs.of(settings.eval_parts()), settings.data.chat_template_kwargs)
     to_convert = {key for key, sources in files.items() if not _are_ready(key, sources, settings, programs)}
     _check_models(settings, still_to_come)
     _check_extras(settings)
     function = programs.by_key.get("reward.function")
-    return Inputs(files, function if isinstance(function, FunctionReward) else None, programs, to_convert, task)
+    return Inputs(files, function if isinstance(function, FunctionReward) else None, programs, to_convert, task, notes)
 
 
 def _are_ready(key: str, sources: Sequence[Source], settings: StageSettings, programs: Programs) -> bool:
@@ -90,11 +93,7 @@ def check_pipeline(stages: Sequence[StageSettings]) -> list[Inputs]:
 
 
 def run_folder(settings: StageSettings, inputs: Inputs) -> RunFolder:
-    digests = {
-        key: fingerprint(source for source in sources if isinstance(source, Path))
-        + "".join(f"+{remote_fingerprint(source)}" for source in sources if isinstance(source, str))
-        for key, sources in inputs.files.items()
-    }
+    digests = {key: sources_fingerprint(sources) for key, sources in inputs.files.items()}
     digests |= {key: model_fingerprint(path) for key, path in settings.model_paths().items()}
     if settings.model.chat_template:
         digests["model.chat_template"] = fingerprint([Path(settings.model.chat_template)])
@@ -103,5 +102,7 @@ def run_folder(settings: StageSettings, inputs: Inputs) -> RunFolder:
             digests[part.key] = callable_fingerprint(program.callable)
         elif part.kind == "function":
             digests[part.key] = function_fingerprint(part.value)
+        elif part.kind == "judge" and part.options.judge_prompt:
+            digests[f"{part.prefix}.judge_prompt"] = fingerprint([Path(part.options.judge_prompt)])
     digests |= {key: function_fingerprint(value) for key, value in settings.user_functions().items()}
     return RunFolder(settings, digests)

@@ -1,8 +1,8 @@
 """An RL run's prompts, tokenised and held to the length that leaves room for a response."""
 
 from collections.abc import Sequence
-from functools import partial
 
+from dsrlhf.data.conversations import with_variable_columns
 from dsrlhf.data.examples import Prompt, prompt_example
 from dsrlhf.errors import InputError
 from dsrlhf.rl.setup import Prompts
@@ -19,8 +19,9 @@ def load_prompts(stage: Stage, max_new_tokens: int, max_prompt_length: int | Non
 
     def load(key: str) -> Sequence[Prompt]:
         columns = stage.inputs.programs.of(stage.settings.reward_parts(key)).columns
-        convert = partial(prompt_example, chat=stage.source.chat, limit=prompt_limit, columns=columns)
-        return stage.examples(key, convert)
+        variables = stage.settings.data.chat_template_kwargs
+        examples = stage.examples(key, prompt_example, limit=prompt_limit)
+        return examples.with_columns(lambda kept, row: Prompt.of(kept, with_variable_columns(row, variables), columns))
 
     train_set = load("data.train_files")
     val_set = list(load("data.val_files"))

@@ -33,9 +33,9 @@ def train(settings: RewardModelSettings, stage: Stage) -> None:
     source, seed, weight = stage.source, settings.trainer.seed, settings.teacher.weight or 0.0
     require_classifier_class(source)
     prepare_tokenizer(source)
-    truncate = settings.data.overlong == "truncate"
-    convert = partial(preference_example, chat=source.chat, limit=stage.length_limit(), truncate=truncate)
-    train_set, val_set = (stage.examples(key, convert) for key in ("data.train_files", "data.val_files"))
+    limit, truncate = stage.length_limit(), settings.data.truncates
+    load = partial(stage.examples, make=preference_example, limit=limit, truncate=truncate)
+    train_set, val_set = load("data.train_files"), load("data.val_files")
     train_targets = val_targets = None
     if margins := teacher_margins(settings, stage):
         train_targets, val_targets = (
@@ -60,7 +60,7 @@ def train(settings: RewardModelSettings, stage: Stage) -> None:
             targets = targets[[index // 2 for index in batch.indices[::2]]].to(chosen)
         return pair_loss(chosen, rejected, targets), figures
 
-    def score(pairs: Sequence[tuple[Tokens, Tokens]]) -> Tensor:
+    def score(pairs: Sequence[Sequence[Tokens]]) -> Tensor:
         """[pairs, 2]"""
         return engine.infer([tokens for pair in pairs for tokens in pair], scorer.scores, per="sequence").view(-1, 2)
 

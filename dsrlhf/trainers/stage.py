@@ -1,35 +1,34 @@
 """What every trainer is given, and the preparation that they share: tokenising the data and starting engines."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
 from dsrlhf.callbacks import Callback
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.data.batching import BatchOrder
-from dsrlhf.data.examples import Dropped, Kept
+from dsrlhf.data.conversations import CONVERSATION_COLUMNS, with_variable_columns
+from dsrlhf.data.examples import Dropped, Kept, Values
 from dsrlhf.data.importing import direct
 from dsrlhf.data.importing.sources import shown
-from dsrlhf.data.tables import REQUIRED_COLUMNS, Row, column_names, read_rows
+from dsrlhf.data.tables import REQUIRED_COLUMNS, column_names
+from dsrlhf.data.token_cache import Examples
 from dsrlhf.engine.launch import skip_farewell, start
 from dsrlhf.engine.setup import EngineSetup
-from dsrlhf.errors import InputError
+from dsrlhf.errors import InputError, naming_lost_ranks
 from dsrlhf.models.router_loss import require_router
 from dsrlhf.models.source import ModelSource
 from dsrlhf.runs.folder import RunFolder
 from dsrlhf.runs.model_loader import ModelLoader
 from dsrlhf.runs.recovery import remember_memory_limit
 from dsrlhf.runs.run import Run
-from dsrlhf.trainers.examples import Examples
+from dsrlhf.trainers.examples import Tokenising
 from dsrlhf.trainers.preflight import Inputs
 from dsrlhf.trainers.reporting import report_on
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,10 +54,13 @@ class Stage:
         world, model = start(settings.engine.timeout_minutes), settings.model
         setup = EngineSetup.of(settings, world)
         tokenizer = getattr(model, "tokenizer", None)
-        source = ModelSource("model.path", model.path, model.trust_remote_code, model.chat_template, tokenizer)
+        variables = settings.data.chat_template_kwargs
+        source = ModelSource(
+            "model.path", model.path, model.trust_remote_code, model.chat_template, tokenizer, variables
+        )
         if model.router_aux_loss_coef:
             require_router(source)
-        with Run(settings, folder, world, headline, callbacks) as run, ExitStack() as engines:
+        with Run(settings, folder, world, headline, callbacks) as run, ExitStack() as engines, naming_lost_ranks():
             engines.callback(inputs.programs.close)
             if settings.trainer.report:
                 run.after_status = partial(report_on, folder.path, run.console)
@@ -87,7 +89,7 @@ class Stage:
         ]
         lowered = " (lowered after running out of memory)" if setup.memory.tokens else ""
         say(f"{settings.command}: {', '.join(facts)}{lowered}", bold=True)
-        for notice in settings.notices():
+        for notice in (*settings.notices(), *self.inputs.notes, *self.source.chat.template.idle_variables()):
             say(notice)
         for note in self.inputs.task.notes if self.inputs.task else ():
             say(f"eval: {note}")
@@ -109,35 +111,45 @@ class Stage:
         if key not in self.inputs.to_convert:
             return [Path(source) for source in sources]
         if key not in self._converted:
-            file = run.folder.path / "prepared" / f"{key.removeprefix('data.').removesuffix('_files')}.parquet"
-            report = run.world.on_main(lambda: direct.convert(sources, self.settings.data_kind, file))
-            run.console.say("\n  ".join([f"{key}: converting", *report]))
+            file = run.folder.path / "prepared" / f"{_short(key)}.parquet"
+            convert = partial(direct.convert_once, sources, self.settings.data_kind, file, run.folder.inputs[key])
+            run.console.say("\n  ".join([f"{key}: converted", *run.world.on_main(convert)]))
             programs = self.inputs.programs.of(self.settings.reward_parts(key))
             programs.check_columns(", ".join(map(shown, sources)), column_names(file))
             self._converted[key] = [file]
         return self._converted[key]
 
-    def examples(
-        self, key: str, convert: Callable[[Row], Kept[T] | Dropped], columns: Collection[str] = ()
-    ) -> Examples[T]:
-        """The usable rows of a data setting. Each rank tokenises a share, and a row that a rule cannot mark fails."""
-        world, programs = self.run.world, self.inputs.programs.of(self.settings.reward_parts(key))
-        wanted = {*REQUIRED_COLUMNS[self.settings.data_kind], "tools", *columns, *programs.columns}
+    def examples(self, key: str, make: Callable[..., Kept | Dropped], **options: int | bool) -> Examples:
+        """The usable rows of a data setting, by a function of `data/examples.py`. One that no rule can mark fails."""
+        if key not in self.inputs.files:
+            return Examples.empty()
+        settings, chat, parts = self.settings, self.source.chat, self.settings.reward_parts(key)
+        programs, variables = self.inputs.programs.of(parts), settings.data.chat_template_kwargs
 
-        def convert_row(row: Row) -> Kept[T] | Dropped:
-            try:
-                programs.check_row(row.values)
-                return convert(row)
-            except InputError as error:
-                raise InputError(f"{row.where}: {error}") from None
+        def convert(values: Values) -> Kept | Dropped:
+            programs.check_row(values)
+            return make(with_variable_columns(values, variables), chat, **options)
 
-        share = map(convert_row, read_rows(self.files(key), wanted, world.rank, world.size))
-        examples = Examples(share, world, self.run.folder.path / ".tokens" / key, self._engines)
-        if key in self.inputs.files:
-            report = f"{key}: {examples.report}"
-            if not examples:
-                raise InputError(f"{report}. Nothing is left of {', '.join(map(shown, self.inputs.files[key]))}.")
-            self.run.console.say(report)
+        rules = [(part.value, part.options.sources) for part in parts if part.kind == "rule"]
+        tokenising = Tokenising(
+            self.files(key),
+            columns={*REQUIRED_COLUMNS[settings.data_kind], *CONVERSATION_COLUMNS, *variables, *programs.columns},
+            convert=convert,
+            keeps_columns=settings.data_kind == "prompt",
+            identity=[make.__name__, options, chat.identity, rules],
+        )
+        shared = settings.data.cache_dir
+        cache = Path(shared) if shared else self.run.folder.path / "tokenised" / _short(key)
+        examples, was_cached = tokenising.examples(cache, self.run.world, is_shared=bool(shared))
+
+        tally = examples.tally
+        if not examples:
+            sources = ", ".join(map(shown, self.inputs.files[key]))
+            raise InputError(f"{key}: {tally.summary}. Nothing is left of {sources}.")
+        lines = [f"{key}: {tally.summary}{' (tokens from the cache)' if was_cached else ''}"]
+        if settings.data_kind == "sft" and tally.sequences > tally.kept:
+            lines.append(f"They make {tally.sequences} sequences, as later prompts show earlier replies otherwise.")
+        self.run.console.say("\n  ".join([*lines, *tally.warnings]))
         return examples
 
     @property
@@ -161,3 +173,7 @@ class Stage:
             rows, data.train_batch_size, trainer.seed, data.shuffle, data.final_batch_size, data.batch_ramp_steps or 1
         )
         return order, order.total_steps(trainer.max_steps, trainer.total_epochs)
+
+
+def _short(key: str) -> str:
+    return key.removeprefix("data.").removesuffix("_files")

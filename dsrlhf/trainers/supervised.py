@@ -16,7 +16,7 @@ from dsrlhf.trainers.stage import Stage
 def fit(
     stage: Stage,
     engine: Engine[Any],
-    examples: Sequence[Sequence[Tokens]],  # each is one sequence, or a pair
+    examples: Sequence[Sequence[Tokens]],  # each is a chat's sequences, or a pair
     loss_fn: Callable[..., tuple[Tensor, dict[str, Tensor]]],
     per: Literal["token", "pair"],
     validate: Callable[[], dict[str, float]],

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from dsrlhf.config.reward_sections import Part, RewardOptions
 from dsrlhf.config.stages import RewardModelSettings
+from dsrlhf.data.conversations import CONVERSATION_COLUMNS
 from dsrlhf.data.fingerprint import function_fingerprint, model_fingerprint
 from dsrlhf.data.importing.judgements import score_of
 from dsrlhf.data.tables import REQUIRED_COLUMNS, column_names, count_rows, read_rows, write_table
@@ -80,7 +81,9 @@ class _Teacher:
         identity = (
             part.value if part.kind == "rule" else identity + (rating_prompt(part) if part.kind == "judge" else "")
         )
-        options = part.options.model_dump(include=set(RewardOptions.model_fields) - {part.kind, "timeout_seconds"})
+        options = part.options.model_dump(
+            include=set(RewardOptions.model_fields) - {part.kind, "timeout_seconds", "concurrency"}
+        )
         name = hashlib.sha256(json.dumps([identity, options]).encode()).hexdigest()[:16]
         self._folder = Path(settings.teacher.cache_dir or settings.output_dir / "teacher") / name
         self._reward: Reward | None = None
@@ -111,7 +114,9 @@ class _Teacher:
 
     def _samples(self, key: str) -> Iterator[Sample]:
         columns = self._stage.inputs.programs.columns
-        for row in read_rows(self._stage.files(key), {*REQUIRED_COLUMNS["preference"], "tools", *columns}):
+        for row in read_rows(
+            self._stage.files(key), {*REQUIRED_COLUMNS["preference"], *CONVERSATION_COLUMNS, *columns}
+        ):
             yield from pair_samples(row.values, columns)
 
     def _score(self, samples: Sequence[Sample]) -> list[float]:
@@ -144,5 +149,6 @@ class _Teacher:
 
 def _key(sample: Sample) -> int:
     content = [sample.prompt.messages, sample.prompt.tools, sample.turns, sample.columns]
+    content += [sample.prompt.variables] if sample.prompt.variables else []
     digest = hashlib.blake2b(json.dumps(content, sort_keys=True, default=str).encode(), digest_size=8)
     return int.from_bytes(digest.digest(), signed=True)

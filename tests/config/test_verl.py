@@ -25,6 +25,8 @@ A.actor.ppo_micro_batch_size_per_gpu=4           actor.micro_batch_size=4
 critic.ppo_micro_batch_size_per_gpu=4            critic.micro_batch_size=4
 A.actor.use_dynamic_bsz=False                    engine.use_token_budget=false          actor.micro_batch_size=4
 A.actor.ppo_max_token_len_per_gpu=16384          engine.max_tokens_per_rank=16384
+A.rollout.top_p=0.9                              rollout.top_p=0.9
+A.rollout.top_k=20                               rollout.top_k=20
 A.model.path=other                               model.path=other
 A.ref.model.path=sft                             ref.model.path=sft
 ref.model.path=sft                               ref.model.path=sft

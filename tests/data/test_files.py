@@ -60,6 +60,7 @@ LINES = "".join(json.dumps(row) + "\n" for row in OBJECTS)
         ("a.json", json.dumps(OBJECTS, indent=2, ensure_ascii=False)),
         ("a.json", "\n".join(json.dumps(row, indent=2) for row in OBJECTS)),
         ("a.jsonl.gz", LINES),
+        ("a.json", json.dumps({"version": {"major": 1}, "data": OBJECTS, "tags": ["a"]})),
     ],
 )
 def test_every_way_of_saving_gives_the_clean_result(name, text, tmp_path):
@@ -109,7 +110,12 @@ def test_decimal_commas(tmp_path):
         ("a.jsonl", "prompt,response\na,b\n", "row 1: not valid JSON"),
         ("a.jsonl", '{"prompt": "a", "response": ""}', "Nothing is left"),
         ("a.json", json.dumps(OBJECTS)[:-9], "not valid JSON after row 3"),
-        ("a.xlsx", "PK", "JSON, CSV and TSV are known by their endings"),
+        ("a.docx", "PK", "Other formats are known by their endings"),
+        ("a.xlsx", "PK", "as a spreadsheet"),
+        ("a.arrow", "PK", "as Arrow"),
+        ("a.jsonl.zst", "PK" * 9, "Cannot read"),
+        ("a.json", json.dumps({"train": OBJECTS, "test": OBJECTS}), "several lists: train, test"),
+        ("a.csv", "messages\n\"[{'role': 'user', 'content': 'a'} ... {'role': 'user'}]\"", "NumPy left items out"),
     ],
 )
 def test_refusals_name_the_cause(name, text, cause, tmp_path):
@@ -265,7 +271,6 @@ def test_stages_take_the_same_files_directly(sft, rm, ppo, reward_function, out,
     prepare(tmp_path / "d.parquet", "preference")
     assert losses("train-rm", rm, tmp_path / "d.parquet") == losses("train-rm", rm, tmp_path / "prepared.parquet")
     assert not (out / "c.parquet/prepared").exists()
-    assert not list(out.glob("*/.tokens/*"))
 
     reward = reward_function("def reward(responses, level): return [one + 1 for one in level]")
     prompts = jsonl(tmp_path / "p.jsonl", [{"question": "cat", "level": 2}])

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import parse_conversation
 from tests.helpers import tiny
+from tests.helpers.chats import trained
 from tests.helpers.preparing import jsonl, prepare, refusal, table
 from tests.helpers.tiny import assistant, user
 
@@ -35,9 +35,6 @@ def convert(tmp_path):
         {"conversations": [*SHAREGPT, {"from": "gpt", "value": "Yes"}]},
         {"conversations": [*SHAREGPT[1:], {"from": "gpt", "value": "Yes"}], "system": "Be brief."},
         {"instruction": "Why?", "input": "", "output": "Yes", **CONTEXT},
-        {"prompt": HISTORY, "completion": [YES]},
-        {"messages": HISTORY, "response": "Yes"},
-        {"prompt": TRANSCRIPT, "completion": "Yes"},
         {" Question ": "Why?", "ANSWER": "Yes", "System Prompt": "Be brief.", "history": HISTORY[1:3]},
         {"text": f"{TRANSCRIPT} Yes"},
         {"text": f"{TRANSCRIPT} Yes".replace("\n\n", "\n")},
@@ -45,6 +42,36 @@ def convert(tmp_path):
 )
 def test_sft_layouts(row, convert):
     assert convert([row], "sft").rows == [{"messages": [*HISTORY, YES]}]
+
+
+CONTEXT_ONLY = [*HISTORY[:2], HISTORY[2] | {"weight": 0}, HISTORY[3], YES]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": HISTORY, "completion": [YES]},
+        {"prompt": HISTORY, "completion": [*HISTORY, YES]},
+        {"messages": HISTORY, "response": "Yes"},
+        {"prompt": TRANSCRIPT, "completion": "Yes"},
+        {"messages": [*HISTORY[:2], HISTORY[2] | {"loss": False}, HISTORY[3], YES | {"loss": True}]},
+        {"conversations": [*SHAREGPT[:2], SHAREGPT[2] | {"weight": "0"}, SHAREGPT[3], {"from": "gpt", "value": "Yes"}]},
+    ],
+)
+def test_a_prompts_turns_and_marked_ones_are_only_context(row, convert):
+    assert convert([row], "sft").rows == [{"messages": CONTEXT_ONLY}]
+
+
+def test_keys_of_a_turn_that_are_not_understood_are_named(convert):
+    rows = [{"messages": [user("a"), YES | more]} for more in ({"mask": True}, {"weight": 0.5})]
+    result = convert(rows, "sft")
+    assert "not read: `mask` (in 1 rows)" in result.printed
+    assert result.reasons == [(2, "a turn's weight is neither 0 nor 1")]
+
+
+def test_a_prompt_keeps_the_start_of_a_reply_and_a_conversation_loses_its_last_reply(convert):
+    rows = convert([{"prompt": [*HISTORY, YES]}, {"messages": [*HISTORY, YES]}, {"prompt": TRANSCRIPT}], "prompt").rows
+    assert [row["prompt"] for row in rows] == [[*HISTORY, YES], HISTORY, HISTORY]
 
 
 SIDES = {"prompt": HISTORY, "response1": "No", "response2": "Yes"}
@@ -126,9 +153,9 @@ def test_tools_reach_the_template_and_a_weightless_turn_carries_no_loss(convert)
     first, second = (parse_conversation(row, "messages", "user") for row in rows)
     assert (first.tools, second.tools, first.messages[2]["tool_call_id"]) == (tools, None, "1")
     assert [c.messages[1]["tool_calls"][0]["function"]["arguments"] for c in (first, second)] == [{"x": 1}, {"x": "b"}]
-    form = ChatFormat(tiny.make_tokenizer(template=None))
-    tokens = form.encode_with_replies(first)
-    assert form.tokenizer.decode(tokens.ids[tokens.loss_mask]) == " yes<eos>"
+    tokenizer = tiny.make_tokenizer(template=None)
+    (tokens,) = trained(tokenizer, **rows[0]).sequences
+    assert tokenizer.decode(tokens.ids[tokens.loss_mask]) == " yes<eos>"
 
 
 def test_an_optional_column_may_first_appear_late(convert):

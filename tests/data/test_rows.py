@@ -7,14 +7,15 @@ import pytest
 from dsrlhf.config import shipped
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import parse_conversation
+from dsrlhf.data.data_files import find_files
 from dsrlhf.data.examples import preference_example
-from dsrlhf.data.tables import Row, find_files, read_rows, write_table
+from dsrlhf.data.tables import read_rows, write_table
 from dsrlhf.errors import InputError
 from tests.helpers import running, tiny
 from tests.helpers.tiny import assistant, user
 
 
-def test_plain_strings_and_repeated_prompts_give_the_same_pair(tmp_path):
+def test_plain_strings_and_repeated_prompts_give_the_same_pair():
     chat = ChatFormat(tiny.make_tokenizer())
     rows = [
         {"prompt": [user("cat")], "chosen": [assistant("yes")], "rejected": [assistant("no")]},
@@ -26,7 +27,7 @@ def test_plain_strings_and_repeated_prompts_give_the_same_pair(tmp_path):
         chat.tokenizer.apply_chat_template([user("cat"), assistant(text)])["input_ids"] for text in ("yes", "no")
     ]
     for row in rows:
-        pair = preference_example(Row(row, tmp_path, 1), chat, 64, truncate=True).example
+        pair = preference_example(row, chat, 64, truncate=True).sequences
         assert [tokens.ids.tolist() for tokens in pair] == expected
 
 

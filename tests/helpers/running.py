@@ -11,6 +11,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -123,6 +124,13 @@ def wait_until(condition, seconds=200, pause=0.01):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(pause)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def torchrun_words():

@@ -4,11 +4,12 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from dsrlhf.config.reward_sections import RewardOptions
 from dsrlhf.data.conversations import Conversation
 from dsrlhf.errors import InputError
 from dsrlhf.rewards.function import FunctionReward
-from dsrlhf.rewards.gsm8k import gsm8k_reward
 from dsrlhf.rewards.reward import Sample
+from dsrlhf.rewards.rules import RuleReward
 from tests.helpers import plain, running, tiny
 
 
@@ -34,7 +35,8 @@ def sample(response, **columns):
     ],
 )
 def test_gsm8k_compares_numbers(response, truth, score):
-    assert gsm8k_reward([sample(response, reward_model={"ground_truth": truth})]).total == [score]
+    (part,) = RewardOptions(rule="gsm8k").own_parts("reward")
+    assert RuleReward(part)([sample(response, reward_model={"ground_truth": truth})]).total == [score]
 
 
 def call(source, samples, tmp_path):

@@ -77,7 +77,7 @@ def test_the_gsm8k_rule_agrees_with_all_published_marks(public_data, score):
 
 def test_data_source_picks_the_rule(score, failure):
     sources = ["openai/gsm8k", "lighteval/MATH", "exact", "mine/v2"]
-    rows = [{"data_source": s, "response": r"\boxed{2}", "reward_model": {"ground_truth": "2"}} for s in sources]
+    rows = [{"data_source": s, "response": r"\boxed{1+1}", "reward_model": {"ground_truth": "2"}} for s in sources]
     assert score(rows, "--rule=auto", "reward.sources=[mine/*=format]") == [0, 1, 0, 1]
     assert "row 4: reward.rule=auto has no rule for the data_source 'mine/v2'" in failure(rows, "--rule=auto")
     assert "row 1" in failure(TEXTS, "--rule=exact")
@@ -138,6 +138,11 @@ def test_a_cross_encoder_reads_a_pair_with_its_segments(score, tmp_path):
     assert score(TEXTS, "--model", path, "engine.dtype=fp32") == pytest.approx(expected, abs=1e-5)
 
 
+def workers():
+    """loky's resource tracker stays for the life of this process."""
+    return {child for child in psutil.Process().children() if "resource_tracker" not in " ".join(child.cmdline())}
+
+
 def test_verls_form_runs_in_parallel_and_keeps_the_order(score, reward_function, tmp_path):
     source = f"""
 import os, pathlib, time
@@ -179,11 +184,11 @@ def test_a_batched_function_is_split_only_on_request(score, reward_function):
 )
 def test_a_failing_function_is_named(argument, body, cause, failure, reward_function):
     function = reward_function(f"import os, re, signal, sys, time\ndef reward({argument}): {body}")["reward.function"]
-    before = set(psutil.Process().children())
+    before = workers()
     message = failure(TEXTS, "--function", function, "reward.timeout_seconds=1")
     assert function in message
     assert cause in message
-    assert set(psutil.Process().children()) <= before
+    assert workers() <= before
 
 
 def test_a_function_keeps_its_own_alarm(score, reward_function):

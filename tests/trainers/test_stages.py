@@ -145,7 +145,7 @@ def test_a_named_critic(ppo, files, out, tmp_path):
     other = tiny.save_model(tmp_path / "other", tokenizer=tiny.make_tokenizer(words=["other", "words"]))
     assert "another vocabulary" in running.refusal("ppo", ppo | {"critic.model.path": other})
     critic = tiny.save_model(tmp_path / "critic", labels=1, dsrlhf_score={"mean": -100, "std": 10})
-    running.run("ppo", ppo | {"critic.model.path": critic})
+    running.run("ppo", ppo | {"critic.model.path": critic, "critic.calibrate": False})
     assert running.metrics(out)[0]["critic/values/mean"] == pytest.approx(10, abs=0.3)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from dsrlhf.data.conversations import VARIABLES
 from dsrlhf.data.importing.fields import find_fields
 from dsrlhf.data.importing.records import Unusable, plain_name
 from dsrlhf.data.importing.turns import Turns, is_missing, structured, text_of, turns_of
@@ -82,6 +83,14 @@ class Cells:
             raise Unusable("tools is not a list")
         listed = [structured(tool, "tools") for tool in tools]
         return {"tools": json.dumps(listed, ensure_ascii=False, default=str)}
+
+    def template_variables(self) -> Values:
+        """As JSON text, as each row may have other names and types."""
+        if not (variables := structured(self.optional(VARIABLES), VARIABLES)):
+            return {}
+        if not isinstance(variables, dict):
+            raise Unusable(f"{VARIABLES} is not an object")
+        return {VARIABLES: json.dumps(variables, ensure_ascii=False, default=str)}
 
     def opened(self, turns: Turns) -> Turns:
         """With the system prompt and the history that other columns hold."""

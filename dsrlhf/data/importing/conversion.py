@@ -22,6 +22,8 @@ from dsrlhf.data.importing.layouts import Layouts
 from dsrlhf.data.importing.readers import read_records
 from dsrlhf.data.importing.records import Reading, Record, Unusable
 from dsrlhf.data.importing.sources import Source, shown
+from dsrlhf.data.importing.turns import unread_turn_keys
+from dsrlhf.data.limits import TooDeep
 from dsrlhf.data.spool import Spool
 from dsrlhf.data.tables import REQUIRED_COLUMNS
 from dsrlhf.errors import InputError
@@ -77,6 +79,7 @@ class Conversion:
         self.keys = Keys(choices.kind)
         self.read = 0
         self.reported: Counter[str] = Counter()  # rows read, by reason
+        self.unread_keys: Counter[str] = Counter()  # rows, by a key of their turns that is left behind
         self.notes: dict[str, None] = {}  # how the columns were taken
         self.rejects_file = scratch / "rejects"
         self._rejects = closing.enter_context(self.rejects_file.open("w", encoding="utf-8", errors="backslashreplace"))
@@ -123,9 +126,14 @@ class Conversion:
                     self._add((name, number, row))
             except UnicodeEncodeError:
                 self.report((name, number, values), Unusable("broken Unicode", "half of a surrogate pair"))
+            except TooDeep:
+                raise TooDeep(f"{name}, row {number}") from None
             except Unusable as unusable:
                 self.report((name, number, values), unusable)
             else:
+                self.unread_keys.update(
+                    {key for column in cells.used for key in unread_turn_keys(cells.values[column])}
+                )
                 if not is_gsm8k and len(described) < 4 and (used := tuple(cells.used.items())) not in described:
                     described.add(used)
                     self._describe(cells, name)

@@ -2,17 +2,14 @@
 
 import csv
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from dsrlhf.data.importing.records import Reading, Record, Unusable, plain_name
+from dsrlhf.data.importing.header import SAMPLE_ROWS, TITLE_ROWS, IsKnown, Line, header_fit, table_records
+from dsrlhf.data.importing.records import Reading, Record
 from dsrlhf.errors import InputError
-
-TITLE = "above the header"
-_SAMPLE_ROWS, _TITLE_ROWS = 200, 10
-Cells = tuple[int, list[str]]  # with the number of their first line
 
 
 class _Table:
@@ -21,7 +18,7 @@ class _Table:
         self.spaced = False  # whether a blank follows each delimiter, as in a table that was typed
         csv.field_size_limit(max(csv.field_size_limit(), reading.row_limit))
 
-    def rows(self, delimiter: str, quoted: bool, strict: bool = True) -> Iterator[Cells]:
+    def rows(self, delimiter: str, quoted: bool, strict: bool = True) -> Iterator[Line]:
         """Without the empty ones."""
         with self._reading.text(self._file, self._name) as stream:
             lines, begins = self._reading.lines(stream, self._name), 1
@@ -37,10 +34,10 @@ class _Table:
             except csv.Error as error:
                 raise csv.Error(f"row {begins} has a quote that is not closed properly ({error})") from None
 
-    def sample(self, delimiter: str) -> list[Cells]:
-        rows: list[Cells] = []
+    def sample(self, delimiter: str) -> list[Line]:
+        rows: list[Line] = []
         with suppress(csv.Error):
-            rows.extend(islice(self.rows(delimiter, self._reading.quoting != "none", strict=False), _SAMPLE_ROWS))
+            rows.extend(islice(self.rows(delimiter, self._reading.quoting != "none", strict=False), SAMPLE_ROWS))
         return rows
 
     def is_quoted(self, delimiter: str, width: int, start: int) -> bool:
@@ -59,42 +56,19 @@ class _Table:
             return False
 
 
-def delimited_records(
-    file: Path, name: str, reading: Reading, form: str, is_known: Callable[[str], bool]
-) -> Iterator[Record]:
+def delimited_records(file: Path, name: str, reading: Reading, form: str, is_known: IsKnown) -> Iterator[Record]:
     table, given = _Table(file, name, reading), list(reading.columns)
-
-    def fit(sample: list[Cells], place: int) -> tuple[int, bool, int, int]:
-        """How well that row serves as the header or, with names given, as the first row."""
-        header = given or sample[place][1]
-        alike = sum(len(cells) == len(header) for _, cells in sample[place:])
-        return sum(is_known(plain_name(cell)) for cell in header), len(header) > 1 and alike > 1, alike, len(header)
-
     samples = {mark: table.sample(mark) for mark in reading.delimiter or ("\t,;|" if form == "tsv" else ",;\t|")}
-    options = [(mark, at) for mark, rows in samples.items() for at in range(min(len(rows), _TITLE_ROWS))]
+    options = [(mark, at) for mark, rows in samples.items() for at in range(min(len(rows), TITLE_ROWS))]
     if not options:
         return
-    delimiter, place = max(options, key=lambda option: fit(samples[option[0]], option[1]))
+    delimiter, place = max(options, key=lambda option: header_fit(samples[option[0]], option[1], given, is_known))
     start, header = (0, given) if given else samples[delimiter][place]
     typed = [cells[1:] for _, cells in samples[delimiter][place : place + 2]]
     table.spaced = all(rest and all(cell.startswith(" ") for cell in rest) for rest in typed)
-    names = [cell.strip() for cell in header]
-    plain = list(map(plain_name, names))
-    if any(map(is_known, twice := [n for n in plain if n and plain.count(n) > 1])):
-        raise InputError(f"{name} has two columns named {twice[0]}. Rename one.")
-
     try:
-        for line, cells in table.rows(delimiter, table.is_quoted(delimiter, len(names), start)):
-            if line < start:
-                yield line, cells, Unusable(TITLE)
-            elif line == start:
-                continue
-            elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-                yield line, cells, Unusable("wrong number of cells", f"{len(cells)}, for {len(names)} columns")
-            elif cells[0].lstrip("\ufeff").strip().lower() == names[0].lower() and [*map(plain_name, cells)] == plain:
-                yield line, cells, Unusable("repeats the header")
-            else:
-                yield line, {column: cell for column, cell in zip(names, cells, strict=False) if column}, None
+        rows = table.rows(delimiter, table.is_quoted(delimiter, len(header), start))
+        yield from table_records(rows, (start, header), name, is_known)
     except csv.Error as error:
         raise InputError(
             f"{name}, {error}. Mend it or, if quotes are ordinary text there, use `dsrlhf data prepare --quoting none`."

@@ -1,19 +1,25 @@
 """A stage's data files. Parquet in its schema is read as it is, and anything else is converted first."""
 
+import json
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from dsrlhf.data.conversations import parse_conversation
+from dsrlhf.data.data_files import format_of
+from dsrlhf.data.fingerprint import code_fingerprint
 from dsrlhf.data.importing.cells import Choices
 from dsrlhf.data.importing.cleaning import examine
 from dsrlhf.data.importing.conversion import HEAD_ROWS, Conversion, opened
 from dsrlhf.data.importing.layouts import Layouts
 from dsrlhf.data.importing.prepare import Output, report, require_rows
+from dsrlhf.data.importing.readers import partition_columns
 from dsrlhf.data.importing.records import Reading
 from dsrlhf.data.importing.sources import Source
-from dsrlhf.data.tables import REQUIRED_COLUMNS, column_names, format_of, is_own, read_rows
+from dsrlhf.data.tables import REQUIRED_COLUMNS, column_names, is_own, read_rows
 from dsrlhf.errors import InputError
+from dsrlhf.files import replace_text
 
 _CONTEXT = {"system", "system_prompt", "history"}
 
@@ -23,6 +29,8 @@ def is_ready(source: Source, kind: str, claimed: Collection[str] = ()) -> bool:
     if not isinstance(source, Path) or format_of(source.name) not in ("parquet", None):
         return False
     if not set(REQUIRED_COLUMNS[kind]) <= set(column_names(source)):
+        return False
+    if partition_columns(source).keys() & {*claimed, *_CONTEXT} - set(column_names(source)):
         return False
     return is_own(source) or _reads_alike(source, kind, _CONTEXT - set(claimed))
 
@@ -61,3 +69,17 @@ def convert(sources: Sequence[Source], kind: str, file: Path) -> list[str]:
         return [
             line.replace("(--drop", "(dsrlhf data prepare --drop") for line in report(data, examine(data), Output(file))
         ]
+
+
+def convert_once(sources: Sequence[Source], kind: str, file: Path, contents: str) -> list[str]:
+    """As `convert`, unless `file` was made from sources with that digest of their `contents`."""
+    receipt = file.with_name(f".{file.stem}.json")
+    made_from = [contents, kind, code_fingerprint()]
+    with suppress(OSError, ValueError, KeyError):
+        stored = json.loads(receipt.read_bytes())
+        if stored["made_from"] == made_from and stored["size"] == file.stat().st_size:
+            return list(stored["report"])
+    receipt.unlink(missing_ok=True)
+    report = convert(sources, kind, file)
+    replace_text(receipt, json.dumps({"made_from": made_from, "size": file.stat().st_size, "report": report}))
+    return report

@@ -11,6 +11,7 @@ ALIASES = {
     "system": "system system_prompt",
     "history": "history",
     "tools": "tools input.tools functions",
+    "chat_template_kwargs": "chat_template_kwargs",
     "response": "response completion output answer reply assistant solution target text",
     "chosen": "chosen preferred_output chosen_response response_chosen preferred",
     "rejected": "rejected non_preferred_output rejected_response response_rejected non_preferred",

@@ -39,7 +39,9 @@ class Keys:
         turns = row["messages" if self._kind == "sft" else "prompt"]
         asked = [turn for turn in turns if turn["role"] not in ("system", "developer")][: self._kind == "sft" or None]
         digests = {"prompt": digest((), *(" ".join(turn["content"].casefold().split()) for turn in asked))}
-        digests["row"] = whole = digest(turns, row.get("tools"), row.get("reward_model"))
+        digests["row"] = whole = digest(
+            turns, row.get("tools"), row.get("reward_model"), row.get("chat_template_kwargs")
+        )
         figures = {}
         if self._kind == "preference":
             chosen, rejected = digest(row["chosen"]), digest(row["rejected"])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dsrlhf.data.conversations import as_context
 from dsrlhf.data.importing.cells import Cells, Choices, Values
 from dsrlhf.data.importing.fields import VOTE
 from dsrlhf.data.importing.pair_layouts import ONE_HOT, PairLayouts
@@ -56,7 +57,7 @@ class Layouts:
         """A lone rated response comes as `prompt`, `response` and `score`, to be paired when all are known."""
         if not (layout := self.layout_of(cells)):
             raise Unusable("lacks a column", f"it has {', '.join(cells.values) or 'none'}")
-        rows, tools = layout(cells), cells.tools()
+        rows, tools = layout(cells), cells.tools() | cells.template_variables()
         rest = cells.rest()
         return [row | tools | {name: value for name, value in rest.items() if name not in row} for row in rows]
 
@@ -64,7 +65,7 @@ class Layouts:
         name = "messages" if "messages" in cells else "response"
         turns = turns_of(cells[name], "messages", "assistant")
         if name == "messages" and turns[-1]["role"] != "assistant" and "response" in cells:
-            turns += reply_to(turns, cells["response"], "response")
+            turns = as_context(turns) + reply_to(turns, cells["response"], "response")
         if not (replies := [turn for turn in turns if turn["role"] == "assistant"]):
             raise Unusable("no assistant turn")
         for reply in replies:
@@ -73,13 +74,14 @@ class Layouts:
 
     def _exchange(self, cells: Cells) -> list[Values]:
         prompt = cells.asked()
-        return [{"messages": cells.opened(prompt) + reply_to(prompt, cells["response"], "response")}]
+        return [{"messages": cells.opened(as_context(prompt)) + reply_to(prompt, cells["response"], "response")}]
 
     def _question(self, cells: Cells) -> list[Values]:
         turns = cells.asked()
-        while turns and turns[-1]["role"] == "assistant":  # the policy writes that turn
+        # A whole conversation ends with the reply that the policy is to write. A prompt may end with its first words.
+        while turns and turns[-1]["role"] == "assistant" and not ("prompt" in cells and turns[-1]["content"]):
             turns.pop()
-        if not turns:
+        if all(turn["role"] == "assistant" for turn in turns):
             raise Unusable("empty prompt")
         row: Values = {"prompt": cells.opened(turns)}
         if (source := cells.optional("data_source")) is not None:

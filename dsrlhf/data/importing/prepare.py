@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from dsrlhf.data.data_files import REJECTS_ENDING
 from dsrlhf.data.importing.cleaning import FLAWS, Findings, Mask, validation_rows
 from dsrlhf.data.importing.conversion import Conversion
 from dsrlhf.data.importing.noise import WARN_ABOVE
 from dsrlhf.data.importing.records import Unusable
 from dsrlhf.data.importing.sources import Source
-from dsrlhf.data.tables import REJECTS_ENDING
 from dsrlhf.data.writer import SizedRows, write_rows
 from dsrlhf.errors import InputError
 from dsrlhf.files import sync
@@ -79,6 +79,9 @@ def report(data: Conversion, findings: Findings, output: Output | None) -> list[
         keep &= ~findings.flawed[name]
 
     lines = [*data.notes, *describe(data, dropped)]
+    if data.unread_keys:
+        keys = ", ".join(f"`{key:.40}` (in {count} rows)" for key, count in data.unread_keys.most_common(20))
+        lines.append(f"Warning: these keys of turns are not read: {keys}. To train on no turn, give it `weight: 0`.")
     for name, flawed in findings.flawed.items():
         if count := int((flawed & keep).sum()):
             lines.append(f"Found, and kept: {count} x {FLAWS[name]} (--drop {name})")

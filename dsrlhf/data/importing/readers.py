@@ -1,38 +1,51 @@
 """The rows of a source of any format, one at a time."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
-from typing import IO
+from urllib.parse import unquote
 
-import ijson
+import pyarrow as pa
 
+from dsrlhf.data.data_files import format_of
 from dsrlhf.data.importing.delimited import delimited_records
-from dsrlhf.data.importing.records import Reading, Record, Unusable
-from dsrlhf.data.importing.sources import Source, hub_rows, is_url, local_copy, shown
-from dsrlhf.data.tables import format_of, read_rows
+from dsrlhf.data.importing.header import IsKnown
+from dsrlhf.data.importing.json_files import json_records
+from dsrlhf.data.importing.records import Reading, Record
+from dsrlhf.data.importing.sheets import sheet_records
+from dsrlhf.data.importing.sources import Source, hub_data_set, is_url, local_copy, shown
+from dsrlhf.data.tables import Batch, read_batches
 from dsrlhf.errors import InputError, first_line
 
+_ARROW_ROWS = 256  # that become Python's objects at once
 
-def read_records(source: Source, reading: Reading, is_known: Callable[[str], bool]) -> Iterator[Record]:
-    """`is_known` tells the column names by which a header is found below a title."""
+
+def read_records(source: Source, reading: Reading, is_known: IsKnown) -> Iterator[Record]:
     name = shown(source)
     if isinstance(source, str) and not is_url(source):
         _refuse_table_options(reading, name)
-        yield from ((number, values, None) for number, values in enumerate(hub_rows(source), start=1))
+        yield from ((number, values, None) for number, values in enumerate(hub_data_set(source), start=1))
         return
     with local_copy(source) as file:
         form = reading.format or format_of(file.name) or "parquet"
         if form in ("csv", "tsv"):
             yield from delimited_records(file, name, reading, form, is_known)
-            return
-        _refuse_table_options(reading, name)
-        if form == "parquet":
-            yield from _parquet_records(file, name)
-            return
-        for number, values, problem in _json_records(file, name, reading):
-            not_an_object = not problem and not isinstance(values, dict)
-            yield number, values, Unusable("not a JSON object") if not_an_object else problem
+        elif form == "sheet":
+            yield from sheet_records(file, name, reading, is_known)
+        elif form in ("parquet", "arrow"):
+            _refuse_table_options(reading, name)
+            limit = reading.max_row_mib
+            batches = read_batches([file], None, limit) if form == "parquet" else _arrow_batches(file, limit)
+            yield from _batch_records(batches, file, name)
+        else:
+            _refuse_table_options(reading, name)
+            yield from json_records(file, name, reading, is_known)
+
+
+def partition_columns(file: Path) -> dict[str, str]:
+    """A partitioned data set keeps some columns in the names of its folders, such as lang=en/."""
+    folders = takewhile(lambda folder: folder.partition("=")[0].isidentifier() and "=" in folder, file.parts[-2::-1])
+    return {column: unquote(value) for column, _, value in (folder.partition("=") for folder in folders)}
 
 
 def _refuse_table_options(reading: Reading, name: str) -> None:
@@ -40,57 +53,27 @@ def _refuse_table_options(reading: Reading, name: str) -> None:
         raise InputError(f"--columns, --delimiter and --quoting are for CSV and TSV, which {name} is not. Use --map.")
 
 
-def _parquet_records(file: Path, name: str) -> Iterator[Record]:
+def _batch_records(batches: Iterable[Batch], file: Path, name: str) -> Iterator[Record]:
+    partition = partition_columns(file)
     try:
-        yield from ((row.number, row.values, None) for row in read_rows([file]))
+        yield from ((row.number, partition | row.values, None) for batch in batches for row in batch.rows())
     except InputError as error:
         raise InputError(str(error).replace(str(file), name)) from None
 
 
-def _json_records(file: Path, name: str, reading: Reading) -> Iterator[Record]:
-    """People mix up .json and .jsonl, so the content decides."""
-    with reading.text(file, name) as stream:
-        start = stream.read(2**16).lstrip()
-    first = start.partition("\n")[0].rstrip()
-    with reading.text(file, name) as stream:
-        if first.startswith("["):
-            yield from _document_records(stream, "item", name, reading)
-        elif first == "{":  # objects that are spread over several lines
-            yield from _document_records(stream, "", name, reading)
-        else:
-            yield from _line_records(stream, name, reading)
-
-
-def _line_records(stream: IO[str], name: str, reading: Reading) -> Iterator[Record]:
-    for number, line in enumerate(reading.lines(stream, name), start=1):
-        if line := line.lstrip("\ufeff").strip():  # joined files have a mark in the middle
-            try:
-                yield number, json.loads(line), None
-            except (ValueError, RecursionError) as error:
-                yield number, line, Unusable("not valid JSON", first_line(error))
-
-
-class _Metered:
-    """Feeds the parser, and stops a row that grows past the limit before it fills the memory."""
-
-    def __init__(self, stream: IO[str], name: str, reading: Reading) -> None:
-        self._stream, self._name, self._reading = stream, name, reading
-        self.rows = self.pending = 0
-
-    def read(self, size: int) -> bytes:
-        if self.pending > self._reading.row_limit + size:
-            raise self._reading.too_large(f"{self._name}, row {self.rows + 1}")
-        self.pending += size
-        return self._stream.read(size).encode()
-
-
-def _document_records(stream: IO[str], prefix: str, name: str, reading: Reading) -> Iterator[Record]:
-    metered = _Metered(stream, name, reading)
+def _arrow_batches(file: Path, max_row_mib: float) -> Iterator[Batch]:
+    """`save_to_disk` writes Arrow's stream format, and Feather is its file format."""
     try:
-        for values in ijson.items(metered, prefix, use_float=True, multiple_values=True):
-            metered.rows, metered.pending = metered.rows + 1, 0
-            yield metered.rows, values, None
-    except ijson.JSONError as error:
-        cause = first_line(error).rstrip(".")
-        hint = " If it holds NaN, write null." if "invalid char" in cause else ""
-        raise InputError(f"{name} is not valid JSON after row {metered.rows}: {cause}. Mend it there.{hint}") from None
+        with pa.memory_map(str(file)) as source:
+            is_stream = source.read_at(6, 0) != b"ARROW1"
+            reader = pa.ipc.open_stream(source) if is_stream else pa.ipc.open_file(source)
+            number = 1
+            for whole in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+                whole.validate(full=True)
+                for start in range(0, len(whole), _ARROW_ROWS):
+                    batch = Batch(whole.slice(start, _ARROW_ROWS), file, number + start)
+                    batch.require_within_limits(max_row_mib)
+                    yield batch
+                number += len(whole)
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"Cannot read {file} as Arrow: {first_line(error)}. Write or copy it again.") from None

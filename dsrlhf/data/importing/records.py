@@ -1,6 +1,9 @@
 """What the readers share: their options, and how a row is refused."""
 
+import lzma
 import re
+import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,9 +13,15 @@ from typing import IO, Any, Literal
 
 import fsspec
 
+from dsrlhf.data.limits import MAX_ROW_MIB, too_large
 from dsrlhf.errors import InputError, first_line
 
-MAX_ROW_MIB = 8
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 
 class Unusable(InputError):
@@ -41,10 +50,7 @@ class Reading:
         return int(self.max_row_mib * 2**20)
 
     def too_large(self, where: str) -> InputError:
-        return InputError(
-            f"{where} is over the limit of {self.max_row_mib:g} MiB a row. Remove it, or raise the limit with "
-            "`dsrlhf data prepare --max-row-mib`."
-        )
+        return too_large(where, self.max_row_mib)
 
     @contextmanager
     def text(self, file: Path, name: str) -> Iterator[IO[str]]:
@@ -57,7 +63,7 @@ class Reading:
                 f"{name} is not {self.encoding.removesuffix('-sig').upper()} text. Save it as UTF-8, or name its "
                 "encoding, as in `dsrlhf data prepare --encoding utf-16` or `cp1252`."
             ) from None
-        except (OSError, EOFError) as error:
+        except _DAMAGED as error:
             raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or first_line(error)}.") from None
 
     def lines(self, stream: IO[str], name: str) -> Iterator[str]:

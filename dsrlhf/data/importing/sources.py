@@ -13,7 +13,8 @@ import fsspec
 
 from dsrlhf.config import shipped
 from dsrlhf.config.sections import HIDDEN
-from dsrlhf.data.tables import data_files_among, find_files, format_of
+from dsrlhf.data.data_files import Say, Split, data_files_among, find_files, format_of, is_bookkeeping, of_split
+from dsrlhf.data.fingerprint import contents_digest, sample_digest, stream_digest
 from dsrlhf.errors import InputError, first_line, without_secrets
 
 Source = Path | str  # a local file; or a URL, or a hub data set's name
@@ -29,17 +30,18 @@ def shown(source: Source) -> str:
     return without_secrets(source).partition("?")[0] if isinstance(source, str) else str(source)
 
 
-def find_sources(patterns: Sequence[str], key: str) -> list[Source]:
+def find_sources(patterns: Sequence[str], key: str, split: Split | None = None, say: Say | None = None) -> list[Source]:
+    """Of a folder or a glob that holds several splits, the files that suit `split`. `say` is told which."""
     found: list[Source] = []
     for pattern in patterns:
         if is_url(pattern) and HIDDEN in pattern:
             raise InputError(f"{key}={pattern} was stored without its secret part. Give the whole address again.")
         if is_url(pattern):
-            found += _remote_files(pattern, key)
+            found += _remote_files(pattern, key, split, say)
         elif _is_hub_name(pattern):
             found.append(pattern)
         else:
-            found += find_files([pattern], key)
+            found += find_files([pattern], key, split, say)
     return found
 
 
@@ -62,20 +64,23 @@ def _reaching(url: str) -> Iterator[tuple[Any, str]]:
         raise InputError(f"Cannot read {shown(url)}: {shown(first_line(error))}") from None
 
 
-def _remote_files(url: str, key: str) -> list[Source]:
+def _remote_files(url: str, key: str, split: Split | None, say: Say | None) -> list[Source]:
     with _reaching(url) as (system, path):
         web = url.startswith(("http://", "https://"))  # where any page passes for a folder
         if "*" in path or (not web and re.search(r"[?\[]", path) and not system.exists(path)):
-            paths = sorted(name for name in system.glob(path) if not name.endswith(("/", ".rejects.jsonl")))
+            files = (name for name in system.glob(path) if not name.endswith("/"))
+            paths = sorted(name for name in files if not is_bookkeeping(PurePosixPath(name).name))
         elif not web and system.isdir(path):
-            paths = data_files_among(
-                f"{path.rstrip('/')}/{PurePosixPath(name).name}" for name in system.ls(path, False)
-            )
+            folder = path.rstrip("/")
+            names = data_files_among(PurePosixPath(name).name for name in system.ls(path, False))
+            names = names or data_files_among(name.removeprefix(f"{folder}/") for name in system.find(path))
+            paths = [f"{folder}/{name}" for name in names]
         else:
             system.info(path)
             return [url]
     if not paths:
         raise InputError(f"{key}: found no data file at {shown(url)}. Check the address.")
+    paths = of_split(paths, shown(url), key, split, say)
     # Some file systems keep the host and the login out of their paths.
     address = urlsplit(url)
     host = f"{address.scheme}://{address.netloc}"
@@ -97,15 +102,29 @@ def local_copy(source: Source) -> Iterator[Path]:
         yield copy
 
 
-def remote_fingerprint(source: str) -> str:
-    """Of a file's size and first MiB. A hub data set is known by its name."""
-    if not is_url(source):
-        return source
-    with _reaching(source) as (system, path), system.open(path, "rb", block_size=2**20) as stream:
-        return hashlib.sha256(f"{stream.size}".encode() + stream.read(2**20)).hexdigest()[:16]
+def sources_fingerprint(sources: Sequence[Source]) -> str:
+    """In the two parts that `fingerprint.py` describes."""
+    files = [source for source in sources if isinstance(source, Path)]
+    others = [_remote_digests(one) if is_url(one) else _hub_digests(one) for one in sources if isinstance(one, str)]
+    sample = "+".join([sample_digest(files), *(sampled for sampled, _ in others)])
+    return f"{sample}/{'+'.join([contents_digest(files), *(whole for _, whole in others)])}"
 
 
-def hub_rows(source: str) -> Iterator[dict[str, Any]]:
+def _remote_digests(url: str) -> tuple[str, str]:
+    """An object store keeps a digest of each file. Elsewhere all of it is fetched."""
+    with _reaching(url) as (system, path), system.open(path, "rb", block_size=2**20) as stream:
+        start = stream.read(2**20)
+        details = {} if url.startswith(("http://", "https://")) else system.info(path)
+        kept = next((details[name] for name in ("ETag", "md5Hash", "crc32c", "blob_id") if details.get(name)), None)
+        sampled = hashlib.sha256(f"{stream.size}".encode() + start).hexdigest()[:16]
+        return sampled, hashlib.sha256(str(kept or stream_digest(stream)).encode()).hexdigest()[:16]
+
+
+def _hub_digests(name: str) -> tuple[str, str]:
+    return name, contents_digest(Path(file["filename"]) for file in hub_data_set(name).cache_files)
+
+
+def hub_data_set(source: str) -> Any:
     """Of NAME, NAME:SPLIT or NAME:CONFIG:SPLIT. `datasets` caches it, and runs no code from it."""
     import datasets
 
@@ -118,4 +137,4 @@ def hub_rows(source: str) -> Iterator[dict[str, Any]]:
             f"There is no file {source} in {Path.cwd()}, and it does not load as a hub data set: "
             f"{' '.join(str(error).split())[:400]} Write one as NAME, NAME:SPLIT or NAME:CONFIG:SPLIT."
         ) from None
-    return iter(data)
+    return data

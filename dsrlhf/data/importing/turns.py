@@ -1,21 +1,24 @@
 """The ways in which people write a conversation in a cell, as OpenAI-style messages."""
 
-import ast
 import json
 import math
 import os
 import re
+from contextlib import suppress
 from typing import Any
 
-from dsrlhf.data.conversations import ROLES, Message
+from dsrlhf.data.conversations import KNOWN_TURN_KEYS, ROLES, TEXT_KEYS, Message, is_trained
+from dsrlhf.data.importing.python_text import Abridged, parse_printed
 from dsrlhf.data.importing.records import Unusable
+from dsrlhf.data.limits import parse_json, require_shallow
+from dsrlhf.errors import InputError
 
 Turns = list[Message]
 
 _ROLES = {role: role for role in ROLES} | {"human": "user", "prompter": "user"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "ai", "function_call"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function_response"), "tool")
-_TEXT_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking")
+_READ_KEYS = KNOWN_TURN_KEYS | {"from", "value", "function_call"}
 
 _SAVED_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
 _OPENS_TRANSCRIPT = re.compile(r"\s*(?:### )?(?:Human|User|System):")
@@ -41,12 +44,19 @@ def structured(cell: Any, column: str) -> Any:
     """A list or object that a table holds as text, in JSON or as pandas prints it."""
     if not isinstance(cell, str):
         return cell
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(cell.strip())
-        except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            continue
-    raise Unusable(f"{column} is not valid JSON", f"{cell:.60}")
+    with suppress(ValueError):
+        return parse_json(cell)
+    try:
+        value = parse_printed(cell) if cell.lstrip().startswith(("[", "{")) else None
+    except Abridged:
+        fix = "NumPy left items out as it was saved. Save the data as JSON Lines or Parquet"
+        raise Unusable(f"{column} has ... in place of items", fix) from None
+    except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+        value = None
+    if value is None:
+        raise Unusable(f"{column} is not valid JSON", f"{cell:.60}")
+    require_shallow(value)
+    return value
 
 
 def is_plain(cell: Any) -> bool:
@@ -89,9 +99,22 @@ def _message(turn: Any, column: str) -> Message:
         calls = structured(calls, "tool_calls")
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     if len(turn) > 2:
-        message |= {key: turn[key] for key in _TEXT_KEYS if isinstance(turn.get(key), str)}
-        message |= {"weight": 0} if turn.get("weight") == 0 else {}
+        message |= {key: turn[key] for key in TEXT_KEYS if isinstance(turn.get(key), str)}
+        try:
+            message |= {} if message["role"] != "assistant" or is_trained(turn) else {"weight": 0}
+        except InputError as error:
+            raise Unusable("a turn's weight is neither 0 nor 1", str(error)) from None
     return message
+
+
+def unread_turn_keys(cell: Any) -> set[str]:
+    """Of a cell that has been read as turns: the keys that were left behind."""
+    if isinstance(cell, str) and _SAVED_TURNS.match(cell[:200]):
+        with suppress(Unusable):
+            cell = structured(cell, "")
+    turns = [turn for turn in cell if isinstance(turn, dict)] if isinstance(cell, list) else []
+    spoken = (turn for turn in turns if "role" in turn or "from" in turn)
+    return {str(key) for turn in spoken for key, value in turn.items() if value is not None} - _READ_KEYS
 
 
 def _tool_call(call: Any) -> dict[str, Any]:

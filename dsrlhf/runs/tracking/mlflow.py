@@ -3,8 +3,9 @@
 import logging
 import os
 import shlex
+import sqlite3
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,6 +20,8 @@ from dsrlhf.runs.tracking.tracker import Point, Samples
 _PIPELINE = ".pipeline"  # marks the folder around a pipeline's stages, and holds its run's id
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED"}  # others count as KILLED
 _SQLITE = "sqlite:///"
+_ARTIFACTS = "mlartifacts"
+_FOLDER_TAG = "dsrlhf.folder"
 
 
 def mark_as_pipeline(folder: Path) -> None:
@@ -32,6 +35,24 @@ def _store_uri(file: Path) -> str:
     from sqlalchemy import URL
 
     return str(URL.create("sqlite", database=str(file)))
+
+
+def _move_artifacts_beside(store: Path) -> None:
+    """A store that has been moved or copied still names its old folder, and MLflow has no call that changes that."""
+    here = store.with_name(_ARTIFACTS).as_uri()
+    with closing(sqlite3.connect(store, timeout=30)) as database, database:
+        for (old,) in database.execute("SELECT DISTINCT artifact_location FROM experiments").fetchall():
+            if old != here and str(old).endswith(f"/{_ARTIFACTS}"):
+                for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                    database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (old, here))
+    _forget_artifact_folders()
+
+
+def _forget_artifact_folders() -> None:
+    """MLflow remembers each run's folder for the life of the process, in a private table."""
+    from mlflow.tracking._tracking_service import utils
+
+    utils._artifact_repos_cache.clear()
 
 
 class MLflow:
@@ -55,15 +76,17 @@ class MLflow:
         self._run_ids: list[str] = []  # the stage's, and the pipeline's if there is one
 
     def open(self, run_id: str | None) -> str:
-        if self._uri == _store_uri(self._own_store) and not self._own_store.exists():
-            self._create_store()
+        if self._uri == _store_uri(self._own_store):
+            if not self._own_store.exists():
+                self._create_store()
+            _move_artifacts_beside(self._own_store)
         self._client = client = self._mlflow.MlflowClient(self._uri)
         name, parents = self._settings.trainer.experiment_name, []
         if self._pipeline:
-            marker = self._pipeline / _PIPELINE
-            parents = [self._continue_or_start(marker.read_text(), name or self._pipeline.name, {}).info.run_id]
+            marker, own_folder = self._pipeline / _PIPELINE, {_FOLDER_TAG: str(self._pipeline)}
+            parents = [self._continue_or_start(marker.read_text(), name or self._pipeline.name, own_folder).info.run_id]
             replace_text(marker, parents[0])
-        tags = {"dsrlhf.stage": self._settings.stage, "dsrlhf.folder": str(self._folder)}
+        tags = {"dsrlhf.stage": self._settings.stage, _FOLDER_TAG: str(self._folder)}
         tags |= {"mlflow.parentRunId": parents[0]} if parents else {}
         run = self._continue_or_start(
             self._run_ids[0] if self._run_ids else run_id,
@@ -95,10 +118,16 @@ class MLflow:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
             run = None  # another store than before
-        if run and run.info.lifecycle_stage == "active":
+        if run and run.info.lifecycle_stage == "active" and not self._is_the_originals(run, tags[_FOLDER_TAG]):
             self._client.update_run(run_id, status="RUNNING")
+            self._client.set_tag(run_id, _FOLDER_TAG, tags[_FOLDER_TAG])
             return run
         return self._client.create_run(self._experiment(), run_name=name, tags=tags)
+
+    def _is_the_originals(self, run: Any, folder: str) -> bool:
+        """Whether `folder` is a copy, and this run in an outside store is that of the folder it was copied from."""
+        first = Path(run.data.tags.get(_FOLDER_TAG, folder))
+        return self._uri != _store_uri(self._own_store) and first.exists() and not first.samefile(folder)
 
     def _experiment(self) -> str:
         project = self._settings.trainer.project_name
@@ -109,7 +138,7 @@ class MLflow:
         from sqlalchemy import make_url
 
         # MLflow would put artifacts under whatever the current folder is.
-        beside = Path(str(make_url(self._uri).database)).absolute().with_name("mlartifacts")
+        beside = Path(str(make_url(self._uri).database)).absolute().with_name(_ARTIFACTS)
         return str(self._client.create_experiment(project, beside.as_uri()))
 
     def log_points(self, points: Sequence[Point]) -> None:

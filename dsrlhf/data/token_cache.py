@@ -1,0 +1,191 @@
+"""Tokenised rows as Arrow streams on disk. They are memory-mapped, so the ranks of a node share one copy.
+
+A folder has a file for each rank that wrote it, with a chunk for each batch of rows, and an index that is written last.
+"""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from dsrlhf.data.examples import Dropped, Kept, Values
+from dsrlhf.data.tables import Batch
+from dsrlhf.data.tally import Tally
+from dsrlhf.data.tokens import Tokens
+from dsrlhf.errors import InputError
+from dsrlhf.files import replace_text, sync, writing
+
+T = TypeVar("T")
+Convert = Callable[[Values], Kept | Dropped]
+_INDEX = "index.json"
+
+
+class Chunk(NamedTuple):
+    content: bytes  # a stream of the kept rows' tokens, and then one of the columns that are kept with them
+    tally: Tally
+    targets: list[int]  # the distinct ids that carry loss
+
+
+@dataclass(frozen=True)
+class Written:
+    """One rank's chunks."""
+
+    file: str
+    places: list[tuple[int, int]]  # each chunk's start and length in the file
+    tallies: list[Tally]
+    targets: set[int]
+
+
+def tokenise(batch: Batch, convert: Convert, keeps_columns: bool) -> Chunk:
+    tally, kept = Tally(), dict[int, Kept]()
+    for place, row in enumerate(batch.rows()):
+        try:
+            result = convert(row.values)
+        except InputError as error:
+            raise InputError(f"{row.where}: {error}") from None
+        tally.count(result, row.where)
+        if isinstance(result, Kept):
+            kept[place] = result
+
+    sequences = [tokens for example in kept.values() for tokens in example.sequences]
+    ids = np.concatenate([np.zeros(0, np.int32), *(tokens.ids for tokens in sequences)])
+    loss_mask = np.concatenate([np.zeros(0, bool), *(tokens.loss_mask for tokens in sequences)])
+    token_starts = pa.array(np.cumsum([0, *map(len, sequences)]), pa.int32())
+    sequence_starts = pa.array(np.cumsum([0, *(len(example.sequences) for example in kept.values())]), pa.int32())
+
+    def nested(values: NDArray[Any]) -> pa.Array:
+        return pa.ListArray.from_arrays(sequence_starts, pa.ListArray.from_arrays(token_starts, pa.array(values)))
+
+    places = pa.array(list(kept), pa.int32())
+    columns = {"place": places, "ids": nested(ids), "loss_mask": nested(loss_mask.view(np.uint8))}
+    columns["reply_start"] = pa.array([example.reply_start for example in kept.values()], pa.string())
+    sink = pa.BufferOutputStream()
+    for data in [pa.record_batch(columns), *([batch.data] if keeps_columns else [])]:
+        with pa.ipc.new_stream(sink, data.schema) as stream:
+            stream.write_batch(data)
+    return Chunk(sink.getvalue().to_pybytes(), tally, np.unique(ids[loss_mask]).tolist())
+
+
+def write_chunks(file: Path, chunks: Iterable[Chunk]) -> Written:
+    written = Written(file.name, [], [], set())
+    with writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("wb") as stream:
+            for chunk in chunks:
+                written.places.append((stream.tell(), stream.write(chunk.content)))
+                written.tallies.append(chunk.tally)
+                written.targets.update(chunk.targets)
+        sync(file)
+    return written
+
+
+def write_index(folder: Path, shares: Sequence[Written]) -> None:
+    """The ranks took the batches in turn."""
+    tally, chunks = Tally(), []
+    for number in range(sum(len(share.places) for share in shares)):
+        turn, rank = divmod(number, len(shares))
+        share = shares[rank]
+        chunks.append([share.file, *share.places[turn], tally.rows, tally.kept])
+        tally.add(share.tallies[turn])
+    sizes = {share.file: sum(length for _, length in share.places) for share in shares}
+    targets = sorted(set[int]().union(*(share.targets for share in shares)))
+    index = {"chunks": chunks, "sizes": sizes, "tally": asdict(tally), "targets": targets}
+    replace_text(folder / _INDEX, json.dumps(index))
+
+
+class _Mapped:
+    """A chunk, as views of the file."""
+
+    def __init__(self, content: pa.Buffer) -> None:
+        source = pa.BufferReader(content)
+        (data,) = pa.ipc.open_stream(source)
+        self.places = data["place"].to_numpy()
+        self.columns = pa.ipc.open_stream(source).read_next_batch() if source.tell() < content.size else None
+        self._reply_starts = data["reply_start"]
+        self._sequence_starts = data["ids"].offsets.to_numpy()
+        self._token_starts = data["ids"].values.offsets.to_numpy()
+        self._ids = data["ids"].values.values.to_numpy()
+        self._loss_mask = data["loss_mask"].values.values.to_numpy().view(bool)
+
+    def sequences(self, row: int) -> list[Tokens]:
+        starts = self._token_starts[self._sequence_starts[row] : self._sequence_starts[row + 1] + 1].tolist()
+        spans = map(slice, starts, starts[1:])
+        return [Tokens(self._ids[span].copy(), self._loss_mask[span].copy()) for span in spans]
+
+    def reply_start(self, row: int) -> str:
+        return str(self._reply_starts[row].as_py())
+
+
+class View(Sequence[T]):
+    def __init__(self, length: int, item: Callable[[int], T]) -> None:
+        self._rows, self._item = range(length), item
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = self._rows[index]
+        return [self._item(row) for row in rows] if isinstance(rows, range) else self._item(rows)
+
+
+class Examples(View[list[Tokens]]):
+    """The kept rows' sequences, in the order of the rows, whatever the rank count."""
+
+    def __init__(self, folder: Path, index: dict[str, Any]) -> None:
+        self.folder = folder
+        self.tally = Tally(**index["tally"])
+        self.targets: Collection[int] = index["targets"]  # the distinct ids that carry loss
+        self._files = {name: pa.memory_map(str(folder / name)).read_buffer() for name in index["sizes"]}
+        self._chunks = index["chunks"]
+        self._first_rows = np.array([first_kept for *_, first_kept in self._chunks], np.int64)
+        self._mapped: dict[int, _Mapped] = {}
+        super().__init__(self.tally.kept, self._sequences)
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(Path(), {"chunks": [], "sizes": {}, "tally": {}, "targets": []})
+
+    @staticmethod
+    def read_index(folder: Path) -> dict[str, Any] | None:
+        """None unless the folder is whole."""
+        try:
+            index: dict[str, Any] = json.loads((folder / _INDEX).read_bytes())
+            is_whole = all((folder / name).stat().st_size == size for name, size in index["sizes"].items())
+        except (OSError, ValueError, KeyError):
+            return None
+        return index if is_whole else None
+
+    @property
+    def origins(self) -> NDArray[np.int64]:
+        """Each example's place among all the rows."""
+        places = (self._chunk(number).places + chunk[3] for number, chunk in enumerate(self._chunks))
+        return np.concatenate([np.zeros(0, np.int64), *places])
+
+    def with_columns(self, make: Callable[[Kept, Values], T]) -> Sequence[T]:
+        """For rows that were tokenised with `keeps_columns`."""
+
+        def item(index: int) -> T:
+            chunk, row = self._locate(index)
+            (source,) = Batch(chunk.columns.slice(chunk.places[row], 1), self.folder, 1).rows()  # type: ignore[union-attr]
+            return make(Kept(chunk.sequences(row), reply_start=chunk.reply_start(row)), source.values)
+
+        return View(len(self), item)
+
+    def _sequences(self, index: int) -> list[Tokens]:
+        chunk, row = self._locate(index)
+        return chunk.sequences(row)
+
+    def _locate(self, index: int) -> tuple[_Mapped, int]:
+        number = int(self._first_rows.searchsorted(index, side="right")) - 1
+        return self._chunk(number), index - int(self._first_rows[number])
+
+    def _chunk(self, number: int) -> _Mapped:
+        if number not in self._mapped:
+            file, start, length, *_ = self._chunks[number]
+            self._mapped[number] = _Mapped(self._files[file].slice(start, length))
+        return self._mapped[number]

@@ -1,0 +1,11 @@
+"""DeepSpeed's launcher for one node, which here passes a scheduler's warning on to the ranks as it does SIGTERM."""
+
+import signal
+
+from deepspeed.launcher import launch
+
+if __name__ == "__main__":
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda *_: signal.raise_signal(signal.SIGTERM))
+    launch.main()

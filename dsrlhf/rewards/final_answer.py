@@ -1,0 +1,100 @@
+"""How every rule sets a response's thinking aside and finds its final answer. Time is linear in the response."""
+
+import re
+from typing import NamedTuple
+
+from dsrlhf.data import thinking
+from dsrlhf.rewards.reward import Sample
+
+_BRACES = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]", re.DOTALL)
+_HASHES = re.compile(r"(?<!#)#{4,}+(?=\s*+([^\n#][^\n]{0,2000}))")
+_NUMBERED_TITLE = re.compile(r"\d+(?:\.\d+)*[.):]\s+\**[^\W\d]")
+_TITLE = re.compile(r"[^\w\\$]*(?:[^\W\d]{3}|[\d.]+\s+[A-Z][a-z])")
+_TEXT = re.compile(r"\S")
+_WRAPPERS = [(mark, mark) for mark in ("**", "__", "*", "`", "$$", "$")]
+_WRAPPERS += [("\\(", "\\)"), ("\\[", "\\]"), ("\\text{", "}"), ("\\textbf{", "}"), ("\\mathbf{", "}")]
+
+
+class Answer(NamedTuple):
+    text: str
+    is_marked: bool  # otherwise it is all that follows the thinking
+
+
+def after_thinking(sample: Sample) -> str:
+    """Empty if the thinking never ends, whether the response or its prompt began it."""
+    whole = _reply_start(sample) + sample.response
+    return "" if thinking.is_still_thinking(whole) else thinking.split_thinking(whole)[1]
+
+
+def answer_of(sample: Sample) -> Answer:
+    reply = after_thinking(sample)
+    if (marked := marked_answer(reply)) is not None:
+        return Answer(marked, is_marked=True)
+    sampled = reply[max(len(reply) - len(sample.response), 0) :]  # without first words that the prompt gave
+    return Answer(unwrapped(sampled), is_marked=False)
+
+
+def _reply_start(sample: Sample) -> str:
+    last_turn = sample.prompt.messages[-1]["content"]
+    return sample.reply_start or sample.prompt.reply_start or thinking.opening_tag_at_end(last_turn)
+
+
+def marked_answer(text: str) -> str | None:
+    """The last of those in <answer> tags, in \\boxed{} or after ####."""
+    found = [mark for mark in (_last_tagged(text), _last_boxed(text), _last_after_hashes(text)) if mark]
+    return unwrapped(max(found)[1]) if found else None
+
+
+def unwrapped(answer: str) -> str:
+    """Without the emphasis, the dollars or the like around all of it."""
+    answer = answer.strip()
+    for opening, closing in _WRAPPERS * 2:
+        bare = answer.removesuffix(".")
+        inner = bare[len(opening) : -len(closing)]
+        if bare.startswith(opening) and bare.endswith(closing) and inner and closing not in inner:
+            answer = inner.strip()
+    return answer
+
+
+def _last_tagged(text: str) -> tuple[int, str] | None:
+    """Where it starts, and the answer."""
+    end = text.rfind("</answer>")
+    if end < 0:
+        return None
+    before, _, answer = text[:end].rpartition("<answer>")
+    return len(before), answer
+
+
+def _last_boxed(text: str) -> tuple[int, str] | None:
+    opened: list[re.Match[str]] = []
+    last: tuple[int, int] | None = None
+    for brace in _BRACES.finditer(text):
+        if brace[0] == "}" and opened:
+            start = opened.pop()
+            if start[0] != "{" and (last is None or start.end() > last[0]):
+                last = (start.end(), brace.start())
+        elif brace[0].endswith("{") and brace[0] != "\\{":
+            opened.append(brace)
+    return (last[0], text[last[0] : last[1]]) if last else None
+
+
+def _last_after_hashes(text: str) -> tuple[int, str] | None:
+    last = None
+    for mark in _HASHES.finditer(text):
+        if not _is_heading(text, mark):
+            last = mark
+    if last is None:
+        return None
+    answer = last[1].partition("####")[0]
+    return last.start(), answer.replace("**", "") if answer.count("**") == 1 else answer  # as in **#### 41**
+
+
+def _is_heading(text: str, mark: re.Match[str]) -> bool:
+    """Markdown's starts a line, and is a numbered title, or a title with text below it."""
+    line = mark[1].strip().strip("*_")
+    if text[mark.start() - 1 : mark.start()] not in ("", "\n") or "\n" in text[mark.end() : mark.start(1)]:
+        return False
+    if _NUMBERED_TITLE.match(line) and not line.endswith((".", "!")):
+        return True
+    has_text_below = bool(_TEXT.search(text, mark.end(1)))
+    return has_text_below and bool(_TITLE.match(line) or _NUMBERED_TITLE.match(line))

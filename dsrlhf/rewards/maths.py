@@ -1,0 +1,101 @@
+"""Whether an answer is the ground truth as mathematics, by math-verify."""
+
+import logging
+import re
+import sys
+from decimal import Decimal
+from fractions import Fraction
+from functools import cache, lru_cache
+from typing import Any
+
+from dsrlhf.errors import printable
+from dsrlhf.rewards.final_answer import Answer
+from dsrlhf.rewards.numbers import is_close, lone_number, same_number
+
+_LONGEST = 2000  # characters of an answer's end that math-verify gets. Its time grows much faster than its input
+_LOGGED = 200  # characters
+_SECONDS = 5
+_PROSE = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{3}")
+_EXPONENT = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d{1,3})(?!\w|\.\d)")
+_POWER_OF_TEN = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?) ?(?:\\times|\\cdot|[x*\u00d7]) ?10\^[{(]?([-+]?\d{1,3})[})]?")
+
+
+def same_maths(truth: str, answer: Answer) -> bool:
+    """math-verify gives up on an expression after 5 seconds, which counts as wrong."""
+    wanted, given = lone_number(truth), lone_number(answer.text)
+    if wanted is not None and given is not None:
+        return same_number(wanted, given)
+
+    text = answer.text[-_LONGEST:]
+    # A marked answer is an expression, with or without dollars around it, unless prose comes with it.
+    readings = _expression(text) if answer.is_marked else []
+    if not answer.is_marked or _PROSE.search(text):
+        readings = readings + _parsed(text)
+    return any(_verified(gold, reading) for gold in _expression(truth) for reading in readings)
+
+
+def _verified(gold: Any, reading: Any) -> bool:
+    """math-verify rounds to six decimals, to which all small numbers are equal. So its numbers are compared again."""
+    from math_verify import verify
+
+    if not verify(gold, reading, timeout_seconds=_SECONDS):
+        return False
+    wanted, given = _numbers(gold), _numbers(reading)
+    return len(wanted) != len(given) or all(map(is_close, sorted(wanted), sorted(given)))
+
+
+def _numbers(expression: Any) -> list[Fraction]:
+    """The values of a number, or of those in a tuple, a set, an interval or an equation. Empty if in doubt."""
+    from math_verify.errors import TimeoutException
+    from math_verify.utils import timeout
+
+    try:
+        return list(timeout(_SECONDS)(_values)(expression))
+    except (TimeoutException, TypeError, ValueError, ArithmeticError, AttributeError):
+        return []
+
+
+def _values(expression: Any) -> list[Fraction]:
+    import sympy
+
+    if isinstance(expression, sympy.Equality):
+        return _values(expression.rhs)
+    if isinstance(expression, sympy.Interval):
+        return [value for end in (expression.start, expression.end) if end.is_finite for value in _values(end)]
+    if isinstance(expression, sympy.Tuple | sympy.FiniteSet | sympy.MatrixBase):
+        return [value for item in expression for value in _values(item)]
+    if expression.has(sympy.UnevaluatedExpr):  # a percentage, which math-verify also takes without its sign
+        raise ValueError
+    return [Fraction(float(expression))]
+
+
+@lru_cache(maxsize=4096)
+def _expression(text: str) -> list[Any]:
+    marked = "\\boxed" in text or text.count("$") > 1
+    return _parsed(text if marked else f"\\boxed{{{text.strip().removesuffix('.')}}}")
+
+
+def _parsed(text: str) -> list[Any]:
+    from math_verify import parse
+
+    _tame_logs()
+    return list(parse(_POWER_OF_TEN.sub(_in_full, _EXPONENT.sub(_in_full, text)), parsing_timeout=_SECONDS))
+
+
+def _in_full(number: re.Match[str]) -> str:
+    """math-verify reads 1e-3 as a product with Euler's number, and in prose reads only the first factor."""
+    return f"{Decimal(number[1]).scaleb(int(number[2])):f}"
+
+
+class _ShortLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        line = " ".join(record.getMessage()[:_LOGGED].split())
+        print(f"math-verify: {printable(line)}", file=sys.stderr)
+
+
+@cache
+def _tame_logs() -> None:
+    """It quotes a whole response when it gives up."""
+    logger = logging.getLogger("math_verify")
+    logger.addHandler(_ShortLines())
+    logger.propagate = False

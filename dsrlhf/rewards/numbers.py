@@ -1,0 +1,59 @@
+"""Numbers as people and models write them, and when two are the same."""
+
+import re
+from fractions import Fraction
+
+RELATIVE_TOLERANCE = Fraction(101, 10**8)  # a little over 1e-6, so that 0.333333 is a third
+# A small number that is rounded to six decimals passes too, if that keeps four digits of it.
+_SIX_DECIMALS, _FOUR_DIGITS = Fraction(1, 2 * 10**6), Fraction(1, 10**4)
+
+_NUMBER = re.compile(
+    r"""[\s*]* (?P<sign>[-+\u2212]?) \s* \\?[$€£]? \s* (?P<late_sign>-?)
+    (?P<number> (?: \d{1,3} (?:,\d{3}){1,30} | \d{1,99} ) (?:\.\d{1,99})? | \.\d{1,99} )
+    (?: (?: [eE] | [ ]? (?:\\times|\\cdot|[x*\u00d7\u00b7]) [ ]? 10 \^ [{(]? ) (?P<exponent>[-+]?\d{1,3}) [})]? )?
+    (?: [ ]?/[ ]? (?P<divisor>\d{1,99}) )?
+    (?! [.,]?\d | [ ]?/[ ]?\d | [eE][-+]?\d | \^ )  # "1,8" and "1^2" are not the number 1""",
+    re.VERBOSE | re.ASCII,
+)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_LONGEST = 512  # characters that are looked at
+
+
+def leading_number(text: str) -> Fraction | None:
+    """Words may follow it, such as a unit."""
+    return _value(_NUMBER.match(_tidy(text)))
+
+
+def lone_number(text: str) -> Fraction | None:
+    """Only a full stop may follow it."""
+    return _value(_NUMBER.fullmatch(_tidy(text).removesuffix("."))) if len(text) <= _LONGEST else None
+
+
+def last_number(text: str) -> Fraction | None:
+    numbers = re.findall(r"(?:(?<!\w)-)?\d[\d,]*(?:\.\d+)?(?:[eE][-+]?\d+)?", text, re.ASCII)
+    return leading_number(numbers[-1]) if numbers else None
+
+
+def same_number(one: Fraction, other: Fraction) -> bool:
+    """Two whole numbers must be equal. Others may differ by rounding, relative to their size."""
+    if one.denominator == other.denominator == 1:
+        return one == other
+    return is_close(one, other)
+
+
+def is_close(one: Fraction, other: Fraction) -> bool:
+    difference, size = abs(one - other), max(abs(one), abs(other))
+    return difference <= max(RELATIVE_TOLERANCE * size, min(_SIX_DECIMALS, _FOUR_DIGITS * size))
+
+
+def _tidy(text: str) -> str:
+    text = " ".join(text.lstrip()[:_LONGEST].split()).replace("{,}", ",").replace(",\\!", ",")
+    return _LATEX_FRACTION.sub(r"\1/\2", text) if not re.search(r"\d ?\\[dt]?frac", text) else text
+
+
+def _value(match: re.Match[str] | None) -> Fraction | None:
+    if not match or not int(match["divisor"] or 1):
+        return None
+    number = Fraction(match["number"].replace(",", "")) * Fraction(10) ** int(match["exponent"] or 0)
+    number /= int(match["divisor"] or 1)
+    return -number if match["sign"] in ("-", "\u2212") or match["late_sign"] else number

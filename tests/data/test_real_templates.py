@@ -1,0 +1,63 @@
+"""The chat templates of real models, from TRL's wheel, which `make templates` installs."""
+
+import pytest
+
+from benchmarks import template_sweep as real
+from tests.helpers.chats import stretches, trained
+
+pytestmark = pytest.mark.skipif(not real.TEMPLATES.is_dir(), reason="the templates are not installed: make templates")
+
+
+def texts(name, case):
+    tokenizer, stops = real.stand_in(real.TEMPLATES / f"{name}.jinja")
+    return [tokenizer.decode(ids) for _, ids in stretches(trained(tokenizer, eos_ids=stops, **real.CASES[case]))]
+
+
+@pytest.mark.slow
+def test_the_sweep():
+    files = real.real_templates()
+    outcomes = [outcome for file in files for outcome in real.sweep(file)]
+    assert len(files) == 104
+    assert [outcome for outcome in outcomes if outcome.verdict == real.WRONG] == []
+    refusals = [outcome.detail for outcome in outcomes if outcome.verdict == real.REFUSED]
+    assert len(refusals) <= 0.05 * len(outcomes)
+    assert all("leaves out tool calls" in detail for detail in refusals)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gemma4_v5", "gptoss", "deepseekv3", "glm4moe", "llama3_1"])
+def test_a_family_trains_rightly_in_every_case(name):
+    verdicts = [outcome.verdict for outcome in real.sweep(real.TEMPLATES / f"{name}.jinja")]
+    assert len(verdicts) == len(real.CASES)
+    assert set(verdicts) <= {real.RIGHT, real.COUNTED}
+
+
+def test_qwen3_trains_each_turn_with_its_reasoning():
+    assert texts("qwen3", "reasoning_content") == [
+        "<think>\nCount on from seven.\n</think>\n\nIt makes twelve.<|im_end|>",
+        "<think>\nDouble each part.\n</think>\n\nThat is twenty-four.<|im_end|>",
+    ]
+
+
+def test_gemma_4_trains_a_call_and_not_its_result():
+    call = '<|tool_call>call:tide_table{port:<|"|>Dover<|"|>}<tool_call|><|tool_response>'
+    assert texts("gemma4_v5", "a tool call") == [call, "Before seven.<turn|>"]
+
+
+def test_glm_stops_at_the_next_role():
+    call, reply = texts("glm4moe", "a tool call")
+    assert call.endswith("</tool_call><|observation|>")
+    assert reply.endswith("Before seven.<|user|>")
+
+
+@pytest.mark.parametrize(("name", "stop"), [("gptoss", "<|call|>"), ("gemma4_v5", "<|tool_response>")])
+def test_a_token_that_ends_a_call_stops_sampling_though_the_model_does_not_declare_it(name, stop):
+    tokenizer, _ = real.stand_in(real.TEMPLATES / f"{name}.jinja")
+    (_, call), _ = stretches(trained(tokenizer, **real.CASES["a tool call"]))
+    assert tokenizer.decode(call).endswith(stop)
+
+
+def test_a_greeting_before_the_users_first_turn_is_context_where_no_model_may_speak_first():
+    tokenizer, stops = real.stand_in(real.TEMPLATES / "qwen3_5_think.jinja")
+    opening = [{"role": "system", "content": "Be kind."}, {"role": "assistant", "content": "Welcome!"}]
+    ((before, _),) = stretches(trained(tokenizer, opening + real.CASES["one turn"]["messages"], stops))
+    assert "Welcome!" in tokenizer.decode(before)
