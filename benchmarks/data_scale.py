@@ -1,9 +1,9 @@
-"""Time and memory of preparing many pairs, and of starting to train on them on two ranks.
+"""Time and memory of one step on many pairs in JSON Lines: at the first start, and on resuming.
 
 Usage: python benchmarks/data_scale.py [PAIRS] [SCRATCH_FOLDER]
 
-The pairs are random words, 1.4 kB a row. Ten times PAIRS are prepared too, which takes 12 GB of disk. It downloads
-nothing: the model is tiny and random.
+The pairs are random words, 1.4 kB a row. Ten times PAIRS are tried too, which takes 15 GB of disk. It downloads
+nothing: the model is tiny and random. It exits with 1 if a target is missed.
 """
 
 import json
@@ -55,28 +55,20 @@ def measure(*words: object) -> tuple[float, float]:
 
 
 def main(pairs: int, scratch: Path) -> int:
-    print("| Work | Pairs | Seconds | Peak GiB |\n| --- | --- | --- | --- |")
-    prepared = []
-    for count in (1000, pairs, 10 * pairs):
-        write_pairs(scratch / "in.jsonl", count)
-        options = ("--kind=preference", "--val-share=0.01", f"--out={scratch / str(count)}.parquet")
-        prepared.append(figures := measure("-m", "dsrlhf", "data", "prepare", scratch / "in.jsonl", *options))
-        print(f"| `data prepare` | {count:,} | {figures[0]:.0f} | {figures[1]:.2f} |", flush=True)
-
     measure("-c", MODEL, scratch / "model")
-    launcher = ("-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", "--master_port=29573")
-    for count in (1000, pairs):
-        settings = {"model.path": scratch / "model/config.json", "data.train_files": scratch / f"{count}.parquet"}
-        settings |= {"trainer.output_dir": scratch / f"run-{count}"}
-        words = [
-            *(f"{key}={value}" for key, value in settings.items()),
-            "trainer.max_steps=2",
-            "trainer.logger=console",
-        ]
-        seconds, memory = measure(*launcher, "-m", "dsrlhf", "train-rm", *words)
-        print(f"| `train-rm`, two steps, per rank of two | {count:,} | {seconds:.0f} | {memory:.2f} |", flush=True)
-    _, (seconds, memory), (longer, more) = prepared
-    return 0 if seconds < 60 and memory < 1 and longer < 12 * seconds and more < 2 else 1
+    print("| Pairs | First start, seconds | Its peak GiB | Resume, seconds | Its peak GiB |\n" + "| --- " * 5 + "|")
+    starts, resumes = [], []
+    for count in (100, pairs, 10 * pairs):
+        write_pairs(scratch / "in.jsonl", count)
+        settings = {"model.path": scratch / "model/config.json", "data.train_files": scratch / "in.jsonl"}
+        words = ["-m", "dsrlhf", "train-rm", *(f"{key}={value}" for key, value in settings.items())]
+        words += [f"trainer.output_dir={scratch / str(count)}", "trainer.logger=console", "trainer.report=false"]
+        starts.append(measure(*words, "trainer.max_steps=1"))
+        resumes.append(measure(*words, "trainer.max_steps=2"))
+        cells = (f"{seconds:.0f} | {memory:.2f}" for seconds, memory in (starts[-1], resumes[-1]))
+        print(f"| {count:,} | {' | '.join(cells)} |", flush=True)
+    is_linear = all(tenfold <= 10 * figure for figure, tenfold in zip(starts[1], starts[2], strict=True))
+    return 0 if is_linear and resumes[1][0] - resumes[0][0] < 15 else 1
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+import random
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +16,25 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--all-kills", action="store_true", help="kill each stage four times, on one rank and on two")
     parser.addoption("--no-skips", action="store_true", help="fail if any test is skipped")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    sweeps = defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("sweep"):
+            sweeps[item.function, marker.args[0]].append(item)
+    for (_, count), cases in sweeps.items():
+        alone = [case for case in cases if ranks_of(case) == 1]
+        quick = random.Random(0).sample(alone, min(count, len(alone)))
+        for case in cases:
+            if case not in quick:
+                case.add_marker(pytest.mark.slow)
+
+
+def ranks_of(case):
+    values = case.callspec.params
+    return values.get("ranks") or max(getattr(value, "ranks", 1) for value in values.values())
 
 
 def pytest_sessionfinish(session):

@@ -150,7 +150,7 @@ class DataSettings(TemplateSettings):
     )
     shuffle: bool = Field(True, description="Shuffle the rows anew in each epoch")
     cache_dir: Location | None = Field(
-        None, description="For tokenised data, which runs may share. Default: `tokenised/` in the run folder"
+        None, description="For tokenised data, which runs may share. Default: `.cache/` in the run folder"
     )
 
     @model_validator(mode="after")

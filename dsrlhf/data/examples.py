@@ -50,7 +50,7 @@ def sft_example(values: Values, chat: ChatFormat, limit: int, truncate: bool) ->
     sequences, is_cut, notes = training_sequences(chat, parse_conversation(values, "messages", "assistant"), limit)
     sequences = [tokens for tokens in sequences if tokens.loss_count]
     if not sequences:
-        return Dropped(f"no answer {_within(limit)}" if is_cut else "no assistant turn to train on")
+        return Dropped(f"no answer {_within(limit)}" if is_cut else "no assistant turn")
     return _too_long(limit) if is_cut and not truncate else Kept(sequences, is_cut, notes)
 
 

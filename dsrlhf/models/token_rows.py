@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 ROWS = "token_rows"  # the parameter's name on its layer
-_ALIKE = 0.05  # of the distance of a typical row from the mean row
+_ALIKE = 0.1  # of the distance of a typical row from the mean row
 _ROWS_AT_ONCE = 4096
 
 

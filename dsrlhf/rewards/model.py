@@ -9,6 +9,8 @@ from dsrlhf.errors import DsrlhfError, InputError
 from dsrlhf.models.scorer import Scorer, ScoreScale
 from dsrlhf.rewards.reward import Sample, Scores
 
+_LONGEST_TOKEN = 64
+
 
 class ModelReward:
     """Collective: every rank calls it with the same samples."""
@@ -56,8 +58,11 @@ class ModelReward:
 
     def _texts(self, sample: Sample, **options: Any) -> list[int]:
         tokenizer, response = self._source.chat.tokenizer, sample.response.strip()
+        context = self._source.context_length
+        most = context and _LONGEST_TOKEN * context  # characters; tokenising more would only take memory
+        question, response = sample.prompt.last_user_text[:most], response[:most]
         # As a batch, in which an empty second text still makes a pair.
-        texts = ([sample.prompt.last_user_text], [response]) if self._reads == "pair" else ([response],)
+        texts = ([question], [response]) if self._reads == "pair" else ([response],)
         ids: list[int] = tokenizer(*texts, verbose=False, **options)["input_ids"][0]
         return self._unpadded(ids) or self._source.chat.stop_ids[:1] or [0]
 

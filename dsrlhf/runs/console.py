@@ -1,5 +1,7 @@
 """What a run tells the person who watches it: a bar on a terminal, plain lines elsewhere."""
 
+import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,9 +20,16 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+class _Output(RichConsole):
+    def on_broken_pipe(self) -> None:
+        """rich would exit. A hang-up that ends `tee` must leave the run time to save."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 class Console:
     def __init__(self, enabled: bool = True) -> None:
-        self._rich = RichConsole(quiet=not enabled, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._rich = _Output(quiet=not enabled, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self.enabled = enabled
         self._bar: Progress | None = None
         self._stage, self._total, self._started = "", 0, 0.0

@@ -139,7 +139,7 @@ class Stage:
             identity=[make.__name__, options, chat.identity, rules],
         )
         shared = settings.data.cache_dir
-        cache = Path(shared) if shared else self.run.folder.path / "tokenised" / _short(key)
+        cache = Path(shared) if shared else self.run.folder.path / ".cache" / _short(key)
         examples, was_cached = tokenising.examples(cache, self.run.world, is_shared=bool(shared))
 
         tally = examples.tally

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from dsrlhf.config.reward_sections import Part, RewardOptions
 from dsrlhf.config.stages import RewardModelSettings
 from dsrlhf.data.conversations import CONVERSATION_COLUMNS
-from dsrlhf.data.fingerprint import function_fingerprint, model_fingerprint
+from dsrlhf.data.fingerprint import code_fingerprint, contents_digest, function_fingerprint, model_fingerprint
 from dsrlhf.data.importing.judgements import score_of
 from dsrlhf.data.tables import REQUIRED_COLUMNS, column_names, count_rows, read_rows, write_table
 from dsrlhf.engine.memory import free_memory
@@ -90,7 +91,7 @@ class _Teacher:
 
     def margins(self) -> list[Margins]:
         world, say = self._stage.run.world, self._stage.run.console.say
-        keys = [world.on_main(lambda key=key: np.fromiter(map(_key, self._samples(key)), np.int64)) for key in _KEYS]  # type: ignore[misc]
+        keys = [world.on_main(partial(self._sample_keys, key, self._stage.files(key))) for key in _KEYS]
         wanted, first, place = np.unique(np.concatenate(keys), return_index=True, return_inverse=True)
         scores = world.on_main(lambda: self._cached(wanted))
         to_score = np.zeros(len(place), bool)
@@ -111,6 +112,18 @@ class _Teacher:
                 raise InputError(f"None of the verdicts of {self._part} could be read. See verdicts.jsonl.")
             say(f"{unread} verdicts could not be read. Their pairs get no loss from the teacher.")
         return [sides[0::2] - sides[1::2] for sides in np.split(scores[place], [len(keys[0])])]
+
+    def _sample_keys(self, key: str, files: Sequence[Path]) -> NDArray[np.int64]:
+        """They are kept, so that a resume need not read the rows."""
+        file = self._folder / f"rows-{contents_digest(files)}-{code_fingerprint()}.npy"
+        with suppress(OSError, ValueError, EOFError):
+            stored: NDArray[np.int64] = np.load(file)
+            return stored
+        keys = np.fromiter(map(_key, self._samples(key)), np.int64)
+        with writing(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            np.save(file, keys)
+        return keys
 
     def _samples(self, key: str) -> Iterator[Sample]:
         columns = self._stage.inputs.programs.columns

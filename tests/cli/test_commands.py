@@ -101,6 +101,7 @@ def test_a_pipeline_skips_finished_stages_but_not_stale_ones(recipe, out):
 
 
 @two_ranks
+@pytest.mark.slow
 def test_deepspeed_launches_a_stage_script(sft, files, out):
     exit_code, output = running.deepspeed("stages/sft.py", *running.arguments("sft", sft)[1:])
     assert exit_code == 0, output

@@ -87,6 +87,18 @@ def test_stray_quotes_and_odd_line_breaks_lose_no_row_of_a_tsv(last, tmp_path):
     assert prepare(tmp_path / "a.tsv", "sft", "--columns", "prompt,response").rows == chats(texts)
 
 
+@pytest.mark.parametrize("blank", [" ", ""])
+def test_a_typed_table_whose_first_row_has_a_quoted_comma(blank, tmp_path):
+    (tmp_path / "a.csv").write_text(f'prompt, response\na,{blank}"b,c"\nd, e\n')
+    assert prepare(tmp_path / "a.csv", "sft").rows == chats([("a", "b,c"), ("d", "e")])
+
+
+def test_a_stray_line_among_conversations_is_no_reply(tmp_path):
+    (tmp_path / "a.csv").write_text(saved([["messages"], [json.dumps(chats(TEXTS)[0]["messages"])], ["```"]]))
+    result = prepare(tmp_path / "a.csv", "sft")
+    assert (result.rows, [row for row, _ in result.reasons]) == (chats(TEXTS[:1]), [3])
+
+
 def test_other_encodings_are_named_and_not_guessed(tmp_path):
     (tmp_path / "a.csv").write_text(saved(TABLE), encoding="utf-16")
     assert "is not UTF-8 text" in refusal(tmp_path / "a.csv", "sft")

@@ -55,6 +55,7 @@ truth = cache(lambda policy, reward, lora: plain_ppo.ppo(policy, reward, tiny.PR
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.sweep(1)
 def test_run_matches_plain_pytorch(layout, files, reward, tmp_path, request):
     folder, outputs = request.getfixturevalue("two_rank_runs") if layout.ranks == 2 else (tmp_path, {})
     settings = settings_of("ppo", layout, files, folder) | {"reward.model": reward}
@@ -63,6 +64,7 @@ def test_run_matches_plain_pytorch(layout, files, reward, tmp_path, request):
 
 
 @pytest.mark.parametrize("zero", ["zero3", "sharded"])
+@pytest.mark.sweep(1)
 def test_the_other_copies_are_freed(zero, files, reward, tmp_path):
     loaded, load, alive = [], ModelSource.load, []
 
@@ -99,6 +101,7 @@ def rewrite(file, name, change):
         lambda run: shutil.rmtree(run / "adapter"),
     ],
 )
+@pytest.mark.sweep(1)
 def test_final_decides_where_its_adapter_disagrees(spoil, files, reward, tmp_path):
     spoil(copy := shutil.copytree(reward.parent, tmp_path / "rm"))
     settings = settings_of("ppo", Layout(1, 4, 100, False), files, tmp_path) | {"reward.model": copy / "final"}
@@ -109,6 +112,7 @@ def test_final_decides_where_its_adapter_disagrees(spoil, files, reward, tmp_pat
 @pytest.mark.parametrize(
     ("family", "dtype"), [("gpt2", "fp32"), ("bloom", "fp32"), ("qwen3_moe", "fp32"), ("qwen2", "bf16")]
 )
+@pytest.mark.sweep(1)
 def test_other_families_and_bf16_score_and_value_as_a_copy_does(family, dtype, ppo, files, out, tmp_path):
     policy = tiny.save_model(tmp_path / family, family, stops_early=True)
     final = train_reward(policy, files, tmp_path / "rm", **{"engine.dtype": dtype})

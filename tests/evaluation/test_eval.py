@@ -90,6 +90,7 @@ def test_pass_at_k(files, sums, out):
 
 
 @pytest.mark.parametrize("lora", [0, 4])
+@pytest.mark.sweep(1)
 def test_a_run_its_adapter_and_its_checkpoint_are_the_same_model(lora, sft, files, out, tmp_path):
     running.run("sft", sft | {"model.lora_rank": lora, "optim.lr": 0.1, "trainer.max_steps": 2})
     forms = {out / "checkpoints/global_step_0": files.policy, out / "checkpoints/global_step_2": out / "final"}
@@ -150,6 +151,7 @@ def test_two_ranks_give_the_same(sft, files, out, tmp_path):
 
 
 @pytest.mark.parametrize(("command", "fixture"), [("sft", "sft"), ("dpo", "rm"), ("ppo", "ppo")])
+@pytest.mark.sweep(1)
 def test_during_training_it_matches_the_command_and_changes_nothing(command, fixture, files, out, tmp_path, request):
     settings = request.getfixturevalue(fixture) | {"trainer.max_steps": 7, "data.train_batch_size": 2}
     settings |= {"actor.optim.lr": 0.003, "guard.enabled": False} if command == "ppo" else {"optim.lr": 0.01}

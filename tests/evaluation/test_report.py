@@ -84,6 +84,7 @@ def test_a_critic_that_never_learnt_is_named_if_the_reward_did_not_rise(last_fit
     assert ("trainer.critic_warmup" in report(write_run(out, rows)).text) == named
 
 
+@pytest.mark.slow
 def test_a_pipeline_writes_its_reports(files, tmp_path):
     common = {"model.path": files.policy, "model.lora_rank": 4, "trainer.max_steps": 3, "trainer.logger": "console"}
     stages = {

@@ -23,6 +23,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep(2)
 def test_intervals_cover_the_truth_about_95_times_in_100(name):
     (draw, truth, bounds), random = CASES[name], np.random.default_rng(1)
     intervals = [mean_interval(draw(random).astype(float), bounds) for _ in range(800)]

@@ -25,6 +25,7 @@ def exported_is(folder, step, role):
     ("preset", "dtype"), [("zero3", "fp32"), ("zero3", "bf16"), ("zero2", "bf16"), ("zero0", "fp32")]
 )
 @pytest.mark.parametrize(("update", "back_to"), [(1, 0), (3, 0), (6, 4)])
+@pytest.mark.sweep(2)
 def test_a_rollback_restores_weights_and_optimizer_exactly(update, back_to, preset, dtype, sft, out, tmp_path):
     settings = sft | LONGER | {"engine.ds_config": preset, "engine.dtype": dtype, "optim.lr": 0.003}
     with faults.nan_loss([update], ruin=True):
@@ -80,6 +81,7 @@ def test_an_early_stop_exports_the_best(sft, out, tmp_path):
     assert "already finished" in running.run("sft", settings)
 
 
+@pytest.mark.slow
 def test_interventions_survive_a_restart_and_sampling_is_salted(ppo, out, tmp_path):
     ruinous = {"model.lora_rank": 0, "actor.optim.lr": 0.5, "rollout.n": 8, "guard.max_rollbacks": 5}
     settings = ppo | ruinous | {"trainer.max_steps": 6, "trainer.save_freq": 2}

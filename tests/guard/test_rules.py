@@ -50,6 +50,7 @@ PLANTED = {  # the metric; its value k steps into the fault; the rules that may 
 
 
 @pytest.mark.parametrize("fault", PLANTED)
+@pytest.mark.sweep(3)
 def test_a_planted_fault_is_caught_within_five_steps(fault, healthy):
     name, spoil, rules = PLANTED[fault]
     for start in range(40, 430, 35):

@@ -20,6 +20,7 @@ from tests.helpers import evaluating, preparing, running, tiny
 from tests.helpers.running import two_ranks
 
 
+@pytest.mark.slow
 def test_paths_with_spaces_chinese_and_signs(files, tmp_path, monkeypatch):
     here = tmp_path / "我的 实验 [1] 50%20 #a?"
     model = shutil.copytree(files.policy, here / "模型 一")

@@ -90,6 +90,7 @@ def test_code_beside_a_known_architecture_is_left_alone(ppo, model, tmp_path):
 
 
 @pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+@pytest.mark.sweep(1)
 def test_a_config_cannot_ask_for_a_kernel_from_the_hub(ppo, rm, model, key, monkeypatch, tmp_path):
     asked = []
     monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *name, **_: asked.append(name))

@@ -1,5 +1,6 @@
 """Schedulers' signals, folders that move, servers and ranks that misbehave, and settings of absurd size."""
 
+import os
 import shutil
 import signal
 import sys
@@ -64,6 +65,25 @@ def test_the_launcher_passes_a_warning_on(sft, out):
         running.wait_until(lambda: (out / "status.json").exists() and running.status(out)["step"])
         job.send_signal(signal.SIGUSR1)
         job.communicate(timeout=100)
+    status = running.status(out)
+    assert (status["state"], running.checkpoints(out)[-1]) == ("stopped", status["step"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [os.openpty, os.pipe], ids=["terminal", "pipe"])
+def test_a_hang_up_that_takes_the_output_along_still_saves(make, sft, out):
+    ours, theirs = make()
+    words = running.arguments("sft", sft | {"trainer.max_steps": 10**6, "trainer.save_freq": 0})
+    reset = "import signal, dsrlhf.cli.main as m; signal.signal(signal.SIGHUP, signal.SIG_DFL); m.main()"
+    with running.started(sys.executable, "-c", reset, *words, output=theirs) as job:
+        os.close(theirs)
+        while not ((out / "status.json").exists() and running.status(out)["step"]):
+            assert os.read(ours, 2**16)
+        job.send_signal(signal.SIGSTOP)
+        os.close(ours)
+        for number in (signal.SIGHUP, signal.SIGCONT):
+            job.send_signal(number)
+        job.wait(100)
     status = running.status(out)
     assert (status["state"], running.checkpoints(out)[-1]) == ("stopped", status["step"])
 

@@ -28,6 +28,7 @@ def assert_matches(out, expected):
 
 
 @pytest.mark.parametrize("family", POLICIES)
+@pytest.mark.sweep(6)
 def test_fine_tuning(family, sft, files, out, tmp_path):
     model = tiny.save_model(tmp_path / family, family)
     changes = {"model.path": model, "model.lora_rank": 0, "data.val_files": files.val_chats, "trainer.max_steps": 2}
@@ -37,6 +38,7 @@ def test_fine_tuning(family, sft, files, out, tmp_path):
 
 
 @pytest.mark.parametrize("family", POLICIES)
+@pytest.mark.sweep(4)
 def test_ppo_samples_from_the_policy_that_it_trains(family, ppo, reward_function, out, tmp_path):
     model = tiny.save_model(tmp_path / family, family, stops_early=True)
     reward = reward_function("def reward(prompts, responses): return [len(text) for text in responses]")
@@ -59,6 +61,7 @@ def test_ppo_samples_from_the_policy_that_it_trains(family, ppo, reward_function
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt2", "gemma2", "opt", "bloom", *ENCODERS])
+@pytest.mark.sweep(3)
 def test_reward_model(family, rm, files, out, tmp_path):
     model = tiny.save_model(tmp_path / family, family, labels=1)
     changes = {"model.path": model, "model.lora_rank": 0, "data.val_files": files.val_pairs, "trainer.max_steps": 2}

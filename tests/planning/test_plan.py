@@ -68,6 +68,7 @@ def test_plans_are_near_the_tensors_that_runs_hold(zero, tmp_path):
     assert (exit_code, output.count("GiB planned")) == (0, 6), output
 
 
+@pytest.mark.slow
 def test_doctor(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     output = running.run("doctor", {"rollout.name": "builtin"})

@@ -47,6 +47,7 @@ def truth(policy, reward, lora, once):
 
 
 @pytest.mark.parametrize(("layout", "more"), CASES, ids=str)
+@pytest.mark.sweep(1)
 def test_run_matches_plain_pytorch(layout, more, inputs, tmp_path, request):
     folder = request.getfixturevalue("two_rank_runs") if layout.ranks == 2 else tmp_path
     settings = settings_of("ppo", layout, inputs, folder) | AUTO | more

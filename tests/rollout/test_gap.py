@@ -38,6 +38,7 @@ def test_truncated_weights_give_the_trainers_expectation_up_to_the_cap():
 
 
 @pytest.mark.parametrize(("shift", "cap", "weight"), [(0.3, 2, math.exp(-0.3)), (-1, 2, 2), (-1, 0, 1)])
+@pytest.mark.sweep(1)
 def test_a_small_gap_scales_the_gradient(shift, cap, weight, ppo, out, tmp_path):
     running.run("ppo", ppo | {"trainer.output_dir": tmp_path / "exact"})
     with shifted(shift):
@@ -58,6 +59,7 @@ def test_a_small_gap_scales_the_gradient(shift, cap, weight, ppo, out, tmp_path)
         (lambda: shifted(math.nan), {}, 0, "differ by nan"),
     ],
 )
+@pytest.mark.sweep(2)
 def test_a_large_gap_stops_the_run_before_it_trains(fault, changes, step, message, ppo, out):
     with fault():
         assert message in running.refusal("ppo", ppo | LARGE_UPDATES | changes, exit_code=1)

@@ -75,6 +75,7 @@ def test_training_and_validation_each_sample_as_they_are_told(ppo, files, out):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])
+@pytest.mark.sweep(1)
 def test_a_sampler_that_renormalises_trains_like_one_that_does_not(family, ppo, reward_function, out, tmp_path):
     """vLLM does. tests/vllm has the same with vLLM itself."""
     path, generate = tiny.save_model(tmp_path / family, family), BuiltinSampler.generate

@@ -22,6 +22,7 @@ def served(ppo, server):
 
 
 @pytest.mark.parametrize("changes", [{}, FULL, {"rollout.merge_lora": True}], ids=["adapter", "full", "merged"])
+@pytest.mark.sweep(1)
 def test_the_server_follows_large_updates(changes, served, server, out):
     running.run("ppo", served | changes)
     rows, routes = running.metrics(out), [route for route, _ in server.requests]

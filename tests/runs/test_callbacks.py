@@ -49,6 +49,7 @@ def test_it_hears_of_each_step_validation_and_checkpoint(stage, stages):
 
 
 @pytest.mark.parametrize("at", [("step", 3), ("validation", 2), ("checkpoint", 2)], ids=str)
+@pytest.mark.sweep(1)
 def test_a_stop_exports_that_step(at, stages, out, tmp_path):
     result = dsrlhf.ppo(stages["ppo"], callbacks=Recorder(dsrlhf.StopTraining("good enough"), at))
     short = dsrlhf.ppo(stages["ppo"] | {"trainer.max_steps": at[1], "trainer.output_dir": tmp_path / "short"})

@@ -54,7 +54,7 @@ def test_a_resume_neither_converts_nor_tokenises_and_a_damaged_cache_is_made_aga
     for line in ("99 rows read: 99 kept", "99 of 99 rows kept"):
         assert line in first
         assert line in second
-    (file,) = out.glob("tokenised/train/*/*.arrow")
+    (file,) = out.glob(".cache/train/*/*.arrow")
     file.write_bytes(file.read_bytes()[:-9])
     assert "from the cache" not in running.run("sft", settings | {"trainer.max_steps": 3})
     assert running.results(out) == running.results(tmp_path / "whole")

@@ -41,6 +41,7 @@ def crash(command, settings, fault):
 @pytest.mark.parametrize("lora", [0, 4])
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("preset", ["zero0", "zero1", "zero2", "zero3"])
+@pytest.mark.sweep(4)
 def test_every_engine_resumes_bit_for_bit(preset, dtype, lora, sft, out, tmp_path):
     layout = {"engine.ds_config": preset, "engine.dtype": dtype, "model.lora_rank": lora, "optim.weight_decay": 0.1}
     settings = sft | LONGER | layout | {"optim.lr": 0.003, "trainer.max_steps": 4}
@@ -51,6 +52,7 @@ def test_every_engine_resumes_bit_for_bit(preset, dtype, lora, sft, out, tmp_pat
 
 
 @pytest.mark.parametrize("step", [4, 5, 6])
+@pytest.mark.sweep(1)
 def test_resume_neither_skips_nor_repeats_data(step, ppo, out, tmp_path):
     prompts = [f"{word} cat" for word in tiny.WORDS[:8]]
     data = {"data.train_files": tiny.write(tmp_path / "eight.parquet", [{"prompt": text} for text in prompts])}
@@ -134,6 +136,7 @@ def test_pruning_keeps_the_last_few_and_the_best(sft, files, out, tmp_path):
 
 
 @pytest.mark.parametrize("harm", ["flipped bit", "cut short", "missing file", "empty manifest"])
+@pytest.mark.sweep(1)
 def test_a_damaged_checkpoint_is_named_and_passed_over(harm, sft, out, tmp_path):
     interrupt("sft", sft | LONGER, 4)
     latest = out / "checkpoints/global_step_4"

@@ -80,6 +80,7 @@ def test_mlflow_takes_any_cleaned_name(name):
     assert clean_name("critic/score/mean") == "critic/score/mean"
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_a_parent_and_resumed_stages_continue_their_runs(files, out, tmp_path):
     sections = {
         "common": {"model.path": files.policy, "model.lora_rank": 4, "trainer.max_steps": 4, "trainer.save_freq": 2},
@@ -193,6 +194,7 @@ def test_tensorboard(ppo, out):
     assert not (out / "mlflow.db").exists()
 
 
+@pytest.mark.slow
 def test_wandb_offline(ppo, out, tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
@@ -238,6 +240,7 @@ def test_a_missing_extra_is_refused_at_once(sft):
 
 
 @pytest.mark.parametrize(("lora", "copies"), [(0, 1), (4, 1), (4, 2)])
+@pytest.mark.sweep(1)
 def test_mfu_counts_what_pytorch_counts(lora, copies, sft, out, tmp_path):
     """A second copy of a conversation shares its opening with the first, and adds little to the work."""
     model = tiny.save_model(tmp_path / "wide", hidden_size=256, intermediate_size=512, num_hidden_layers=8)

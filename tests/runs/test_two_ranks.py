@@ -72,6 +72,7 @@ def output(settings_of, folder):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_the_run_ends_as_if_nothing_had_happened(name, output, folder):
     expected = {"signal": "resume", "nan": "rollback", "oom": "oom"}[name.split("-")[0]]
     assert [event["action"] for event in running.events(folder / name) if event["action"] != "warn"] == [expected]
@@ -79,6 +80,7 @@ def test_the_run_ends_as_if_nothing_had_happened(name, output, folder):
     assert running.results(folder / name)[compared] == running.results(folder / f"{name}-alone")[compared]
 
 
+@pytest.mark.slow
 def test_two_ranks_checkpoint_resumes_on_one_with_another_zero_stage(output, settings_of, folder):
     two = folder / "nan-alone"
     changes = {

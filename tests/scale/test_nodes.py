@@ -34,6 +34,7 @@ def resumed_steps(out):
     return [event["step"] for event in running.events(out, "resume")]
 
 
+@pytest.mark.slow
 def test_resume_from_two_ranks_to_one_and_back(files, tmp_path):
     cases = [(command, Layout(2, lora, 100, True, "sharded")) for command in STAGES for lora in (0, 4)]
     runs = [(command, settings_of(command, layout, files, tmp_path)) for command, layout in cases]

@@ -49,6 +49,7 @@ def in_plain_torch(student, teacher_scores, weight, temperature):
 
 
 @pytest.mark.parametrize("source", ["model", "file", pytest.param("two ranks", marks=running.two_ranks)])
+@pytest.mark.sweep(1)
 def test_losses_and_updates_match_plain_torch(source, distil, student, teacher_scores, files, out, tmp_path):
     rows = [
         p | {"chosen_score": c, "rejected_score": r}
@@ -167,6 +168,7 @@ def test_a_model_from_a_config_alone(rm, files, out, tmp_path):
     assert running.metrics(tmp_path / "zero0")[0]["train/loss"] == pytest.approx(running.metrics(out)[0]["train/loss"])
 
 
+@pytest.mark.slow
 def test_a_rule_becomes_a_reward_model_through_sampled_pairs(rm, files, out, tmp_path):
     prompts = [{"question": tiny.words(4, n), "topic": n} for n in range(60)] + [{"question": tiny.words(300)}]
     words = ["data", "pairs", jsonl(tmp_path / "p.jsonl", prompts), "--policy", files.policy, "--rule=length_penalty"]

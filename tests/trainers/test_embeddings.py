@@ -1,40 +1,26 @@
 """An output head that the config wrongly ties, and tokens whose embeddings were never trained."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from tests.helpers import plain, running, tiny
+from tests.helpers import odd_models, plain, running, tiny
 from tests.helpers.layouts import Layout, settings_of
+from tests.helpers.odd_models import END
 
-END = tiny.SPECIAL.index("<|im_end|>")
 IDS = torch.tensor([[5, END, 200, 9]])
 SHARDED = Layout(2, 4, 100, True, "sharded")
 
 
 def wrongly_tied(folder, as_bin=False):
-    path = Path(tiny.save_model(folder))
-    config = json.loads((path / "config.json").read_text())
-    (path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
-    if as_bin:
-        torch.save(load_file(path / "model.safetensors"), path / "pytorch_model.bin")
-        (path / "model.safetensors").unlink()
-    return path
+    return odd_models.wrongly_tied(tiny.save_model(folder), as_bin)
 
 
 def with_unused_rows(folder, family="llama", **config):
-    """The end of a turn has the embedding of 15 other tokens."""
-    model = plain.load(tiny.save_model(folder, family, **config))
-    with torch.no_grad():
-        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-            layer.weight[-15:] = layer.weight[END]
-    model.save_pretrained(folder)
-    return folder
+    return odd_models.with_unused_rows(tiny.save_model(folder, family, **config))
 
 
 def stop_probability(folder):
@@ -44,6 +30,7 @@ def stop_probability(folder):
 
 
 @running.two_ranks
+@pytest.mark.slow
 def test_a_head_of_its_own_and_token_rows_survive_sharding(files, tmp_path):
     paths = {
         "safetensors": wrongly_tied(tmp_path / "a"),

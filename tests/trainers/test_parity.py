@@ -39,6 +39,7 @@ def two_rank_runs(files, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("command", "layout"), CASES, ids=str)
+@pytest.mark.sweep(7)
 def test_run_matches_plain_pytorch(command, layout, files, tmp_path, request):
     if layout.ranks == 2 and torch.cuda.device_count() == 1:
         pytest.skip("two ranks need two GPUs, or none")
@@ -62,6 +63,7 @@ def test_run_matches_plain_pytorch(command, layout, files, tmp_path, request):
 
 @running.two_ranks
 @pytest.mark.parametrize(("command", "layout"), BF16_CASES, ids=str)
+@pytest.mark.slow
 def test_bf16_on_two_ranks_stays_close(command, layout, files, two_rank_runs):
     found = running.metrics(two_rank_runs / f"bf16-{command}-{layout}")
     if command == "ppo":  # rounding changes which tokens are drawn, so there is no one run to compare with

@@ -50,6 +50,7 @@ def truth(name, policy, reward, lora):
 
 
 @pytest.mark.parametrize(("name", "layout", "more"), CASES, ids=str)
+@pytest.mark.sweep(2)
 def test_run_matches_plain_pytorch(name, layout, more, files, tmp_path, request):
     settings = job(
         name, layout, more, files, request.getfixturevalue("two_rank_runs") if layout.ranks == 2 else tmp_path
@@ -74,6 +75,7 @@ def test_run_matches_plain_pytorch(name, layout, more, files, tmp_path, request)
         ({"actor.ppo_mini_batch_size": 2}, 4),
     ],
 )
+@pytest.mark.sweep(3)
 def test_forward_passes_in_a_step(changes, passes, ppo):
     with patch.object(Engine, "infer", autospec=True, side_effect=Engine.infer) as infer:
         with faults.after_step(1, infer.reset_mock):

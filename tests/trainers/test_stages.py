@@ -115,6 +115,7 @@ def test_a_new_head_does_not_depend_on_the_zero_stage(rm, out):
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_ppo_raises_a_held_out_score(ppo, reward_function, out, tmp_path):
     reward = reward_function(
         "def reward(responses): return [sum(c.isascii() and c.isalpha() for c in r) / 8 for r in responses]"

@@ -50,6 +50,7 @@ def start(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.sweep(1)
 def test_it_improves_a_held_out_score(name, start, ppo, reward_function, out, tmp_path):
     data = tiny.write(tmp_path / "prompts.parquet", [{"prompt": chat} for chat in prompts(range(200))])
     task = {"model.path": start[0], "data.train_files": data, "model.lora_rank": 0, "rollout.max_new_tokens": 4}
@@ -58,6 +59,7 @@ def test_it_improves_a_held_out_score(name, start, ppo, reward_function, out, tm
     assert held_out_score(out / "final") > start[1] + 0.3
 
 
+@pytest.mark.slow
 def test_dpo_improves_a_held_out_score(start, rm, out, tmp_path):
     noise = tiny.make_tokenizer().decode(torch.randint(40, 100, (900,), generator=torch.manual_seed(0)))
     pairs = [
@@ -113,6 +115,7 @@ def test_the_guard_scales_a_scheduled_kl_loss_and_leaves_the_penalty_off(ppo, re
 
 
 @pytest.mark.parametrize("lora", [0, 4])
+@pytest.mark.sweep(1)
 def test_dpo_resumes_exactly_without_loading_the_reference_again(lora, rm, files, out, tmp_path):
     settings = rm | {"model.lora_rank": lora, "data.train_batch_size": 2, "data.val_files": files.val_pairs}
     settings |= {"trainer.max_steps": 5, "optim.lr": 0.01}
@@ -126,12 +129,11 @@ def test_dpo_resumes_exactly_without_loading_the_reference_again(lora, rm, files
 
 def test_dpo_puts_no_loss_on_the_prompts_own_replies(files):
     from dsrlhf.data.examples import dpo_example
-    from dsrlhf.data.tables import Row
     from dsrlhf.models.source import ModelSource
 
     chat = ModelSource("model.path", files.policy).chat
     values = {"prompt": [tiny.user("one"), tiny.assistant("two"), tiny.user("red")], "chosen": "yes", "rejected": "no"}
-    pair = dpo_example(Row(values, "pairs", 1), chat, 99, True).example
+    pair = dpo_example(values, chat, 99, True).sequences
     assert [chat.tokenizer.decode(side.ids[side.loss_mask]) for side in pair] == ["yes<|im_end|>", "no<|im_end|>"]
 
 
@@ -139,6 +141,7 @@ def test_dpo_puts_no_loss_on_the_prompts_own_replies(files):
     ("widest", "use_budget", "largest"),
     [("actor", True, 1), ("actor", False, 3), ("critic", False, 3), ("reward", False, 3)],
 )
+@pytest.mark.sweep(1)
 def test_micro_batch_sizes(widest, use_budget, largest, ppo):
     sizes = {f"{role}.micro_batch_size": 3 if role == widest else 2 for role in ("actor", "critic", "reward")}
     sizes |= {"engine.max_tokens_per_rank": 1, "engine.use_token_budget": use_budget, "rollout.n": 3}

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.helpers import tiny
+from tests.helpers import odd_models, tiny
 
 # vLLM's attention kernels need heads of 32 or more, and on a GPU of 64.
 SIZES = {"hidden_size": 256, "intermediate_size": 128, "head_dim": 64, "initializer_range": 0.06, "stops_early": True}
@@ -27,6 +27,8 @@ def models(needs_vllm, tmp_path_factory):
         family: tiny.save_model(folder / family, family, **SIZES | more)
         for family, more in {"llama": {}, "qwen2": {}, "qwen3_moe": experts, "mixtral": experts}.items()
     }
+    found["own_head"] = odd_models.wrongly_tied(tiny.save_model(folder / "own_head", **SIZES))
+    found["unused_rows"] = odd_models.with_unused_rows(tiny.save_model(folder / "unused_rows", "qwen2", **SIZES))
     for path in found.values():  # none of this may reach the rollouts
         file = Path(path, "generation_config.json")
         leaks = {"do_sample": True, "repetition_penalty": 1.5, "top_k": 3, "top_p": 0.5, "temperature": 0.2}

@@ -22,6 +22,8 @@ HEALTHY = {
     (1, "untied-full"): (FULL | {"model.path": "llama"}, None),
     (1, "qwen3-moe-merged"): ({"model.path": "qwen3_moe", "rollout.merge_lora": True}, ["repacked_experts"]),
     (1, "qwen3-moe-full"): (FULL | {"model.path": "qwen3_moe"}, ["repacked_experts"]),
+    (1, "own-head-lora"): ({"model.path": "own_head"}, None),
+    (1, "token-rows"): ({"model.path": "unused_rows"}, None),
     (1, "bf16-lora"): (BF16, None),
     (1, "truncated"): (truncating.SETTINGS, None),
     (2, "tp2-truncated"): (truncating.SETTINGS | TP2 | {"engine.sequence_parallel_size": 2}, None),

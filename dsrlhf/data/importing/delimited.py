@@ -64,8 +64,8 @@ def delimited_records(file: Path, name: str, reading: Reading, form: str, is_kno
         return
     delimiter, place = max(options, key=lambda option: header_fit(samples[option[0]], option[1], given, is_known))
     start, header = (0, given) if given else samples[delimiter][place]
-    typed = [cells[1:] for _, cells in samples[delimiter][place : place + 2]]
-    table.spaced = all(rest and all(cell.startswith(" ") for cell in rest) for rest in typed)
+    first, *later = ([cell.startswith(" ") for cell in cells[1:]] for _, cells in samples[delimiter][place:])
+    table.spaced = bool(first) and all(first) and 2 * sum(map(any, later)) >= len(later)
     try:
         rows = table.rows(delimiter, table.is_quoted(delimiter, len(header), start))
         yield from table_records(rows, (start, header), name, is_known)

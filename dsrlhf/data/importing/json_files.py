@@ -76,7 +76,7 @@ def _records(file: Path, name: str, reading: Reading, is_known: IsKnown) -> Iter
         elif _is_table(members):
             rows = _table_rows(json.load(stream), is_known)
             yield from ((number, row, None) for number, row in enumerate(rows, start=1))
-        elif first == "{" or members:  # objects that may be spread over several lines
+        elif first == "{" or (members and not first.endswith("}")):  # objects that are spread over several lines
             yield from _document_records(stream, name, reading, row_depth=0)
         else:
             yield from _line_records(stream, name, reading)
@@ -95,7 +95,7 @@ def _lone_object(parser: _Parser) -> dict[str, _Member]:
                 key = value
             elif depth == 1 and event not in _CLOSES:
                 members[key] = _Member(event, next_event, next_value)
-    except ijson.JSONError:
+    except (ijson.JSONError, UnicodeError):
         return {}
     return members
 

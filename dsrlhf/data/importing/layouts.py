@@ -20,6 +20,7 @@ class Layouts:
     def __init__(self, choices: Choices) -> None:
         self.choices, self.pairs = choices, PairLayouts(choices)
         self._others_have_prompts = False
+        self._others_have_turns = False
 
     def cells(self, raw: Mapping[str, Any]) -> Cells:
         return Cells(raw, self.choices)
@@ -27,6 +28,8 @@ class Layouts:
     def study(self, head: Sequence[Cells]) -> None:
         """Takes a file's first rows, for what no one row shows."""
         self._others_have_prompts = any("prompt" in cells for cells in head)
+        conversations = (cells.values.get(cells.fields["messages"]) for cells in head if "messages" in cells)
+        self._others_have_turns = not all(map(is_plain, conversations))
         self.pairs.study(head)
 
     def needs_no_prompt(self, cells: Cells) -> bool:
@@ -64,6 +67,8 @@ class Layouts:
     def _conversation(self, cells: Cells) -> list[Values]:
         name = "messages" if "messages" in cells else "response"
         turns = turns_of(cells[name], "messages", "assistant")
+        if self._others_have_turns and is_plain(cells[name]) and "response" not in cells:
+            raise Unusable("messages is plain text, and in other rows a conversation", f"{cells[name]!r:.60}")
         if name == "messages" and turns[-1]["role"] != "assistant" and "response" in cells:
             turns = as_context(turns) + reply_to(turns, cells["response"], "response")
         if not (replies := [turn for turn in turns if turn["role"] == "assistant"]):

@@ -20,7 +20,7 @@ _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "ai",
 _ROLES |= dict.fromkeys(("observation", "function_response"), "tool")
 _READ_KEYS = KNOWN_TURN_KEYS | {"from", "value", "function_call"}
 
-_SAVED_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+_SAVED_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value|loss|train|weight|tool_calls)["']\s*:""")
 _OPENS_TRANSCRIPT = re.compile(r"\s*(?:### )?(?:Human|User|System):")
 _LABELS = [re.compile(rf"(?:\A\s*|{gap})(?:### )?(Human|User|Assistant|System):") for gap in ("\n\n", "\n")]
 
