@@ -33,6 +33,7 @@ def time_limit(seconds: float, label: str) -> Iterator[Callable[[], None]]:
     It yields a function that starts the time anew.
     """
     due = 0.0
+    is_over = False
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         if time.monotonic() < due and callable(handler):
@@ -42,6 +43,8 @@ def time_limit(seconds: float, label: str) -> Iterator[Callable[[], None]]:
 
     def renew() -> None:
         nonlocal due
+        if is_over:  # a task that is cancelled later
+            return
         due = time.monotonic() + seconds - 0.01
         if may_signal:
             signal.setitimer(signal.ITIMER_REAL, seconds, 1)
@@ -56,6 +59,7 @@ def time_limit(seconds: float, label: str) -> Iterator[Callable[[], None]]:
     except Late:
         raise too_slow(label, seconds) from None
     finally:
+        is_over = True
         faulthandler.cancel_dump_traceback_later()
         if may_signal:
             signal.setitimer(signal.ITIMER_REAL, *timer)

@@ -1,5 +1,6 @@
 """Reward functions that are `async`, or that change the process that they run in."""
 
+import signal
 import sys
 from pathlib import Path
 
@@ -62,6 +63,12 @@ def test_one_slow_async_call_is_named(wait, words, tmp_path):
     source = f"import asyncio, time\nasync def reward(solution_str):\n {wait}(999 * (solution_str == '7'))\n return 1"
     message = refused(*words(source), "reward.timeout_seconds=0.3", "--out", tmp_path / "b.parquet")
     assert "my_reward.py:reward gave no result within 0.3 seconds" in message
+
+
+def test_a_failed_async_call_leaves_no_alarm_behind(words, tmp_path):
+    source = "import asyncio\nasync def reward(solution_str):\n await asyncio.sleep(99 / int(solution_str))"
+    assert "raised ZeroDivisionError" in refused(*words(source), "--out", tmp_path / "b.parquet")
+    assert signal.getitimer(signal.ITIMER_REAL)[1] == 0
 
 
 def test_a_function_that_changes_the_folder_and_torchs_defaults_leaves_the_run_alone(
