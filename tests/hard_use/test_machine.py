@@ -83,10 +83,10 @@ def ctrl_c_in(name, call):
 
 PHASES = {
     "converting": ("dsrlhf.data.importing.prepare.write_rows", 1),
-    "tokenising": ("dsrlhf.data.chat.ChatFormat.encode", 2),
+    "tokenising": ("dsrlhf.data.chat.ChatFormat.prompt", 2),
     "loading": ("dsrlhf.models.source.ModelSource.load", 2),
     "the first checkpoint": ("dsrlhf.runs.checkpoints.save_state", 2),
-    "the first validation": ("dsrlhf.rewards.workers.Workers._receive", 2),
+    "the first validation": ("dsrlhf.rewards.workers.Workers._raise_if_failed", 2),
     "generating": ("dsrlhf.rollout.builtin.BuiltinSampler.generate", 4),
     "scoring": ("dsrlhf.rewards.model.ModelReward.__call__", 3),
     "updating": ("dsrlhf.engine.engine.Engine.update", 2),
