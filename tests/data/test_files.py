@@ -99,6 +99,11 @@ def test_a_stray_line_among_conversations_is_no_reply(tmp_path):
     assert (result.rows, [row for row, _ in result.reasons]) == (chats(TEXTS[:1]), [3])
 
 
+def test_a_missing_list_that_python_printed(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,response,history,tools\na,b,None,None\n")
+    assert prepare(tmp_path / "a.csv", "sft").rows == chats([("a", "b")])
+
+
 def test_other_encodings_are_named_and_not_guessed(tmp_path):
     (tmp_path / "a.csv").write_text(saved(TABLE), encoding="utf-16")
     assert "is not UTF-8 text" in refusal(tmp_path / "a.csv", "sft")

@@ -44,6 +44,8 @@ def structured(cell: Any, column: str) -> Any:
     """A list or object that a table holds as text, in JSON or as pandas prints it."""
     if not isinstance(cell, str):
         return cell
+    if cell.strip() == "None":  # a missing value, as Python prints it
+        return None
     with suppress(ValueError):
         return parse_json(cell)
     try:
