@@ -2,8 +2,12 @@
 
 import difflib
 import re
+import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+# Schedulers warn with the first two, and a terminal that closes sends the third. Each would end a run unsaved.
+WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # torch raises a plain RuntimeError for most of these.

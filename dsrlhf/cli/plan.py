@@ -41,10 +41,10 @@ def plan(
     if recipe and config:
         raise InputError("Give --config or --recipe, not both.")
 
+    from dsrlhf.errors import printable
     from dsrlhf.planning import wording
     from dsrlhf.planning.advice import advise
     from dsrlhf.planning.planners import of_recipe, of_stage
-    from dsrlhf.runs.console import printable
 
     stages = of_recipe(recipe, overrides) if recipe else [of_stage(_STAGES[command or "ppo"], config, overrides)]
     if not (stages := [(settings, planner) for settings, planner in stages if command in (None, settings.command)]):

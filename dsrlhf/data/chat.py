@@ -77,7 +77,3 @@ class ChatFormat:
         if len(ids) and ids[-1] in self.stop_ids:
             ids = ids[:-1]
         return self.encoder.decode(list(ids))
-
-    def as_message(self, reply: str) -> dict[str, str]:
-        """A decoded reply as the turn that renders to it: without the blank that a template may put before it."""
-        return {"role": "assistant", "content": reply.removeprefix(" ")}

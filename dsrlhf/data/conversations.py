@@ -32,12 +32,12 @@ class Conversation:
         return replace(self, messages=self.messages + messages)
 
     def answered(self, reply: str) -> "Conversation":
-        """With a sampled reply, less the blank that a template may put before it. It may go on from the last turn."""
+        """With a sampled reply, which may go on from the last turn."""
         if self.reply_start:
             return replace(
                 self, messages=[*self.messages[:-1], self.messages[-1] | {"content": self.reply_start + reply}]
             )
-        return self.followed_by([{"role": "assistant", "content": reply.removeprefix(" ")}])
+        return self.followed_by([sampled_turn(reply)])
 
     @property
     def reply_start(self) -> str:
@@ -61,6 +61,11 @@ class Reply(NamedTuple):
     tokens: int
     finish_reason: str
     reply_start: str = ""  # what the prompt held of it
+
+
+def sampled_turn(reply: str) -> Message:
+    """A decoded reply as the turn that renders to it: without the blank that a template may put before it."""
+    return {"role": "assistant", "content": reply.removeprefix(" ")}
 
 
 def is_trained(turn: Mapping[str, Any]) -> bool:

@@ -4,8 +4,10 @@ import signal
 
 from deepspeed.launcher import launch
 
+from dsrlhf.errors import WARNING_SIGNALS
+
 if __name__ == "__main__":
-    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
+    for number in WARNING_SIGNALS:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda *_: signal.raise_signal(signal.SIGTERM))
     launch.main()

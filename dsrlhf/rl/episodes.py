@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from dsrlhf.data.chat import ChatFormat
+from dsrlhf.data.conversations import sampled_turn
 from dsrlhf.data.tokens import Tokens
 from dsrlhf.rl.types import Env, Episode, Turn
 from dsrlhf.rollout.generator import Generator
@@ -41,7 +42,7 @@ class _Playing:
         self._turns.append(Turn(completion, text, reward, policy_version))
         self._ids += completion.ids
         self._is_action += [True] * len(completion.ids)
-        self._messages.append(chat.as_message(text))
+        self._messages.append(sampled_turn(text))
         if observation is None:
             self.is_over = True
             return

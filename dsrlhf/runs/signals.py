@@ -8,10 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
-from dsrlhf.errors import Interrupted
+from dsrlhf.errors import WARNING_SIGNALS, Interrupted
 
-# Schedulers warn with the first two, and a terminal that closes sends the third. Each would end the process unsaved.
-_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 _BURST_SECONDS = 2  # launchers pass one Ctrl-C on several times
 
 
@@ -25,7 +23,7 @@ class Signals:
     def install(self) -> None:
         """A warning that is ignored, as under nohup, or that the calling program handles, stays so."""
         if threading.current_thread() is threading.main_thread():  # only that one may
-            fatal = [number for number in _WARNINGS if signal.getsignal(number) == signal.SIG_DFL]
+            fatal = [number for number in WARNING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
             numbers = (signal.SIGINT, signal.SIGTERM, *fatal)
             self._previous = {number: signal.signal(number, self._handle) for number in numbers}
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dsrlhf.data.conversations import Message
+from dsrlhf.data.conversations import VARIABLES, Message
 
 
 def digest(turns: Sequence[Message], *more: Any) -> int:
@@ -39,9 +39,7 @@ class Keys:
         turns = row["messages" if self._kind == "sft" else "prompt"]
         asked = [turn for turn in turns if turn["role"] not in ("system", "developer")][: self._kind == "sft" or None]
         digests = {"prompt": digest((), *(" ".join(turn["content"].casefold().split()) for turn in asked))}
-        digests["row"] = whole = digest(
-            turns, row.get("tools"), row.get("reward_model"), row.get("chat_template_kwargs")
-        )
+        digests["row"] = whole = digest(turns, row.get("tools"), row.get("reward_model"), row.get(VARIABLES))
         figures = {}
         if self._kind == "preference":
             chosen, rejected = digest(row["chosen"]), digest(row["rejected"])

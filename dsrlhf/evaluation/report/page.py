@@ -10,14 +10,14 @@ from typing import Any
 
 import jinja2
 
-from dsrlhf.errors import InputError
+from dsrlhf.errors import InputError, printable
 from dsrlhf.evaluation import wording
 from dsrlhf.evaluation.report.charts import COLOURS, MARKS, charts
 from dsrlhf.evaluation.report.outcome import outcome
 from dsrlhf.evaluation.report.record import Record, find_records
 from dsrlhf.evaluation.report.samples import before_and_after, suspects
 from dsrlhf.files import replace_text
-from dsrlhf.runs.console import duration, printable
+from dsrlhf.runs.console import duration
 
 _TITLES = {
     "ppo": "Policy optimisation",
