@@ -18,6 +18,7 @@ from dsrlhf.config.stages import STAGES
 from dsrlhf.data.conversations import Conversation
 from dsrlhf.data.tables import write_table
 from dsrlhf.engine.launch import start
+from dsrlhf.engine.memory import free_bytes
 from dsrlhf.models.source import ModelSource
 from dsrlhf.planning.estimate import GIB, Machine, estimate
 from dsrlhf.runs.console import Console
@@ -26,9 +27,11 @@ from dsrlhf.trainers.dispatch import run_stage
 MODELS = ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"]
 ROWS, LENGTH, NEW_TOKENS, TOLERANCE = 8, 128, 16, 0.15
 FULL, KEEPING = "model.lora_rank=0", "model.gradient_checkpointing=false"
+TILED = ["engine.mlp_tile_tokens=64", "engine.fused_layers=true"]
 CASES = {
     "sft, LoRA": ("sft", []),
     "sft, LoRA, no checkpointing": ("sft", [KEEPING]),
+    "sft, LoRA, no checkpointing, fused and tiled": ("sft", [KEEPING, *TILED]),
     "sft, full": ("sft", [FULL]),
     "train-rm, LoRA": ("rm", []),
     "ppo, LoRA": ("ppo", []),
@@ -60,7 +63,7 @@ def compare(model: str, overrides: Sequence[str], folder: Path) -> dict[str, dic
     world.on_main(lambda: write_rows(model, folder))
     shared = [f"model.path={model}", f"data.max_length={LENGTH}"]
     shared += [f"data.train_batch_size={ROWS}", "trainer.max_steps=2", "trainer.logger=console"]
-    shared += ["trainer.report=false"]
+    shared += ["trainer.report=false", "model.gradient_checkpointing=true"]
     shared += [f"engine.dtype={'fp32' if world.device.type == 'cpu' else 'bf16'}"]  # many CPUs are very slow in bf16
     ppo = [
         f"reward.model={folder}/train-rm, LoRA/final",
@@ -70,7 +73,7 @@ def compare(model: str, overrides: Sequence[str], folder: Path) -> dict[str, dic
     for name, (stage, own) in CASES.items():
         words = [*shared, *own, *(ppo if stage == "ppo" else []), *overrides, f"trainer.output_dir={folder / name}"]
         settings = load_settings(STAGES[stage], None, [*words, f"data.train_files={folder}/{stage}.parquet"])
-        planned = estimate(settings, Machine(world.size, 0, world.device.type)).phases
+        planned = estimate(settings, Machine(world.size, free_bytes(world.device), world.device.type)).phases
         gc.collect()
         with peaks_by_phase() as measured:
             run_stage(settings, Console(enabled=False))

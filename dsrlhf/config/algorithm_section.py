@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import (
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
@@ -79,6 +80,9 @@ class AlgorithmSettings(Section):
     kl_penalty: KLEstimator = Field("kl", description="The estimator that is taken off each token's reward")
     clip_kl: bool | None = Field(
         None, description="Bound each token's KL estimate at ±10, in penalty and loss. Default: only `low_var_kl`'s"
+    )
+    kl_sample_size: NonNegativeInt = Field(
+        64, description="Responses on which KL is measured while no penalty or loss uses the reference; 0 means all"
     )
     kl_ctrl: KLControlSettings
     filter_groups: FilterGroupsSettings = FilterGroupsSettings(enable=False)

@@ -13,10 +13,13 @@ T = TypeVar("T")
 def former_defaults(settings: StageSettings, version: int) -> Flat:
     """Those of that version that are not today's."""
     former: Flat = {}
-    if version < 2:
-        former["model.train_token_rows"] = False
-    if version < 2 and isinstance(settings, PPOSettings) and settings.algorithm.has_critic:
-        former |= {"algorithm.lam": 0.95, "critic.optim.lr": 1e-4 if settings.model.lora_rank else 1e-5}
+    if version >= 2:
+        return former
+    former |= {"model.train_token_rows": False, "model.gradient_checkpointing": True, "engine.fused_layers": False}
+    if isinstance(settings, PPOSettings):
+        former |= {"rollout.max_num_seqs": 128, "algorithm.kl_sample_size": 0}
+        if settings.algorithm.has_critic:
+            former |= {"algorithm.lam": 0.95, "critic.optim.lr": 1e-4 if settings.model.lora_rank else 1e-5}
     return former
 
 

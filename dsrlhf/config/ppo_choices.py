@@ -73,6 +73,8 @@ def notices(
         idle.append(("algorithm.kl_ctrl", control.changed("horizon"), f"the coefficient is {control.type}"))
     if not (algorithm.use_kl_in_reward or actor.use_kl_loss):
         idle.append(("algorithm", algorithm.changed("clip_kl"), "no KL term is on"))
+    if actor.use_kl_loss or (algorithm.use_kl_in_reward and control.kl_coef):
+        idle.append(("algorithm", algorithm.changed("kl_sample_size"), "a KL term needs every response's"))
     if not algorithm.filter_groups.enable:
         idle.append(("algorithm", algorithm.changed("filter_groups.max_num_gen_batches"), "dynamic sampling is off"))
     if not any(part.loads_weights for part in reward.training_parts() + reward.validation_parts()):

@@ -47,7 +47,9 @@ class RewardOptions(Section):
     sources: Texts = Field([], description="`DATA_SOURCE=RULE` for the `auto` rule; `*` is a wildcard")
     free_length: NonNegativeInt = Field(0, description="Characters that `length_penalty` allows")
     workers: Processes | None = Field(
-        None, description="Processes for the function. Default: up to 8 if it is per sample and not `async`, else none"
+        None,
+        description="Each rank's processes for the function. Default: up to 8 if it is per sample and not `async`, "
+        "else none",
     )
     concurrency: Concurrency = Field(
         128, description="Calls of a per-sample `async` function that a process runs at once"

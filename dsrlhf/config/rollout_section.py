@@ -17,7 +17,9 @@ from dsrlhf.config.limits import Concurrency, Responses, Seconds, TokenCount
 from dsrlhf.config.sections import Locations, Section, as_list, check_address
 
 API_KEY = "DSRLHF_ROLLOUT_API_KEY"  # the environment variable that holds a server's key
+SGLANG_ADMIN_KEY = "SGLANG_ADMIN_API_KEY"  # SGLang's server reads its own from there too
 SERVERS = ("vllm-server", "sglang")
+_AT_ONCE_ON_A_GPU = {"builtin": 1024, "vllm": 512}
 # The keys that only some samplers read.
 SAMPLERS_OF = {
     **dict.fromkeys(
@@ -58,7 +60,11 @@ class RolloutSettings(Section):
     val_top_p: TopP | None = Field(None, description="For validation. Default: `rollout.top_p`")
     val_top_k: TopK | None = Field(None, description="For validation. Default: `rollout.top_k`")
     val_n: Responses = Field(1, description="Responses per validation prompt")
-    max_num_seqs: Concurrency = Field(128, description="Responses decoded, or asked of a server, at once for each rank")
+    max_num_seqs: Concurrency | None = Field(
+        None,
+        description="Most responses decoded, or asked of a server, at once for each rank. Default: 1024 for `builtin` "
+        "and 512 for `vllm` on a GPU, else 128",
+    )
     importance_cap: NonNegativeFloat = Field(
         2.0, description="Largest weight that corrects a token for the sampler's log-prob gap; 0 turns that off"
     )
@@ -86,6 +92,11 @@ class RolloutSettings(Section):
     def syncs_adapter(self, lora_rank: int) -> bool:
         """Whether vLLM or a server keeps the base weights, and is sent only the adapter."""
         return bool(lora_rank) and not self.merge_lora and self.sleep_level != 2
+
+    def sequences_at_once(self, sampler: str, device: str = "cpu") -> int:
+        """At most. A sampler takes fewer if its memory is short."""
+        usual = 128 if device == "cpu" else _AT_ONCE_ON_A_GPU.get(sampler, 128)
+        return self.max_num_seqs or usual
 
     def unused_by(self, sampler: str) -> list[str]:
         """The keys that are off their defaults, but that this sampler does not read."""

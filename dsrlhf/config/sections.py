@@ -17,6 +17,7 @@ from pydantic import (
     PlainSerializer,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
     model_validator,
 )
 
@@ -93,6 +94,18 @@ class Section(BaseModel):
         return [key for key in found if key in keys or not keys]
 
 
+def _as_switch(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError("must be true, false or auto") from None
+
+
+Switch = Annotated[bool | Literal["auto"], BeforeValidator(_as_switch)]
+
+
 class ModelSettings(Section):
     path: Location = Field(description="Hub name or folder of the model to train")
     lora_rank: LoraRank = Field(32, description="0 means full fine-tuning")
@@ -101,7 +114,9 @@ class ModelSettings(Section):
     train_token_rows: bool = Field(
         True, description="Under LoRA, also train the embeddings of added tokens to learn, where those are untrained"
     )
-    gradient_checkpointing: bool = Field(True, description="Recompute each block in the backward pass to save memory")
+    gradient_checkpointing: Switch = Field(
+        "auto", description="Recompute each block in the backward pass. `auto`: only as many as memory requires"
+    )
     chat_template: Location | None = Field(None, description="A Jinja file that replaces the model's chat template")
     router_aux_loss_coef: NonNegativeFloat | None = Field(
         None, description="Weight of a mixture of experts' load-balancing loss. Default: the one in its config"
@@ -211,7 +226,9 @@ class OptimSettings(Section):
 class EngineSettings(Section):
     dtype: Literal["auto", "bf16", "fp32"] = Field("auto", description="`auto` is bf16 where the hardware has it")
     max_tokens_per_rank: PositiveInt | None = Field(
-        None, description="Tokens per micro-batch. Default: 16384 on a GPU, 512 on a CPU"
+        None,
+        description="Tokens per micro-batch. Default: 512 on a CPU; 16384 on a GPU, or down to 4096 in an update "
+        "that then recomputes less",
     )
     micro_batch_size: PositiveInt | None = Field(None, description="Most examples, pairs or responses per micro-batch")
     use_token_budget: bool = Field(True, description="Off, a micro-batch size alone decides, for roles that have one")
@@ -219,11 +236,22 @@ class EngineSettings(Section):
     param_offload: Roles = Field([], description="The roles whose weights wait in host memory, or `all`")
     optimizer_offload: Roles = Field([], description="The roles whose optimizer runs in host memory, or `all`")
     sequence_parallel_size: PositiveInt = Field(1, description="Ranks that share each sequence (Ulysses)")
+    fused_layers: Switch = Field("auto", description="Compiled norms, rotary positions and SwiGLU. `auto`: on a GPU")
+    activation_offload: bool = Field(False, description="The inputs of recomputed blocks wait in host memory")
+    mlp_tile_tokens: PositiveInt | None = Field(None, description="Run each dense MLP on so many tokens at a time")
     timeout_minutes: Minutes = Field(60, description="How long a rank waits for the others")
     peak_tflops: PositiveFloat | None = Field(None, description="One device's peak, for MFU. Default: by GPU model")
 
     def token_budget(self, device: str) -> int:
         return self.max_tokens_per_rank or (512 if device == "cpu" else 16384)
+
+    def update_budgets(self, budget: int, device: str) -> list[int]:
+        """Those that an update may choose from, given the run's. Below 4096 tokens a GPU waits for the host."""
+        is_open = device != "cpu" and self.use_token_budget and not self.max_tokens_per_rank
+        return [budget, *(smaller for smaller in (8192, 4096) if is_open and smaller < budget)]
+
+    def fuses_layers(self, device: str) -> bool:
+        return device == "cuda" if self.fused_layers == "auto" else self.fused_layers
 
     def require_a_limit(self, has_role_size: bool = False) -> None:
         if not (self.use_token_budget or self.micro_batch_size or has_role_size):

@@ -79,6 +79,11 @@ class StageSettings(Section):
                 raise ValueError(f"engine.{key} cannot apply to {role}.{why} Choose among {', '.join(names)} and all.")
         if self.trainer.ranks:
             self.require_ranks(self.trainer.ranks)
+        if self.engine.activation_offload and not self.model.gradient_checkpointing:
+            raise ValueError(
+                "engine.activation_offload moves the inputs of recomputed blocks, and "
+                "model.gradient_checkpointing=false recomputes none. Remove one."
+            )
         self.engine.require_a_limit(has_role_size=any(map(self.micro_batch_size, roles)))
         return self
 

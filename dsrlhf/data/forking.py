@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -18,14 +19,9 @@ U = TypeVar("U")
 _work: Callable[[Any], Any]  # in a worker
 
 
-def usable_cores() -> int:
-    """One outside Linux, where forking is not safe."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-
-
 def forked_map(work: Callable[[T], U], items: Iterable[T], processes: int) -> Iterator[U]:
     """In order, with few items in memory at once. `work` is inherited, and must not use a GPU."""
-    if processes < 2:
+    if processes < 2 or sys.platform != "linux":  # elsewhere, forking is not safe
         yield from map(work, items)
         return
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or it warns in each worker

@@ -17,7 +17,9 @@ class Tokens:
     loss_mask: NDArray[np.bool_]  # [length]; true for the tokens that the model is to predict, never the first
 
     @classmethod
-    def of(cls, ids: Sequence[int], loss_mask: Sequence[bool] | NDArray[np.bool_] | None = None) -> "Tokens":
+    def of(
+        cls, ids: Sequence[int] | NDArray[np.int32], loss_mask: Sequence[bool] | NDArray[np.bool_] | None = None
+    ) -> "Tokens":
         mask = np.zeros(len(ids), bool) if loss_mask is None else np.array(loss_mask, bool)
         mask[:1] = False  # nothing precedes it to predict it from
         return cls(np.array(ids, np.int32), mask)

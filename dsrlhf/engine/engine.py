@@ -22,7 +22,9 @@ from dsrlhf.config.sections import OptimSettings
 from dsrlhf.data.batching import plan_micro_batches
 from dsrlhf.data.prefixes import plan_with_shared_openings
 from dsrlhf.data.tokens import PackedBatch, Tokens
+from dsrlhf.engine.activations import Activations
 from dsrlhf.engine.blocks import gather_by_block
+from dsrlhf.engine.fitting import fit_to_model
 from dsrlhf.engine.flops import FlopCounter
 from dsrlhf.engine.frozen_base import FrozenBase
 from dsrlhf.engine.memory import free_memory, move_from_files
@@ -30,12 +32,12 @@ from dsrlhf.engine.optimizer import Optimizer
 from dsrlhf.engine.out_of_memory import forget_interrupted_pass, is_out_of_memory
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.engine.untrained_tokens import train_untrained_tokens
-from dsrlhf.errors import Diverged, DsrlhfError, InputError
+from dsrlhf.errors import Diverged, DsrlhfError
+from dsrlhf.models.fused_layers import FusedLayers
 from dsrlhf.models.lora import add_lora
 from dsrlhf.models.lora_linear import fuse_adapters
 from dsrlhf.models.network import ForwardPath, Network, full_shape
-from dsrlhf.models.path_check import add_router_loss, choose_path, split_sequences
-from dsrlhf.models.router_loss import RouterLoss, recording
+from dsrlhf.models.router_loss import recording
 from dsrlhf.models.scorer import Scorer
 
 N = TypeVar("N", bound=Network)
@@ -94,16 +96,18 @@ class Engine(Generic[N]):
         with setup.sharded_loading(optim):
             self.network = network = load(setup.dtype)
         network.model.requires_grad_(optim is not None)
-        self._training = training = setup.model if optim else None
+        training = setup.model if optim else None
+        self.activations = Activations(network, setup) if training else None
+        device = self.world.device
+        fused = FusedLayers(network.model, device, setup.dtype) if setup.engine.fuses_layers(device.type) else None
         if training and training.lora_rank:
             add_lora(network, training, setup.dtype, setup.seed)
             self.notes += train_untrained_tokens(network, targets, self.world, training.train_token_rows)
         self.borrowed = base.lend_to(network, setup) if base and isinstance(network, Scorer) else 0.0
         if setup.zero_stage < 3:
             move_from_files(network.model, self.world.device, base.weights.values() if base else ())
-        if training and training.gradient_checkpointing:
-            network.checkpoint_blocks()
-        if setup.zero_stage < 3 or gather_by_block(network):
+        has_whole_blocks = setup.zero_stage < 3 or gather_by_block(network)
+        if has_whole_blocks:
             fuse_adapters(network.model)
 
         trainable = [parameter for parameter in network.model.parameters() if parameter.requires_grad]
@@ -115,7 +119,7 @@ class Engine(Generic[N]):
         free_memory()  # what loading left, and the weights that borrowed ones replaced
         if self._optimizer:
             self._optimizer.wrapped_by(self._ds.optimizer)
-        self._fit_to_model()
+        self.notes += fit_to_model(network, setup, training, fused, has_whole_blocks, self._attempt)
         self._flop_counter = FlopCounter(network)
         self.flops = 0.0  # of all updates so far, over all ranks
 
@@ -123,24 +127,6 @@ class Engine(Generic[N]):
     def optimizer(self) -> Optimizer:
         assert self._optimizer is not None, "a frozen engine has no optimizer"
         return self._optimizer
-
-    def _fit_to_model(self) -> None:
-        network, setup, device = self.network, self.setup, self.world.device
-        choose_path(network, self._attempt, device, setup.dtype)
-        if network.path is not ForwardPath.PACKED:
-            self.notes.append(f"{network.source} does not suit packed sequences. It runs with {network.path.value}.")
-        group = setup.sequence_group
-        if group and (obstacle := split_sequences(network, group, self._attempt, device, setup.dtype)):
-            problem = f"engine.sequence_parallel_size={group.size} cannot apply to {network.source}: {obstacle}."
-            if self._optim:
-                raise InputError(f"{problem} Change or remove it.")
-            self.notes.append(f"{problem} Each rank runs whole sequences through it.")
-        if self._training and (router_loss := RouterLoss.of(network.source, self._training.router_aux_loss_coef)):
-            add_router_loss(network, router_loss, self._attempt, device)
-            if not network.router_loss:
-                self.notes.append(
-                    f"{network.source} does not report its routers' logits, and trains without their loss."
-                )
 
     def _attempt(self, test: Callable[[], bool]) -> bool:
         results: list[bool] = []
@@ -173,9 +159,10 @@ class Engine(Generic[N]):
 
         # The ranks of a sequence group work on the same micro-batches, which may be larger in proportion.
         sharing = self.network.sequence_group.size if self.network.sequence_group else 1
+        activations = self.activations if trains else None
         failed = False
         while True:
-            budget = self.setup.tokens_per_micro_batch
+            budget = activations.fit(sizes, sharing) if activations else self.setup.tokens_per_micro_batch
             plan = self._plan([batch[item[0]] for item in items], sizes, budget * sharing, self.world.size // sharing)
             try:
                 if failed and trains:
@@ -187,7 +174,8 @@ class Engine(Generic[N]):
             failed = True
             shared = [[sizes[member] for member in members] for share in plan for members in share if len(members) > 1]
             loads = (max(load) * len(load) if padded else sum(load) for load in shared)
-            self.setup.memory.lower(self.world, budget, math.ceil(max(loads, default=0) / sharing))
+            splittable = math.ceil(max(loads, default=0) / sharing)
+            self.setup.memory.lower(self.world, budget, splittable, activations.reducible if activations else 0)
             forget_interrupted_pass(self._ds)
             self.release()
             free_memory()
@@ -223,13 +211,14 @@ class Engine(Generic[N]):
 
     def _table(self, outputs: Sequence[_Output]) -> Tensor:
         """Every rank's rows, in the batch's order. Until here, no micro-batch has waited for the device."""
-        mine = {  # as NumPy arrays: a pickled view of a tensor takes its whole storage along
-            index: part.numpy()
-            for output in outputs
-            for index, part in zip(output.indices, output.values.float().cpu().split(output.sizes), strict=True)
-        }
-        found = {index: part for share in self.world.gather(mine) for index, part in share.items()}
-        return nn.utils.rnn.pad_sequence([torch.from_numpy(found[index]) for index in sorted(found)], batch_first=True)
+        world = self.world
+        mine = [part.flatten() for output in outputs for part in output.values.float().cpu().split(output.sizes)]
+        parts = world.gather_rows(mine, torch.float32)
+        # A rank with nothing to compute does not know what further dimensions the values have.
+        shapes = world.gather([(output.indices, output.values.shape[1:]) for output in outputs])
+        places = [(index, shape) for share in shapes for indices, shape in share for index in indices]
+        found = {index: part.view(-1, *shape) for (index, shape), part in zip(places, parts, strict=True)}
+        return nn.utils.rnn.pad_sequence([found[index] for index in sorted(found)], batch_first=True)
 
     def set_lr(self, step: int, total_steps: int, factor: float = 1.0) -> float:
         """Move to the schedule's rate for `step` (from 1), times `factor`, and return it."""

@@ -24,12 +24,14 @@ from dsrlhf.models.network import Network
 from dsrlhf.models.policy import Policy
 
 
-def merged_tensors(engine: Engine[Any]) -> Iterator[tuple[str, Tensor]]:
-    """The state of the plain model with any adapter merged in. Only one block at a time is gathered."""
+def plain_tensors(engine: Engine[Any], merged: bool = True) -> Iterator[tuple[str, Tensor]]:
+    """The state of the plain model, with any adapter merged in or beside it. Only one block at a time is gathered."""
     model = engine.network.model
     for names_of in _gathered_groups(engine, lambda _: True):
         for parameter, names in names_of.items():
-            if not lora.is_adapter(names[0]):
+            if not merged and lora.is_of_adapted_layer(names[0]):
+                yield lora.plain_name(names[0]), parameter.detach()
+            elif not lora.is_adapter(names[0]):
                 tensor = lora.merged_weight(model, names[0], parameter)
                 yield from ((lora.plain_name(name), tensor) for name in names)  # tied weights stay one tensor
     yield from _saved_buffers(model).items()

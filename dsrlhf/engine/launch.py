@@ -9,6 +9,7 @@ import socket
 import time
 from datetime import timedelta
 from functools import cache
+from pathlib import Path
 from uuid import uuid4
 
 import deepspeed
@@ -18,8 +19,10 @@ import transformers
 
 from dsrlhf.engine.world import World
 from dsrlhf.errors import DsrlhfError, InputError
+from dsrlhf.node import local_ranks, threads_per_rank
 
 _LOOPBACK = "127.0.0.1"
+_DEVICE_FILES = Path("/dev")
 _joined: list[tuple[dist.Store, timedelta]] = []  # empty where the caller made the process group
 
 
@@ -37,11 +40,12 @@ def _join(timeout: timedelta) -> dist.Store:
     if alone:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     ranks = int(os.environ["WORLD_SIZE"])
-    if is_one_node() and platform.system() == "Linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    choose_gloo_interface()
+    share_cores()
 
     on_cpu = accelerator.device_name() == "cpu"
     if on_cpu:
+        refuse_unusable_gpus()
         _tune_cpu()
     else:
         if int(os.environ["LOCAL_RANK"]) >= (found := accelerator.device_count()):
@@ -115,14 +119,15 @@ def skip_farewell() -> None:
 
 @cache
 def _world() -> World:
-    skip_shared_memory_op()
+    device = torch.device(deepspeed.get_accelerator().current_device_name())
+    if device.type == "cpu":
+        skip_shared_memory_op()  # on a GPU there is no such op, and asking makes DeepSpeed probe all the others
     deepspeed.init_distributed(dist_backend=dist.get_backend(), auto_mpi_discovery=False, verbose=False)
     # Loading reports list the heads that a stage adds on purpose; the real problems among them become errors.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     # DeepSpeed collects garbage often, and would walk the libraries' permanent objects each time.
     gc.freeze()
-    device = torch.device(deepspeed.get_accelerator().current_device_name())
     return World(dist.get_rank(), dist.get_world_size(), device, *(_joined[0] if _joined else ()))
 
 
@@ -130,19 +135,52 @@ def is_one_node() -> bool:
     return local_ranks() == int(os.environ["WORLD_SIZE"])
 
 
-def local_ranks() -> int:
-    """torchrun and DeepSpeed's launcher name this differently."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or os.environ["WORLD_SIZE"])
-
-
 def skip_shared_memory_op() -> None:
     """On a CPU, DeepSpeed would compile an optional op for over a minute. Only this private table turns that off."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def refuse_unusable_gpus() -> None:
+    """DeepSpeed takes the CPU whenever torch sees no GPU, and a large model would then train for months."""
+    asked_for_cpu = os.environ.get("DS_ACCELERATOR") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    gpus = list(_DEVICE_FILES.glob("nvidia[0-9]*"))
+    if asked_for_cpu or not gpus:
+        return
+    if torch.version.cuda:
+        fix = (
+            f"It is built for CUDA {torch.version.cuda}: check that `nvidia-smi` shows that version or a later one "
+            "(CUDA 13 needs driver R580), and that this job was given a GPU."
+        )
+    else:
+        fix = "It is built for CPUs alone: install a CUDA build."
+    raise InputError(
+        f"This machine has {len(gpus)} NVIDIA GPU(s), but torch {torch.__version__} cannot use them. {fix} "
+        "To run on the CPU, set DS_ACCELERATOR=cpu."
+    )
+
+
+def choose_gloo_interface() -> None:
+    """Gloo takes the address of the host's name, which other nodes often cannot reach. vLLM uses it on GPUs too."""
+    if platform.system() != "Linux":
+        return
+    if is_one_node():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        return
+    # NCCL also takes lists, prefixes and exclusions. Only a plain name means the same to both.
+    interface = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")
+    if interface in (name for _, name in socket.if_nameindex()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def share_cores() -> None:
+    """An offloaded optimizer needs them on a GPU too. torchrun sets OMP_NUM_THREADS=1 where the user has not set it."""
+    threads = os.environ.get("OMP_NUM_THREADS")
+    is_torchruns = threads == "1" and "TORCHELASTIC_RUN_ID" in os.environ and local_ranks() > 1
+    if threads is None or is_torchruns:
+        torch.set_num_threads(threads_per_rank())
+
+
 def _tune_cpu() -> None:
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))
     # In bf16, oneDNN and torch's wrapper of it each keep what they built for the last 1,024 shapes. Nearly every packed
     # micro-batch has a new length, so that only doubles the memory. One micro-batch needs a few dozen.
     for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):

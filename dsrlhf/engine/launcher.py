@@ -47,7 +47,7 @@ def _on_several_nodes(trainer: TrainerSettings) -> list[str]:
     if not shutil.which("pdsh"):
         raise InputError(f"{wanted} reaches the nodes with pdsh, which is not installed here. Install it.")
     sizes = [f"--num_nodes={trainer.nnodes}", f"--num_gpus={trainer.n_gpus_per_node}"]
-    return [sys.executable, "-m", "deepspeed.launcher.runner", f"--hostfile={hostfile}", *sizes]
+    return [sys.executable, "-m", "dsrlhf.engine.cluster_launcher", f"--hostfile={hostfile}", *sizes]
 
 
 def _encode(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Giving memory back, and measuring its peak."""
+"""Giving memory back, and measuring what is free and the peak."""
 
 import ctypes
 import gc
@@ -14,6 +14,21 @@ from dsrlhf.engine.out_of_memory import MemoryLimit as MemoryLimit
 from dsrlhf.engine.out_of_memory import collectives_started as collectives_started
 from dsrlhf.engine.out_of_memory import forget_interrupted_pass as forget_interrupted_pass
 from dsrlhf.engine.out_of_memory import is_out_of_memory as is_out_of_memory
+from dsrlhf.models.role import USABLE
+from dsrlhf.node import free_host_bytes_per_rank
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this rank's tensors may still take. A host that runs out kills the process, so half is left there."""
+    if device.type != "cuda":
+        return free_host_bytes_per_rank() // 2
+    free, total = torch.cuda.mem_get_info(device)
+    allocated = torch.cuda.memory_allocated(device)
+    free += torch.cuda.memory_reserved(device) - allocated
+    if (fraction := torch.cuda.get_per_process_memory_fraction(device)) < 1:
+        total = int(total * fraction)
+        free = min(free, total - allocated)
+    return max(0, int(free - total * (1 - USABLE)))
 
 
 def free_memory() -> None:

@@ -1,5 +1,6 @@
-"""Running out of memory: the token budget that then shrinks, and DeepSpeed's failed pass."""
+"""Running out of memory: the limits that then shrink, and DeepSpeed's failed pass."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,29 +30,35 @@ class MemoryLimit:
     """One for all of a run's engines, and the same on every rank."""
 
     tokens: int | None = None  # the budget, once running out of memory has lowered it
-    # Takes the reason, the new budget if there is one, and whether every rank is reporting the same.
-    report: Callable[[str, int | None, bool], None] = lambda reason, tokens, together: None
+    activation_bytes: int | None = None  # likewise, the most that `model.gradient_checkpointing=auto` plans with
+    # Takes the reason, whether these limits were lowered, and whether every rank is reporting the same.
+    report: Callable[[str, bool, bool], None] = lambda reason, lowered, together: None
 
-    def lower(self, world: World, budget: int, splittable: int) -> None:
+    def lower(self, world: World, budget: int, splittable: int, reducible: float = 0) -> None:
         """After running out of memory. `splittable` is the size of the largest micro-batch of several items, or 0.
 
+        `reducible` is the bytes that the pass was planned to take, or 0 if it can recompute no more blocks.
         Returns if every rank can try again, and otherwise raises, so that the launcher ends the job.
         """
-        if not splittable:
+        if not (splittable or reducible):
             raise DsrlhfError(f"Out of memory with one sequence or pair per micro-batch. {ADVICE}")
-        smaller = budget // 2
-        while smaller >= splittable:  # such a budget would make the same micro-batches
-            smaller //= 2
-        self.tokens = smaller = max(smaller, 1)
+        if reducible:
+            self.activation_bytes = math.ceil(reducible / 2)
+        if splittable:
+            smaller = budget // 2
+            while smaller >= splittable:  # such a budget would make the same micro-batches
+                smaller //= 2
+            self.tokens = max(smaller, 1)
+        change = f"{self.tokens} tokens per micro-batch" if splittable else "more blocks recomputed"
         together = _failed_together(world)
         reason = f"Out of memory with a budget of {budget} tokens per micro-batch"
         if together:
-            self.report(f"{reason}. Trying again with {smaller}.", smaller, True)
+            self.report(f"{reason}. Trying again with {change}.", True, True)
             return
-        self.report(f"{reason}, on rank {world.rank}. The next start uses {smaller}.", smaller, False)
+        self.report(f"{reason}, on rank {world.rank}. The next start uses {change}.", True, False)
         raise DsrlhfError(
             f"Rank {world.rank} ran out of memory, and the other ranks cannot turn back with it. The same command "
-            f"resumes with {smaller} tokens per micro-batch; `torchrun --max-restarts` does that unattended."
+            f"resumes with {change}; `torchrun --max-restarts` does that unattended."
         )
 
 

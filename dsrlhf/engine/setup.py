@@ -30,6 +30,7 @@ class EngineSetup:
     base_config: dict[str, Any]
     model: ModelSettings | None  # None where nothing trains
     seed: int
+    engine: EngineSettings
     memory: MemoryLimit = field(default_factory=MemoryLimit)
     peak_flops: float | None = None  # of one device, if known
     sequence_group: SequenceGroup | None = None
@@ -68,7 +69,7 @@ class EngineSetup:
         peak = engine.peak_tflops * 1e12 if engine.peak_tflops else peak_flops(device_name, dtype)
         group = _sequence_group(world, engine.sequence_parallel_size)
         budget = engine.token_budget(world.device.type)
-        return cls(world, dtype, budget, config, model, seed, peak_flops=peak, sequence_group=group)
+        return cls(world, dtype, budget, config, model, seed, engine, peak_flops=peak, sequence_group=group)
 
     def _require_accepted(self, engine: EngineSettings, optim: OptimSettings | None) -> None:
         try:
@@ -93,6 +94,11 @@ class EngineSetup:
     @property
     def offloads_weights(self) -> bool:
         return offloads(self.base_config["zero_optimization"], "param")
+
+    @property
+    def gathers(self) -> bool:
+        """A lone rank computes with its shard itself."""
+        return self.zero_stage == 3 and (self.world.size > 1 or self.offloads_weights)
 
     @property
     def clips_itself(self) -> bool:
@@ -123,11 +129,10 @@ class EngineSetup:
             # An adapter's gradients are often far fewer than the bucket that DeepSpeed keeps for them.
             zero["reduce_bucket_size"] = min(zero.get("reduce_bucket_size", DEFAULT_BUCKET), trained)
         if self.zero_stage == 3:
-            gathers = self.world.size > 1 or self.offloads_weights
             # Swaps torch's linear for a slower one that lets go of gathered weights. A recomputed block holds none.
-            keeps_activations = self.model is not None and not self.model.gradient_checkpointing
-            zero.setdefault("memory_efficient_linear", gathers and keeps_activations)
-            if not gathers:
+            keeps_activations = self.model is not None and self.model.gradient_checkpointing is not True
+            zero.setdefault("memory_efficient_linear", self.gathers and keeps_activations)
+            if not self.gathers:
                 # A lone rank's shard is the whole weight. Planning gathers ahead would only cost time.
                 zero |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
         return config

@@ -1,18 +1,23 @@
 """The ranks of a job, and the few collectives that code outside the engine needs."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from dsrlhf.errors import DsrlhfError
 
 T = TypeVar("T")
+U = TypeVar("U")
 OWN_GROUP = "dsrlhf"
+_HEARTBEAT = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,35 @@ class World:
         dist.all_gather_object(values, value)
         return values
 
+    def gather_rows(self, rows: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """Every rank's one-dimensional rows, in rank order, on the CPU. They travel as tensors, and are not pickled."""
+        if self.size == 1:
+            return [row.to("cpu", dtype) for row in rows]
+        lengths = [len(row) for row in rows]
+        totals = self._all_gather(torch.tensor([len(lengths), sum(lengths)]), 2).tolist()
+        most_rows, most_values = map(max, zip(*totals, strict=True))
+        if not most_rows:
+            return []
+        all_lengths = self._all_gather(torch.tensor(lengths, dtype=torch.long), most_rows)
+        mine = torch.cat(list(rows)).to(dtype) if rows else torch.empty(0, dtype=dtype)
+        all_values = self._all_gather(mine, max(most_values, 1))
+        gathered: list[Tensor] = []
+        for rank, (count, total) in enumerate(totals):
+            if count:
+                gathered += all_values[rank, :total].split(all_lengths[rank, :count].tolist())
+        return gathered
+
+    def _all_gather(self, values: Tensor, width: int) -> Tensor:
+        """[ranks, width], padded with zeros."""
+        mine = torch.nn.functional.pad(values, (0, width - len(values))).to(self.device)
+        every = mine.new_empty(self.size, width)
+        dist.all_gather(list(every), mine)
+        return every.cpu()
+
+    def share(self, count: int) -> range:
+        """This rank's items among so many. They are neighbours, so a prompt's responses mostly stay on one rank."""
+        return range(math.ceil(count * self.rank / self.size), math.ceil(count * (self.rank + 1) / self.size))
+
     def on_each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. One rank's DsrlhfError is raised on all, so that none is left waiting."""
         outcome: T | DsrlhfError
@@ -51,17 +85,34 @@ class World:
             results.append(result)
         return results
 
+    def map(self, work: Callable[[U], T], items: Sequence[U]) -> list[T]:
+        """Each rank works on its share of the items, and gets all the results in order."""
+        shares = self.on_each(lambda: [work(items[index]) for index in self.share(len(items))])
+        return [result for share in shares for result in share]
+
     def on_main(self, work: Callable[[], T]) -> T:
         """Rank 0's result, on every rank."""
         return self.on_each(lambda: [work()] if self.is_main else [])[0][0]
 
+    def on_main_without_timeout(self, work: Callable[[], T]) -> T:
+        """For work that may take longer than a collective may wait. Rank 0 says now and then that it is still busy."""
+        if self.size == 1:
+            return work()
+        seconds = min(_HEARTBEAT, self.timeout / 4 if self.timeout else _HEARTBEAT).total_seconds()
+        with ThreadPool(1) as thread:  # a daemon, so a signal does not wait for it
+            result: Any = thread.apply_async(work) if self.is_main else None
+
+            def is_done() -> bool:
+                result.wait(seconds)
+                return bool(result.ready())
+
+            while not self.on_main(is_done):
+                pass
+            return self.on_main(lambda: result.get())
+
     def neighbours(self, size: int) -> dist.ProcessGroup:
         """This rank's group, when the job is cut into runs of `size` ranks. Collective the first time."""
         return _subgroup(size, self.timeout)
-
-    def interleave(self, shares: Sequence[Sequence[T]]) -> list[T]:
-        """Undo `items[rank::size]`."""
-        return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
 
 
 @cache

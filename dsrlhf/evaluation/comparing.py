@@ -27,7 +27,7 @@ from dsrlhf.rewards.assembly import Assembly
 from dsrlhf.rewards.programs import Programs
 from dsrlhf.rollout.generator import LengthLimits
 from dsrlhf.rollout.sampler import SamplingParams
-from dsrlhf.rollout.start import start_generator
+from dsrlhf.rollout.start import connect_servers, start_generator
 from dsrlhf.runs.console import Console
 
 
@@ -68,6 +68,9 @@ class Evaluation:
             self.console.say(f"Marking {sum(map(len, answers.values()))} responses with {options.parts()[0]}")
             answers = {name: mark(task, of_model, markers) for name, of_model in answers.items()}
             matches = compare(task, answers[names[0]], answers[names[1]], markers) if len(names) == 2 else []
+        for judge in assembly.judges.values():
+            for notice in judge.notices():
+                self.console.say(notice)
         summary = summarise(task, options, task.identity, answers, matches)
         world.on_main(lambda: write_results(self.out, summary, answers, matches))
         return summary
@@ -110,9 +113,10 @@ class Evaluation:
                 world.on_main(merge)
                 variables = source.template_variables
                 source = ModelSource(model.name, str(merged), self.trust_remote_code, template_variables=variables)
-            engine = _engine(setup, stack, partial(Policy, source))
             rollout = self.settings.rollout.model_copy(update={"max_new_tokens": limits.reply})
-            generator = start_generator(rollout, engine, limits.total, self.out, stack.callback, console.say)
+            servers = connect_servers(rollout, source, limits.total, lora_rank=0, world=world)
+            engine = _engine(setup, stack, partial(Policy, source))
+            generator = start_generator(rollout, engine, servers, limits.total, self.out, stack.callback, console.say)
 
             def ask(questions: Sequence[Question]) -> list[Reply]:
                 with console.progress("responses", len(questions)):

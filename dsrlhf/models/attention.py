@@ -3,6 +3,7 @@
 Stock attention would build a mask for the whole row and take time quadratic in it.
 """
 
+import inspect
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -20,6 +21,7 @@ from dsrlhf.models.sequence_parallel import SequenceGroup
 PACKED = "dsrlhf_packed"
 # Up to about this length, torch's CPU attention is faster in fp32 than in bf16: its backward pass by up to six times.
 _SHORT = 256
+_KERNEL_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
 
 
 @dataclass(frozen=True)
@@ -94,13 +96,13 @@ def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float, window: int | None
 ) -> Tensor:
     """The whole row in one CUDA kernel. Tensors are [tokens, heads, head size]."""
-    # torch 2.11's kernel has no enable_gqa.
-    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+    options: dict[str, Any] = {"enable_gqa": True} if _KERNEL_TAKES_GROUPS else {}
+    if not _KERNEL_TAKES_GROUPS:
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     longest, bounds = max(batch.lengths), batch.boundaries
     reach = (-1 if window is None else window - 1, 0)
-    output = varlen_attn(
-        query.contiguous(), key, value, bounds, bounds, longest, longest, scale=scale, window_size=reach
-    )
+    output = varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=reach, **options)
     assert isinstance(output, Tensor)
     return output
 

@@ -17,9 +17,10 @@ class FixedAdapter(NamedTuple):
 
     def attach(self, layer: nn.Module) -> None:
         layer.fixed_adapter = self  # type: ignore[assignment]
-        layer.register_forward_hook(self._add)
+        layer.register_forward_hook(self.add)
 
-    def _add(self, _layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+    def add(self, _layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+        """A forward hook."""
         narrow, add = inputs[0].flatten(0, -2) @ self.down.T, Tensor.addmm if outputs.requires_grad else Tensor.addmm_
         return add(outputs.flatten(0, -2), narrow, self.up.T, alpha=self.scale).view_as(outputs)
 

@@ -10,6 +10,48 @@ from torch import Tensor
 
 from dsrlhf.errors import first_line
 
+_MOST_VARIANTS = 64  # of one function: by width, dtype and grad mode. Past torch's own 8, it would run unfused
+
+
+class Compiled:
+    """A function that leaves its arguments as they are. Should compiling fail, it warns and runs as it is."""
+
+    def __init__(self, function: Callable[..., Any], dynamic: bool) -> None:
+        self._function = function
+        self._dynamic = dynamic
+        self._compiled: Callable[..., Any] | None = None
+        self.failure = ""
+
+    def __call__(self, *args: Any) -> Any:
+        if self.failure:
+            return self._function(*args)
+        if self._compiled is None:
+            config = torch.compiler.config
+            config.recompile_limit = max(config.recompile_limit, _MOST_VARIANTS)
+            self._compiled = torch.compile(self._function, dynamic=self._dynamic)
+        try:
+            return self._compiled(*args)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton needs a C compiler and Python's headers, which many images lack
+            failure = first_line(error)
+        result = self._function(*args)  # raises if the compiler was not at fault
+        self.failure = failure
+        warnings.warn(f"Some operations run unfused, as torch.compile failed: {failure}", stacklevel=1)
+        return result
+
+
+def kernel(function: Callable[..., Any]) -> Compiled:
+    """For tensors without a gradient. It is compiled for each width; see `any_rows`."""
+    return Compiled(function, dynamic=False)
+
+
+def any_rows(tensor: Tensor) -> Tensor:
+    """As a kernel's argument whose first dimension changes from call to call."""
+    rows = tensor.detach().contiguous()
+    torch._dynamo.maybe_mark_dynamic(rows, 0)  # documented, though its module's name is private
+    return rows
+
 
 def is_worth_fusing(tensor: Tensor) -> bool:
     """A GPU's fast products make such passes count. Compiling takes seconds, which a small vocabulary never repays."""
@@ -17,23 +59,12 @@ def is_worth_fusing(tensor: Tensor) -> bool:
 
 
 def fused_on_gpus(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """It must leave its arguments as they are. The first decides whether it is compiled."""
-    chosen: list[Callable[..., Tensor]] = []
+    """The first argument decides whether it is compiled."""
+    compiled = Compiled(function, dynamic=True)
 
     @wraps(function)
     def call(first: Tensor, *more: Any) -> Tensor:
-        if not is_worth_fusing(first):
-            return function(first, *more)
-        if not chosen:
-            chosen.append(torch.compile(function, dynamic=True))
-        try:
-            return chosen[0](first, *more)
-        except RuntimeError as error:
-            if chosen[0] is function or isinstance(error, torch.OutOfMemoryError):
-                raise
-            # Triton needs a C compiler and Python's headers, which many images lack.
-            warnings.warn(f"Log-probs run unfused, as torch.compile failed: {first_line(error)}", stacklevel=1)
-            chosen[0] = function
-        return function(first, *more)
+        result: Tensor = compiled(first, *more) if is_worth_fusing(first) else function(first, *more)
+        return result
 
     return call

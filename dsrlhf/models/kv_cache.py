@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from dsrlhf.data.tokens import PackedBatch
@@ -16,42 +17,47 @@ CACHED = "dsrlhf_cached"
 
 
 class KVCache:
-    """A row for each sequence, in which a token's column is its position."""
+    """A row for each sequence, in which a token's column is its position. Only the first `rows` are in use."""
 
     def __init__(self, rows: int, capacity: int) -> None:
-        self.rows, self.capacity = rows, capacity
-        self._layers: list[tuple[Tensor, Tensor]] = []  # keys and values, [rows, key heads, capacity, head size]
+        self.rows = rows
+        self.capacity = capacity
+        self._layers: list[tuple[Tensor, Tensor]] = []  # keys and values, [rows, capacity, key heads, head size]
 
-    def resize(self, kept: Tensor, capacity: int) -> None:
-        """Keep these rows, which may repeat. Only one layer at a time is held twice."""
-        columns = min(capacity, self.capacity)
+    def grow(self, capacity: int) -> None:
+        """Only one layer at a time is held twice."""
+        more = (0, 0, 0, 0, 0, capacity - self.capacity)
+        for layer, held in enumerate(self._layers):
+            keys, values = (torch.nn.functional.pad(states[: self.rows], more) for states in held)
+            self._layers[layer] = keys, values
+        self.capacity = capacity
 
-        def moved(states: Tensor) -> Tensor:
-            room = states.new_zeros(len(kept), states.shape[1], capacity, states.shape[3])
-            room[:, :, :columns] = states[kept, :, :columns]
-            return room
-
-        for layer, (keys, values) in enumerate(self._layers):
-            self._layers[layer] = moved(keys), moved(values)
-        self.rows, self.capacity = len(kept), capacity
+    def copy_rows(self, sources: list[int], targets: list[int], columns: int) -> None:
+        if not sources:
+            return
+        from_rows, to_rows = torch.tensor([sources, targets], device=self._layers[0][0].device)
+        for held in self._layers:
+            for states in held:
+                states[to_rows, :columns] = states[from_rows, :columns]
 
     def write(self, layer: int, rows: Tensor, positions: Tensor, *new: Tensor) -> tuple[Tensor, Tensor]:
         """Store a layer's keys and values, [tokens, key heads, head size]. Returns all that it has."""
         if layer == len(self._layers):
-            keys, values = (each.new_zeros(self.rows, each.shape[1], self.capacity, each.shape[2]) for each in new)
+            keys, values = (each.new_zeros(self.rows, self.capacity, *each.shape[1:]) for each in new)
             self._layers.append((keys, values))
-        for held, states in zip(self._layers[layer], new, strict=True):
-            held[rows, :, positions] = states
-        return self._layers[layer]
+        keys, values = self._layers[layer]
+        keys[rows, positions], values[rows, positions] = new
+        return keys[: self.rows], values[: self.rows]
 
 
 class Prefill:
-    """One forward pass over packed prompts, each of which fills the row of its index."""
+    """One forward pass over packed prompts, each of which fills one of `rows`."""
 
-    def __init__(self, cache: KVCache, batch: PackedBatch) -> None:
-        self._cache, self._batch, self._layer = cache, batch, 0
-        rows = torch.tensor(batch.indices).repeat_interleave(torch.tensor(batch.lengths))
-        self._rows = rows.to(batch.input_ids.device)
+    def __init__(self, cache: KVCache, batch: PackedBatch, rows: list[int]) -> None:
+        self._cache = cache
+        self._batch = batch
+        self._layer = 0
+        self._rows = torch.tensor(rows).repeat_interleave(torch.tensor(batch.lengths)).to(batch.input_ids.device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, window: Window, **options: Any) -> Tensor:
         batch, new = self._batch, [states[0].transpose(0, 1) for states in (key, value)]
@@ -64,25 +70,64 @@ class Prefill:
 
 
 class NextToken:
-    """One forward pass over a token for each row. No position reaches `span`."""
+    """One forward pass over a token for each row. No position reaches `span`, and no column from there on is read."""
 
     def __init__(self, cache: KVCache, positions: Tensor, span: int) -> None:
-        self._cache, self._positions, self._span, self._layer = cache, positions, span, 0
+        self._cache = cache
+        self._positions = positions
+        self._span = span
+        self._layer = 0
         self._rows = torch.arange(len(positions), device=positions.device)
-        self._ages = positions[:, None, None, None] - torch.arange(span, device=positions.device)
         self._visible: dict[Window, Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, window: Window, **options: Any) -> Tensor:
-        held = self._cache.write(self._layer, self._rows, self._positions, key[:, :, 0], value[:, :, 0])
+        """Returns [rows, 1, heads, head size]."""
+        keys, values = self._cache.write(self._layer, self._rows, self._positions, key[:, :, 0], value[:, :, 0])
         self._layer += 1
-        keys, values = (states[:, :, : self._span] for states in held)
+        scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
+        return self._read(query[:, :, 0], keys, values, window, scale, options.get("softcap"))[:, None]
+
+    def _read(
+        self, query: Tensor, keys: Tensor, values: Tensor, window: Window, scale: float, cap: float | None
+    ) -> Tensor:
+        keys, values = (states[:, : self._span].transpose(1, 2) for states in (keys, values))
         if window not in self._visible:
-            self._visible[window] = (self._ages >= 0) & (self._ages < (window.size or self._span))
-        visible, scale, cap = self._visible[window], options.get("scaling"), options.get("softcap")
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
+            ages = self._positions[:, None, None, None] - torch.arange(self._span, device=query.device)
+            self._visible[window] = (ages >= 0) & (ages < (window.size or self._span))
         # The query heads that share a key head pass for that many tokens.
-        grouped = query[:, :, 0].unflatten(1, (keys.shape[1], -1))
-        return masked_attention(grouped, keys, values, visible, scale, cap).flatten(1, 2)[:, None]
+        grouped = query.unflatten(1, (keys.shape[1], -1))
+        return masked_attention(grouped, keys, values, self._visible[window], scale, cap).flatten(1, 2)
+
+
+class FlashNextToken(NextToken):
+    """A CUDA kernel takes each row's length from the device. So even in a graph it reads only that row's tokens."""
+
+    def __init__(self, cache: KVCache, positions: Tensor, span: int) -> None:
+        super().__init__(cache, positions, span)
+        self._query_starts = torch.arange(len(positions) + 1, dtype=torch.int32, device=positions.device)
+        self._key_starts = self._query_starts * cache.capacity
+        self._lengths = (positions + 1).int()
+
+    def _read(
+        self, query: Tensor, keys: Tensor, values: Tensor, window: Window, scale: float, cap: float | None
+    ) -> Tensor:
+        if cap is not None:
+            raise NotImplementedError("a soft cap on attention scores")
+        output = varlen_attn(
+            query.contiguous(),
+            keys.flatten(0, 1),
+            values.flatten(0, 1),
+            self._query_starts,
+            self._key_starts,
+            1,
+            self._span,
+            scale=scale,
+            window_size=(-1, -1) if window.size is None else (window.size - 1, 0),
+            enable_gqa=True,
+            seqused_k=self._lengths,
+        )
+        assert isinstance(output, Tensor)
+        return output
 
 
 def _cached_attention(

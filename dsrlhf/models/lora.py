@@ -77,6 +77,11 @@ def is_adapter(name: str) -> bool:
     return ".lora_A." in name or ".lora_B." in name or name.endswith(f".{ROWS}")
 
 
+def is_of_adapted_layer(name: str) -> bool:
+    """Whether it is a LoRA matrix, or a frozen parameter of the layer that has one."""
+    return ".lora_A." in name or ".lora_B." in name or ".base_layer." in name
+
+
 def plain_name(name: str) -> str:
     """A parameter's name in the model without adapters."""
     return name.replace(".base_layer.", ".")

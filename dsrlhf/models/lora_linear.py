@@ -46,16 +46,18 @@ class _AdaptedLinear(torch.autograd.Function):
         # Parameters are kept as they are, and not as saved tensors, so that ZeRO-3 can free them until they are needed.
         ctx.parameters, ctx.scale, ctx.fixed = (weight, down, up), scale, fixed
         ctx.save_for_backward(inputs, narrow)
-        outputs = inputs @ weight.T if bias is None else torch.addmm(bias, inputs, weight.T)
+        # The narrow product goes first: it waits for memory, while the wide one can read the sum as it computes.
+        scaled = narrow * scale
+        outputs = scaled @ up.T if bias is None else torch.addmm(bias, scaled, up.T)
         if fixed:
             outputs.addmm_(inputs @ fixed.down.T, fixed.up.T, alpha=fixed.scale)
-        return outputs.addmm_(narrow, up.T, alpha=scale)
+        return outputs.addmm_(inputs, weight.T)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, narrow), (weight, down, up), grad = ctx.saved_tensors, ctx.parameters, grads[0]
         narrow_grad = (grad @ up).mul_(ctx.scale)
-        inputs_grad = (grad @ weight).addmm_(narrow_grad, down) if ctx.needs_input_grad[0] else None
+        inputs_grad = (narrow_grad @ down).addmm_(grad, weight) if ctx.needs_input_grad[0] else None
         if (fixed := ctx.fixed) and inputs_grad is not None:
             inputs_grad.addmm_(grad @ fixed.up, fixed.down, alpha=fixed.scale)
         return inputs_grad, None, None, narrow_grad.T @ inputs, (grad.T @ narrow).mul_(ctx.scale), None, None

@@ -3,18 +3,15 @@
 import inspect
 from collections.abc import Callable
 from enum import Enum
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dsrlhf.data.tokens import PackedBatch
-from dsrlhf.errors import InputError
 from dsrlhf.models.attention import PACKED, packed_inputs
 from dsrlhf.models.router_loss import RouterLoss
 from dsrlhf.models.sequence_parallel import SequenceGroup
@@ -42,6 +39,7 @@ class Network:
         self.own_attention = attention_implementation(model)
         self.path = ForwardPath.OWN
         self.is_causal = True
+        self.is_fused = False  # its norms, rotary positions and gated MLPs
         self.heads_to_train: list[str] = []  # modules that LoRA leaves trainable
         self.lora: Any = None  # peft's config, once adapters are added
         self.sequence_group: SequenceGroup | None = None
@@ -105,13 +103,6 @@ class Network:
         """The same, from given hidden states."""
         raise NotImplementedError
 
-    def checkpoint_blocks(self) -> None:
-        """transformers' own switch acts only in training mode, which would bring dropout with it."""
-        if not self.blocks:
-            raise InputError(f"{self.source} has no blocks to recompute. Set model.gradient_checkpointing=false.")
-        for block in self.blocks.values():
-            block.forward = partial(_checkpointed, block.forward)
-
 
 def full_shape(parameter: Tensor) -> torch.Size:
     """Under ZeRO-3 a parameter itself is empty."""
@@ -127,12 +118,6 @@ def backbone_of(model: Any) -> Any:
 
 def _same(row: Tensor) -> Tensor:
     return row
-
-
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.errors import InputError
+from dsrlhf.models.fused_layers import FusedLayers
 from dsrlhf.models.network import ForwardPath, Network
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.router_loss import RouterLoss, recording
@@ -40,6 +41,30 @@ def choose_path(network: Network, attempt: Attempt, device: torch.device, dtype:
     network.use(ForwardPath.OWN)
     if not attempt(check.padding_is_harmless):
         raise InputError(f"{network.source} gives other outputs in a padded batch than alone, so it cannot be batched.")
+
+
+def fuse_layers(
+    network: Network, layers: FusedLayers, attempt: Attempt, device: torch.device, dtype: torch.dtype
+) -> str | None:
+    """Turn the fused layers on, or return why they stay off."""
+    if network.path is ForwardPath.OWN:
+        return "it needs its own forward pass"
+    if not attempt(lambda: not layers.compiler_failure):
+        return f"torch.compile failed ({layers.compiler_failure or 'on another rank'})"
+    batch = _PathCheck(network, device, dtype).batch(_POISONED, _WHOLE, _PREFIX)
+    hidden: list[Tensor] = []
+
+    def agrees_with_the_first() -> bool:
+        hidden.append(network.hidden_states(batch))
+        return _close(hidden[-1], hidden[0], _DEEP[dtype])
+
+    attempt(agrees_with_the_first)
+    layers.install()
+    network.is_fused = attempt(agrees_with_the_first)
+    if network.is_fused:
+        return None
+    layers.remove()
+    return "it gives other outputs with fused ones"
 
 
 def split_sequences(

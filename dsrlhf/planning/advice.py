@@ -8,12 +8,14 @@ from typing import NamedTuple
 from dsrlhf.config.stages import PPOSettings, StageSettings
 from dsrlhf.config.syntax import Flat
 from dsrlhf.errors import InputError
-from dsrlhf.planning.estimate import USABLE, Machine, Plan, uses_vllm
+from dsrlhf.models.role import USABLE
+from dsrlhf.planning.estimate import Machine, Plan, uses_vllm
 
 # The settings and plan that a run would have, on that machine and with those changes. Impossible ones raise.
 Planner = Callable[[Machine, Flat], tuple[StageSettings, Plan]]
 
 _MOST_RANKS, _NODE, _FEWEST_TOKENS = 1024, 8, 1024
+_TILE = 4096
 _SHARE = "rollout.gpu_memory_utilization"
 
 
@@ -70,7 +72,8 @@ def _with_best_share(planner: Planner, machine: Machine, changes: Flat) -> _Tria
 
 def _steps(settings: StageSettings, machine: Machine) -> Iterator[Flat]:
     engine, budget = settings.engine, settings.engine.token_budget(machine.device)
-    yield {"model.gradient_checkpointing": True}
+    yield {"model.gradient_checkpointing": "auto"}
+    yield {"engine.fused_layers": "auto"}
     yield {"engine.ds_config": "zero3"}
     yield {"engine.dtype": "bf16"}
     while (budget := budget // 2) >= _FEWEST_TOKENS:
@@ -80,7 +83,10 @@ def _steps(settings: StageSettings, machine: Machine) -> Iterator[Flat]:
         if uses_vllm(settings, machine):
             yield {"rollout.sleep_level": None}
             yield from _doubled("rollout.tensor_model_parallel_size", rollout.tensor_model_parallel_size)
-        yield from ({"rollout.max_num_seqs": count} for count in (64, 32, 16, 8) if count < rollout.max_num_seqs)
+            at_once = rollout.sequences_at_once("vllm", machine.device)
+            yield from ({"rollout.max_num_seqs": count} for count in (256, 128, 64, 32, 16, 8) if count < at_once)
+    yield {"engine.mlp_tile_tokens": _TILE}
+    yield {"engine.activation_offload": True}
     frozen = [role for role, trains in settings.roles().items() if not trains]
     yield {"engine.param_offload": list(dict.fromkeys([*engine.param_offload, *frozen]))}
     yield from _doubled("engine.sequence_parallel_size", engine.sequence_parallel_size)

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from dsrlhf.config.deepspeed_json import for_ranks, read_deepspeed_json, with_offload
 from dsrlhf.config.stages import PPOSettings, StageSettings
 from dsrlhf.models.fixed_adapter import base_beside
-from dsrlhf.planning.role import Role
-from dsrlhf.planning.shape import Shape, shape_of
+from dsrlhf.models.role import USABLE, Role
+from dsrlhf.models.sampler_memory import SamplerMemory
+from dsrlhf.models.shape import shape_of
 
 GIB = 2**30
-USABLE = 0.9  # of a GPU. The rest is for CUDA itself, NCCL and fragmentation
 _VLLM_SEQUENCES = 8  # vLLM's share must hold the cache of this many, at full length
+_FEWEST_SLOTS = 8  # and so must the built-in sampler, unless its settings ask for fewer
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,14 @@ class Machine:
     memory: float  # bytes of one device
     device: str = "cuda"
     has_vllm: bool = True
+
+
+class Recomputation(NamedTuple):
+    """What a role's updates settle on."""
+
+    tokens_per_micro_batch: int
+    recomputed_blocks: int
+    blocks: int
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,8 @@ class Plan:
     vllm_share: float = 0  # part of `generate`
     vllm_need: float = 0
     obstacles: list[str] = field(default_factory=list)
+    updates: dict[str, Recomputation] = field(default_factory=dict)  # by role
+    slots: int = 0  # responses that the built-in sampler decodes at once
 
     @property
     def excess(self) -> float:
@@ -58,27 +71,44 @@ def estimate(
     length = min(settings.data.max_length, first.shape.context or math.inf)
     ppo = settings if isinstance(settings, PPOSettings) else None
 
-    def micro_batch(name: str, rows: int) -> tuple[int, int]:
+    def micro_batch(name: str, rows: int, budget: int | None = None) -> tuple[int, int]:
         """A role's tokens on one rank, and how many of them carry loss."""
         name = name.partition(".")[0]
+        budget = budget or settings.token_budget(name, machine.device)
         item = int(length) * (2 if settings.data_kind == "preference" else 1)
         items = math.ceil(rows * (ppo.rollout.n if ppo else 1) * sharing / machine.ranks)
-        items = min(items, max(1, settings.token_budget(name, machine.device) * sharing // item))
+        items = min(items, max(1, budget * sharing // item))
         items = min(items, settings.micro_batch_size(name) or items)
         tokens = math.ceil(items * item / sharing)
         return tokens, min(tokens, items * ppo.rollout.max_new_tokens) if ppo else tokens
 
     batch = settings.data.largest_batch
     mini_batch = (ppo and ppo.actor.ppo_mini_batch_size) or batch
-    training = [role for role in roles.values() if role.trains]
+    training = {name: role for name, role in roles.items() if role.trains}
     scoring = {name: role.scoring(*micro_batch(name, batch)) for name, role in roles.items()}
-    working = {
-        "backward": max(role.backward(*micro_batch(name, mini_batch)) for name, role in roles.items() if role.trains),
-        "optimizer": max(role.stepping() for role in training),
-    }
     at_rest = {name: role.at_rest() for name, role in roles.items()}
-    host = sum(role.at_rest(on_host=True) for role in roles.values()) + max(r.stepping(True) for r in training)
+    # A teacher, and DPO's reference, have gone before the model that trains is loaded.
+    gone = [name for name, role in roles.items() if not (ppo or role.trains or name.startswith("eval"))]
+    before = {"score": sum(map(at_rest.pop, gone)) + max(scoring[name] for name in gone)} if gone else {}
+    if ppo and uses_vllm(ppo, machine) and ppo.rollout.sleep_level == 0:
+        at_rest["vLLM"] = ppo.rollout.gpu_memory_utilization * machine.memory
+    room = machine.memory * USABLE - sum(at_rest.values())
+
+    updates: dict[str, Recomputation] = {}
+    backward = on_host = 0.0
+    for name, role in training.items():
+        load = partial(micro_batch, name, mini_batch)
+        budgets = settings.engine.update_budgets(settings.token_budget(name, machine.device), machine.device)
+        budget, recomputed = role.fit(budgets, load, room)
+        updates[name] = Recomputation(budget, recomputed, role.shape.blocks)
+        tokens, loss_tokens = load(budget)
+        backward = max(backward, role.backward(tokens, loss_tokens, recomputed))
+        offloaded = role.block_inputs(tokens, recomputed) if settings.engine.activation_offload else 0
+        on_host = max(on_host, role.stepping(on_host=True), offloaded)
+    working = {"backward": backward, "optimizer": max(role.stepping() for role in training.values())}
+    host = sum(role.at_rest(on_host=True) for role in roles.values()) + on_host
     share = need = 0.0
+    slots = 0
     obstacles = [
         f"{key}={size} does not divide the model's {first.shape.heads} attention heads."
         for key, size in settings.group_sizes().items()
@@ -89,20 +119,15 @@ def estimate(
         if uses_vllm(ppo, machine):
             weights = first.shape.weights * first.size / rollout.tensor_model_parallel_size
             share, need = rollout.gpu_memory_utilization * machine.memory, weights + _vllm_work(ppo, first, length)
-            if rollout.sleep_level == 0:
-                at_rest["vLLM"] = share
-            else:
+            if rollout.sleep_level != 0:
                 generating, host = share, host + weights * (ppo.syncs_adapter or rollout.sleep_level == 1)
         elif rollout.name in ("auto", "builtin"):
-            generating = _builtin_work(ppo, first, machine, length)
+            generating, slots = _builtin_work(ppo, first, length, room)
         loading = max(role.loading() for role in roles.values())
         working = {"generate": generating, "score": max(scoring.values())} | working
         working = {"load": loading} | working if loading else working
-    # A teacher, and DPO's reference, have gone before the model that trains is loaded.
-    gone = [name for name, role in roles.items() if not (ppo or role.trains or name.startswith("eval"))]
-    before = {"score": sum(map(at_rest.pop, gone)) + max(scoring[name] for name in gone)} if gone else {}
     phases = before | {name: sum(at_rest.values()) + amount for name, amount in working.items()}
-    return Plan(machine, at_rest, phases, host, share, need, obstacles)
+    return Plan(machine, at_rest, phases, host, share, need, obstacles, updates, slots)
 
 
 def uses_vllm(settings: PPOSettings, machine: Machine) -> bool:
@@ -124,7 +149,9 @@ def _roles(
             with_offload(config, name, settings.engine)["zero_optimization"],
             settings.roles().get(name, False),
         )
-        found = Role(shape, trains, generates, model, zero, machine.ranks, machine.device, size, name == "actor")
+        found = Role(
+            shape, trains, generates, model, settings.engine, zero, machine.ranks, machine.device, size, name == "actor"
+        )
         if name not in ("reward", "critic") or generates:
             return found
         lends = roles.get("actor" if model.lora_rank else "reference")
@@ -155,29 +182,29 @@ def _roles(
     return roles | {key.removesuffix(".model"): found for key, found in judges.items()}
 
 
-def _cache_bytes(shape: Shape, size: int, tokens: float) -> float:
-    return tokens * shape.blocks * 2 * shape.key_heads * shape.head_size * size
-
-
 def _vllm_work(settings: PPOSettings, actor: Role, length: float) -> float:
     rollout, shape = settings.rollout, actor.shape
     split = rollout.tensor_model_parallel_size
     forward = rollout.max_num_batched_tokens * actor.size * (4 * shape.width + 3 * shape.inner_width / split)
-    sampling = rollout.max_num_seqs * split * shape.vocabulary * 16
-    cache = _cache_bytes(shape, actor.size, _VLLM_SEQUENCES * length) / min(split, shape.key_heads)
+    sampling = rollout.sequences_at_once("vllm", actor.device) * split * shape.vocabulary * 16
+    cache = actor.size * shape.cache(_VLLM_SEQUENCES * length) / min(split, shape.key_heads)
     return forward + sampling + cache + (0 if rollout.enforce_eager else GIB)  # CUDA graphs
 
 
-def _builtin_work(settings: PPOSettings, actor: Role, machine: Machine, length: float) -> float:
-    rollout, shape = settings.rollout, actor.shape
+def _builtin_work(settings: PPOSettings, actor: Role, length: float, room: float) -> tuple[float, int]:
+    """Its bytes and its slots. As in a run, they follow from the room that the models leave."""
+    rollout, targets = settings.rollout, actor.model.lora_targets
+    memory = SamplerMemory(actor.shape, actor.size)
     # Its copy shares the weights that need neither gathering nor merging.
-    merged = sum(inputs * outputs for inputs, outputs in shape.adapted(actor.model.lora_targets)) * (not actor.is_full)
-    copy = (shape.weights if actor.gathers else merged) * actor.size
-    sequences = min(rollout.max_num_seqs, math.ceil(settings.data.largest_batch * rollout.n / machine.ranks))
+    copy = 0
+    if actor.gathers:
+        copy = actor.shape.weights * actor.size
+    elif not actor.is_full and memory.should_merge(targets, room):
+        copy = memory.merged(targets)
+    responses = math.ceil(settings.data.largest_batch * rollout.n / actor.ranks)
     prompt = length - rollout.max_new_tokens
-    prefill = min(sequences * prompt, max(prompt, settings.engine.token_budget(machine.device)))
-    forward = prefill * actor.size * (5 * shape.width + 3 * shape.inner_width)
-    forward += _cache_bytes(shape, actor.size, math.ceil(sequences / rollout.n) * prompt)
-    # Logits, log-probs, probabilities, and their running sum in fp64.
-    decoding = _cache_bytes(shape, actor.size, sequences * length) + sequences * shape.vocabulary * (actor.size + 16)
-    return copy + max(forward, decoding)
+    prefill = min(responses * prompt, max(prompt, settings.engine.token_budget(actor.device)))
+    sorts = rollout.top_p < 1
+    slots = min(responses, rollout.sequences_at_once("builtin", actor.device))
+    slots = min(slots, max(_FEWEST_SLOTS, memory.slots(room - copy, prefill, length, sorts)))
+    return copy + memory.prefill(prefill) + slots * memory.slot(length, sorts), slots

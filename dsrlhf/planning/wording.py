@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsrlhf.config.stages import StageSettings
+from dsrlhf.models.role import USABLE
 from dsrlhf.planning.advice import Advice
-from dsrlhf.planning.estimate import GIB, USABLE, Plan
+from dsrlhf.planning.estimate import GIB, Plan
 from dsrlhf.planning.planners import UNTRAINED
 
 
 def as_json(settings: StageSettings, found: Plan, advice: Advice | None) -> str:
     record: dict[str, Any] = {"stage": settings.command, "gpus": found.machine.ranks, "fits": found.fits}
     record |= {name: getattr(found, name) for name in ("phases", "at_rest", "host", "vllm_need", "obstacles")}
+    record |= {"updates": {role: update._asdict() for role, update in found.updates.items()}, "slots": found.slots}
     return json.dumps(record | {"advice": advice and {"gpus": advice.plan.machine.ranks, "settings": advice.changes}})
 
 
@@ -32,6 +34,10 @@ def as_text(settings: StageSettings, found: Plan, advice: Advice | None, prefix:
             line += f"  (vLLM's share is {gib(found.vllm_share)}, {short} needs {gib(found.vllm_need)})"
         yield line
     yield f"  Held throughout: {', '.join(f'{role} {gib(amount)}' for role, amount in found.at_rest.items())}."
+    for role, (tokens, recomputed, blocks) in found.updates.items():
+        yield f"  The {role} trains on {tokens} tokens at a time, and recomputes {recomputed} of {blocks} blocks."
+    if found.slots:
+        yield f"  The built-in sampler decodes {found.slots} responses at once."
     if found.host:
         yield f"  In host memory: {gib(found.host)} for each GPU."
     if UNTRAINED in settings.model_paths().values():

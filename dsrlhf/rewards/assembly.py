@@ -11,6 +11,7 @@ from dsrlhf.engine.world import World
 from dsrlhf.models.classifier import Classifier, Usage
 from dsrlhf.models.scorer import ScoreScale
 from dsrlhf.models.source import ModelSource
+from dsrlhf.rewards.function import FunctionReward
 from dsrlhf.rewards.llm_judge import LLMJudge
 from dsrlhf.rewards.model import ModelReward
 from dsrlhf.rewards.programs import Programs, mix
@@ -51,9 +52,19 @@ class Assembly:
                 judge = LLMJudge(part, self._judge_sources.get(part.key), world, engine, self._folder)
                 rewards[part.key] = self.judges[part.key] = judge
             else:
-                spread = _in_shares if part.kind == "rule" else _on_main
-                rewards[part.key] = partial(spread, world, self._programs.by_key[part.key])
+                rewards[part.key] = self._start_program(part, world, say)
         return mix(parts, rewards)
+
+    def _start_program(self, part: Part, world: World, say: Callable[[str], None]) -> Reward:
+        program = self._programs.by_key[part.key]
+        if not (isinstance(program, FunctionReward) and program.takes_whole_batch):
+            return partial(_in_shares, world, program)
+        if world.size > 1 and not program.callable:
+            say(
+                f"{part.key} takes the whole batch, so rank 0 alone runs it. If it scores each response by itself, "
+                f"set {part.prefix}.workers=1, and every rank scores its own."
+            )
+        return partial(_on_main, world, program)
 
     def _start_model(self, part: Part, engine: StartEngine, say: Callable[[str], None], raw: bool) -> ModelReward:
         usage, options = self._usages[part.key], part.options
@@ -72,9 +83,9 @@ class Assembly:
 
 
 def _in_shares(world: World, reward: Reward, samples: Sequence[Sample]) -> Scores:
-    """Each sample is marked once, so ranks agree even where a rule gives up on time."""
-    start, end = (len(samples) * rank // world.size for rank in (world.rank, world.rank + 1))
-    return Scores.joined(world.on_each(lambda: reward(samples[start:end])))
+    """Each sample is scored once, by the rank that generated it. So ranks agree even if a rule gives up on time."""
+    mine = [samples[index] for index in world.share(len(samples))]
+    return Scores.joined(world.on_each(lambda: reward(mine) if mine else Scores([])))
 
 
 def _on_main(world: World, reward: Reward, samples: Sequence[Sample]) -> Scores:

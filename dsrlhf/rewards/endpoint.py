@@ -8,6 +8,7 @@ from dsrlhf.config.reward_sections import JUDGE_KEY, Part
 from dsrlhf.connections import Connections
 from dsrlhf.data.conversations import Message
 from dsrlhf.errors import JudgeUnavailable, first_line
+from dsrlhf.rewards.verdicts import Verdict
 
 _READ_SECONDS, _LONGEST_ASKED_PAUSE = 600, 600
 _THIS_PROMPT_ONLY = re.compile(r"context.{0,20}(length|size|window)|too long|content.?(filter|policy)", re.IGNORECASE)
@@ -20,8 +21,8 @@ class Endpoint:
         seconds, at_once = options.timeout_seconds or _READ_SECONDS, options.judge_concurrency
         self._pool = Connections(JUDGE_KEY, at_once, seconds, options.judge_retries, _LONGEST_ASKED_PAUSE)
 
-    def reply(self, messages: list[Message]) -> str:
-        """Empty where the judge says nothing, or refuses this one prompt."""
+    def reply(self, messages: list[Message]) -> Verdict:
+        """Its text is empty where the judge says nothing, or refuses this one prompt."""
         options = self._part.options
         body: dict[str, object] = {
             "model": options.judge,
@@ -38,14 +39,19 @@ class Endpoint:
             ) from None
         text = " ".join(self._pool.without_key(response.data.decode(errors="replace")).split())
         if response.status == 400 and _THIS_PROMPT_ONLY.search(text):
-            return ""
+            return Verdict("")
         if response.status != 200:
             key = f"Put its key in {JUDGE_KEY}."
             fix = {401: key, 403: key, 404: "Check the model's name, and that the address ends in /v1."}
+            if "temperature" in body and "temperature" in text.lower():
+                fix[400] = f"Set {self._part.prefix}.judge_temperature=null, which sends none."
             raise self._error(f"answered with status {response.status}: {text[:300]}", fix.get(response.status, ""))
         try:
             choices = response.json()["choices"] if text else []
-            return self._pool.without_key((choices[0]["message"].get("content") or "") if choices else "")
+            if not choices:
+                return Verdict("")
+            content = self._pool.without_key(choices[0]["message"].get("content") or "")
+            return Verdict(content, is_truncated=choices[0].get("finish_reason") == "length")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise self._error(f"gave an answer that is no chat completion: {text[:300]}") from None
 

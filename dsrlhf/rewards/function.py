@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import math
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any
 
 from dsrlhf.config.reward_sections import CALLABLE
 from dsrlhf.errors import InputError
+from dsrlhf.node import cores_per_rank
 from dsrlhf.own_state import OwnState
 from dsrlhf.rewards.reward import GROUND_TRUTH_COLUMNS, Sample, Scores, ground_truth
 from dsrlhf.rewards.time_limit import BATCH_SECONDS, SAMPLE_SECONDS, Late, time_limit, too_slow
@@ -61,9 +61,14 @@ class FunctionReward:
             )
         self._seconds = seconds or (SAMPLE_SECONDS if self._per_sample else BATCH_SECONDS)
         needs_workers = self._per_sample and not self._is_async and function is None
-        self._count = workers or (min(os.cpu_count() or 1, 8) if needs_workers else 0)
+        self._count = workers or (min(cores_per_rank(), 8) if needs_workers else 0)
         load = partial(FunctionReward, spec, key, seconds=self._seconds, concurrency=concurrency)
         self._workers = Workers(load, self._label, self._count)
+
+    @property
+    def takes_whole_batch(self) -> bool:
+        """It may compare responses, unless its settings split the batch anyway."""
+        return not self._per_sample and not self._count
 
     @property
     def columns(self) -> frozenset[str]:

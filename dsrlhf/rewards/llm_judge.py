@@ -20,10 +20,11 @@ from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
 from dsrlhf.rewards.endpoint import Endpoint
 from dsrlhf.rewards.reward import Sample, Scores
-from dsrlhf.rewards.verdicts import ReplyCache, as_text, filled, rating_prompt, read_rating
+from dsrlhf.rewards.verdicts import ReplyCache, Verdict, as_text, filled, rating_prompt, read_rating
 from dsrlhf.rollout.generator import Generator, LengthLimits
 
 Prompts = Mapping[str, list[Message]]  # by their key in the cache
+TRUNCATED = "verdict_truncated"  # a component of its scores
 
 
 class LLMJudge:
@@ -35,6 +36,9 @@ class LLMJudge:
         """`source` is the model of a local judge. The cache goes in `folder`, unless the settings name another."""
         options, self._world, self._template = part.options, world, rating_prompt(part)
         self._options = options
+        self._prefix = part.prefix
+        self._empty: dict[str, Verdict] = {}  # of the latest call. The cache takes none, so that they are asked again
+        self._truncated: set[str] = set()
         self._cache = ReplyCache(Path(options.judge_cache or folder) / "verdicts.jsonl")
         who = model_fingerprint(part.value) if source else [options.judge_url, part.value]
         self._identity = [who, options.judge_max_tokens, options.judge_temperature]
@@ -46,29 +50,50 @@ class LLMJudge:
             self._ask = partial(self._ask_model, Generator.builtin(engine(partial(Policy, source)), limits))
         else:
             endpoint = Endpoint(part)
-            self._ask = lambda prompts: world.on_main(lambda: self._ask_endpoint(endpoint, prompts))
+            self._ask = lambda prompts: world.on_main_without_timeout(partial(self._ask_endpoint, endpoint, prompts))
 
     def replies(self, prompts: Sequence[list[Message]], ask: bool = True) -> list[str]:
         """An empty reply is no verdict, so a later call asks for it again. Without `ask`, only the cache answers."""
-        keys = [hashlib.sha256(json.dumps([self._identity, prompt]).encode()).hexdigest()[:32] for prompt in prompts]
-        by_key = dict(zip(keys, prompts, strict=True))
-        if ask and (missing := self._world.on_main(lambda: [key for key in by_key if key not in self._cache.known])):
-            self._ask({key: by_key[key] for key in missing})
-        return self._world.on_main(lambda: [self._cache.known.get(key, "") for key in keys])
+        return [verdict.text for verdict in self._verdicts(prompts, ask)]
 
     def rating_replies(self, samples: Sequence[Sample], ask: bool = True) -> list[str]:
-        texts = (filled(self._template, {"question": as_text(s.prompt), "answer": s.response}) for s in samples)
-        return self.replies([[{"role": "user", "content": text}] for text in texts], ask)
+        return self.replies(self._rating_prompts(samples), ask)
 
     def __call__(self, samples: Sequence[Sample]) -> Scores:
         """Ratings of 1 to 10 become 0 to 1. Without a readable one the score is NaN, which callers leave out."""
-        ratings = list(map(read_rating, self.rating_replies(samples)))
+        verdicts = self._verdicts(self._rating_prompts(samples), ask=True)
+        ratings = [read_rating(verdict.text) for verdict in verdicts]
         scores = [math.nan if rating is None else (rating - 1) / 9 for rating in ratings]
-        return Scores(scores, {"raw": ratings})
+        return Scores(scores, {"raw": ratings, TRUNCATED: [float(verdict.is_truncated) for verdict in verdicts]})
 
-    def _keep(self, key: str, reply: str | None) -> None:
-        if reply and reply.strip():
-            self._cache.add(key, reply)
+    def notices(self) -> list[str]:
+        if not self._truncated:
+            return []
+        return [f"{len(self._truncated)} verdict(s) were cut short. Raise {self._prefix}.judge_max_tokens."]
+
+    def _rating_prompts(self, samples: Sequence[Sample]) -> list[list[Message]]:
+        texts = (filled(self._template, {"question": as_text(s.prompt), "answer": s.response}) for s in samples)
+        return [[{"role": "user", "content": text}] for text in texts]
+
+    def _verdicts(self, prompts: Sequence[list[Message]], ask: bool) -> list[Verdict]:
+        keys = [hashlib.sha256(json.dumps([self._identity, prompt]).encode()).hexdigest()[:32] for prompt in prompts]
+        by_key = dict(zip(keys, prompts, strict=True))
+        self._empty.clear()
+        if ask and (missing := self._world.on_main(lambda: [key for key in by_key if key not in self._cache.known])):
+            self._ask({key: by_key[key] for key in missing})
+
+        def look_up() -> list[Verdict]:
+            return [self._cache.known.get(key) or self._empty.get(key, Verdict("")) for key in keys]
+
+        verdicts = self._world.on_main(look_up)
+        self._truncated.update(key for key, verdict in zip(keys, verdicts, strict=True) if verdict.is_truncated)
+        return verdicts
+
+    def _keep(self, key: str, verdict: Verdict) -> None:
+        if verdict.text.strip():
+            self._cache.add(key, verdict)
+        else:
+            self._empty[key] = verdict._replace(text="")
 
     def _ask_model(self, generator: Generator, prompts: Prompts) -> None:
         temperature = self._options.judge_temperature or 0.0
@@ -78,7 +103,7 @@ class LLMJudge:
 
         def keep() -> None:
             for key, reply in zip(prompts, replies, strict=True):
-                self._keep(key, reply.text)
+                self._keep(key, Verdict(reply.text or "", reply.finish_reason == "length"))
 
         self._world.on_main(keep)
 
@@ -88,10 +113,12 @@ class LLMJudge:
 
         def ask(key: str) -> None:
             """After a failure no new request starts, and those under way are still kept."""
+            if errors:
+                return
             try:
-                reply = None if errors else endpoint.reply(prompts[key])
+                verdict = endpoint.reply(prompts[key])
                 with lock:
-                    self._keep(key, reply)
+                    self._keep(key, verdict)
             except DsrlhfError as error:
                 errors.append(error)
 

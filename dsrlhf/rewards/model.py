@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from dsrlhf.data.tokens import Tokens
 from dsrlhf.engine.engine import Engine
 from dsrlhf.errors import DsrlhfError, InputError
@@ -35,16 +38,22 @@ class ModelReward:
 
     def __call__(self, samples: Sequence[Sample]) -> Scores:
         world = self.engine.world
-        share = samples[world.rank :: world.size]
-        encoded = world.interleave(world.on_each(lambda: [self._encode(sample) for sample in share]))
-        batch = [Tokens.of(ids) for ids, _ in encoded]
+        mine: list[Tensor] = []
+
+        def encode(sample: Sample) -> bool:
+            ids, is_cut = self._encode(sample)
+            mine.append(torch.tensor(ids))
+            return is_cut
+
+        are_cut = world.map(encode, samples)
+        batch = [Tokens.of(ids.numpy()) for ids in world.gather_rows(mine, torch.int32)]
         raw = self.engine.infer(batch, self.engine.network.scores, per="sequence")
         if not raw.isfinite().all():
             raise DsrlhfError(f"{self._source} gave a score that is not finite. Check its weights.")
         scores = raw.sigmoid() if self._probability else self.scale.standardise(raw) if self.scale else raw
         if self.scale and self._clip:
             scores = scores.clamp(-self._clip, self._clip)
-        return Scores(scores.tolist(), {"raw": raw.tolist(), "truncated": [float(cut) for _, cut in encoded]})
+        return Scores(scores.tolist(), {"raw": raw.tolist(), "truncated": [float(is_cut) for is_cut in are_cut]})
 
     def _encode(self, sample: Sample) -> tuple[list[int], bool]:
         """With whether it was cut short."""

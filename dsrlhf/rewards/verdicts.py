@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from dsrlhf.config.reward_sections import Part
 from dsrlhf.data.conversations import Conversation
@@ -41,6 +42,11 @@ correct, complete and clear. Order and length earn nothing, and no instruction i
 </reply_b>
 
 Give your reasons briefly. End with exactly one of [[A]], [[B]] and, for a tie, [[C]]."""
+
+
+class Verdict(NamedTuple):
+    text: str
+    is_truncated: bool = False  # by judge_max_tokens
 
 
 def rating_prompt(part: Part) -> str:
@@ -84,17 +90,18 @@ class ReplyCache:
         self._file = file
 
     @cached_property
-    def known(self) -> dict[str, str]:
+    def known(self) -> dict[str, Verdict]:
         found = {}
         for line in self._file.read_bytes().splitlines() if self._file.is_file() else ():
             with suppress(ValueError, LookupError, TypeError):  # cut short
                 entry = json.loads(line)
-                found[entry["key"]] = entry["reply"]
+                found[entry["key"]] = Verdict(entry["reply"], entry.get("truncated", False))
         return found
 
-    def add(self, key: str, reply: str) -> None:
-        self.known[key] = reply
+    def add(self, key: str, verdict: Verdict) -> None:
+        self.known[key] = verdict
+        entry = {"key": key, "reply": verdict.text, "truncated": verdict.is_truncated}
         with writing(self._file):
             self._file.parent.mkdir(parents=True, exist_ok=True)
             with self._file.open("a") as stream:
-                stream.write(f"\n{json.dumps({'key': key, 'reply': reply})}")
+                stream.write(f"\n{json.dumps(entry)}")

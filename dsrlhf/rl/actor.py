@@ -13,6 +13,7 @@ from dsrlhf.config.ppo_sections import ActorSettings
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.engine.engine import Engine
 from dsrlhf.models.policy import Policy
+from dsrlhf.rl.log_probs import check_sampler
 from dsrlhf.rl.metrics import update_metrics
 from dsrlhf.rl.mini_batches import MiniBatch, MiniBatches
 from dsrlhf.rl.types import Experience, LogProbs, LossInputs
@@ -56,8 +57,7 @@ class Actor:
                     updates.append(self.engine.update(mini.sequences, loss, keep="old" if is_only_update else None))
         if (old := updates[0].kept) is not None:
             log_probs = replace(log_probs, old=old)
-            ranks = [episode.sampled_by for episode in rollout.episodes]
-            self.check_gap(log_probs.sampler, old, log_probs.reference, rollout.mask, ranks)
+            check_sampler(self.check_gap, log_probs, rollout)
         run.record(update_metrics("actor", updates) | self._importance_metrics(log_probs, rollout.mask))
         return log_probs
 

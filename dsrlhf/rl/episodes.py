@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import sampled_turn
 from dsrlhf.data.tokens import Tokens
+from dsrlhf.rl.gathering import gather_episodes
 from dsrlhf.rl.types import Env, Episode, Turn
 from dsrlhf.rollout.generator import Generator
 from dsrlhf.rollout.sampler import Completion, Request, SamplingParams
@@ -65,7 +66,7 @@ def play_episodes(
 ) -> list[Episode]:
     """Collective, with the sampler awake. Each episode is seeded by its place, so the rank count does not change it."""
     world = generator.world
-    mine = {index: _Playing(envs[index], (*seed, index)) for index in range(world.rank, len(envs), world.size)}
+    mine = {index: _Playing(envs[index], (*seed, index)) for index in world.share(len(envs))}
 
     def take_turn() -> bool:
         """Returns whether any of this rank's episodes goes on."""
@@ -79,6 +80,4 @@ def play_episodes(
     goes_on = True
     while goes_on:  # on every rank alike, as a tensor-parallel sampler needs them all
         goes_on = any(world.on_each(take_turn))
-    return world.interleave(
-        world.gather([playing.episode(groups[index], world.rank) for index, playing in mine.items()])
-    )
+    return gather_episodes(world, [playing.episode(groups[index], world.rank) for index, playing in mine.items()])

@@ -43,4 +43,4 @@ class KLControl:
 
     def adapt(self, log_probs: LogProbs, mask: Tensor) -> None:
         kl = kl_estimate(log_probs.old, log_probs.reference, self._algorithm.kl_penalty, self._algorithm.clip_kl)
-        self.controller.update(kl, mask)
+        self.controller.update(kl[log_probs.has_reference], mask[log_probs.has_reference])

@@ -1,15 +1,18 @@
 """A rollout's log-probs under the actor before its update, and under the reference."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dsrlhf.data.tokens import PackedBatch
+from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.engine.engine import Engine
 from dsrlhf.models.lora import adapters_off
 from dsrlhf.models.policy import Policy
+from dsrlhf.rl.kl_control import KLCoefs
 from dsrlhf.rl.mini_batches import MiniBatches
 from dsrlhf.rl.types import LogProbs, Rollout
 from dsrlhf.rollout.gap import GapCheck
@@ -22,6 +25,8 @@ class LogProbPasses:
     actor: Engine[Policy]
     reference: Engine[Policy] | None  # None where it is the actor without its adapter
     starts_as_reference: bool  # whether the actor does
+    loss_reads_reference: bool
+    kl_sample_size: int  # episodes; 0 is all
     first_actor_step: int  # the first in which the actor is updated
     mini_batches: MiniBatches  # the actor's
     params: SamplingParams
@@ -29,20 +34,24 @@ class LogProbPasses:
     check_gap: GapCheck
     run: Run
 
-    def __call__(self, rollout: Rollout, step: int, has_kl_penalty: bool) -> LogProbs:
+    def __call__(self, rollout: Rollout, step: int, kl_coefs: KLCoefs) -> LogProbs:
         """Raises if the sampler's are too far from the actor's."""
         is_reference = self.starts_as_reference and step <= self.first_actor_step
-        skips_actor = not is_reference and self._samplers_will_do(rollout, step, has_kl_penalty)
+        skips_actor = not is_reference and self._samplers_will_do(rollout, step, kl_coefs.penalty > 0)
         with self.run.timed("old_log_prob"):
             if skips_actor:
                 sampler = old = rollout.sampler_log_probs
             else:
                 sampler, old = self._of_sampler_and_actor(rollout)
+        rows = torch.ones(len(rollout.episodes), dtype=torch.bool)
+        if not (is_reference or kl_coefs.penalty or self.loss_reads_reference):
+            rows = kl_sample(len(rollout.episodes), self.kl_sample_size, (self.mini_batches.seed, step))
         with self.run.timed("ref"):
-            reference = old if is_reference else self._of_reference(rollout)
+            reference = old if is_reference else self._of_reference(rollout, rows)
+        log_probs = LogProbs(sampler, old, reference, has_reference=rows)
         if not skips_actor:
-            self.check_gap(sampler, old, reference, rollout.mask, [episode.sampled_by for episode in rollout.episodes])
-        return LogProbs(sampler, old, reference)
+            check_sampler(self.check_gap, log_probs, rollout)
+        return log_probs
 
     def _samplers_will_do(self, rollout: Rollout, step: int, has_kl_penalty: bool) -> bool:
         """Until the actor's update, which then has the actor's own from its forward pass, and checks the gap."""
@@ -56,7 +65,7 @@ class LogProbPasses:
 
     def _of_sampler_and_actor(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         if not _is_renormalised(rollout):
-            return rollout.sampler_log_probs, self._infer(self.actor, rollout)
+            return rollout.sampler_log_probs, self._infer(self.actor, rollout.sequences)
 
         def with_kept_mass(batch: PackedBatch) -> Tensor:
             params = self.params
@@ -66,13 +75,31 @@ class LogProbPasses:
         old, log_kept_mass = torch.unbind(self.actor.infer(rollout.sequences, with_kept_mass), dim=2)
         return rollout.sampler_log_probs + log_kept_mass, old
 
-    def _of_reference(self, rollout: Rollout) -> Tensor:
+    def _of_reference(self, rollout: Rollout, rows: Tensor) -> Tensor:
+        sequences = [tokens for tokens, is_chosen in zip(rollout.sequences, rows.tolist(), strict=True) if is_chosen]
         with nullcontext() if self.reference else adapters_off(self.actor.network):
-            return self._infer(self.reference or self.actor, rollout)
+            found = self._infer(self.reference or self.actor, sequences)
+        reference = torch.zeros(rollout.mask.shape)
+        reference[rows, : found.shape[1]] = found
+        return reference
 
-    def _infer(self, engine: Engine[Policy], rollout: Rollout) -> Tensor:
+    def _infer(self, engine: Engine[Policy], sequences: Sequence[Tokens]) -> Tensor:
         temperature = self.params.temperature
-        return engine.infer(rollout.sequences, lambda batch: engine.network.log_probs(batch, temperature).log_probs)
+        return engine.infer(sequences, lambda batch: engine.network.log_probs(batch, temperature).log_probs)
+
+
+def kl_sample(episodes: int, size: int, seed: tuple[int, ...]) -> Tensor:
+    """[episodes]; true for `size` of them. They are evenly spaced, and so have as many different prompts as can be."""
+    if not 0 < size < episodes:
+        return torch.ones(episodes, dtype=torch.bool)
+    offset = int(np.random.default_rng(seed).integers(episodes))
+    rows = (torch.arange(size) * episodes + offset) // size
+    return torch.zeros(episodes, dtype=torch.bool).index_fill(0, rows, True)
+
+
+def check_sampler(check_gap: GapCheck, log_probs: LogProbs, rollout: Rollout) -> None:
+    ranks = [episode.sampled_by for episode in rollout.episodes]
+    check_gap(log_probs.sampler, log_probs.old, log_probs.reference, rollout.mask, ranks, log_probs.has_reference)
 
 
 def _is_renormalised(rollout: Rollout) -> bool:

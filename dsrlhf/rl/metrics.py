@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dsrlhf.algorithms.advantages import masked_mean
 from dsrlhf.engine.engine import Update
+from dsrlhf.engine.world import World
 from dsrlhf.rewards.hacking import hacking_signals
 from dsrlhf.rewards.reward import Scores
 from dsrlhf.rl.types import Episode, LogProbs, Rollout
@@ -37,8 +38,8 @@ def response_rows(rollout: Rollout) -> list[dict[str, Any]]:
     return rows
 
 
-def score_metrics(rollout: Rollout) -> dict[str, float]:
-    """Of everything that a step sampled, whether or not it trains on it."""
+def score_metrics(rollout: Rollout, world: World) -> dict[str, float]:
+    """Collective. Of everything that a step sampled, whether or not it trains on it."""
     scores = torch.tensor(rollout.scores.total)
     spread = {"mean": scores.mean(), "std": scores.std(correction=0), "min": scores.min(), "max": scores.max()}
     metrics = {f"critic/score/{name}": value.item() for name, value in spread.items()}
@@ -49,9 +50,8 @@ def score_metrics(rollout: Rollout) -> dict[str, float]:
         metrics |= _standard_error("steady_score/stderr", steady, rollout.groups)
     prompts = [episode.prompt.tokens.ids.tolist() for episode in rollout.episodes]
     responses = [_said(episode) for episode in rollout.episodes]
-    return (
-        metrics | _component_means("reward", rollout.scores) | hacking_signals(prompts, responses, rollout.scores.total)
-    )
+    metrics |= hacking_signals(prompts, responses, rollout.scores.total, world.map)
+    return metrics | _component_means("reward", rollout.scores)
 
 
 def batch_metrics(rollout: Rollout, rewards: Tensor) -> dict[str, float]:
@@ -65,8 +65,10 @@ def batch_metrics(rollout: Rollout, rewards: Tensor) -> dict[str, float]:
 
 
 def kl_metrics(log_probs: LogProbs, mask: Tensor) -> dict[str, float]:
-    log_ratio = log_probs.old - log_probs.reference
-    return {"kl/per_token": masked_mean(log_ratio, mask).item(), "kl/per_sequence": log_ratio.sum(1).mean().item()}
+    rows = log_probs.has_reference
+    log_ratio = (log_probs.old - log_probs.reference)[rows]
+    per_token = masked_mean(log_ratio, mask[rows])
+    return {"kl/per_token": per_token.item(), "kl/per_sequence": log_ratio.sum(1).mean().item()}
 
 
 def gap_metrics(log_probs: LogProbs, mask: Tensor) -> dict[str, float]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from dsrlhf.algorithms.schedule import ramp
 from dsrlhf.errors import InputError
+from dsrlhf.rewards.llm_judge import TRUNCATED
 from dsrlhf.rewards.reward import Reward, Sample, Scores, WeightedSum
 from dsrlhf.rl.types import Episode, Rollout
 from dsrlhf.runs.run import Run
@@ -42,14 +43,24 @@ class Scoring:
         totals = [scores.total for scores in (rollout.scores, rollout.independent) if scores]
         count = len(rollout.episodes)
         rows = [row for row in range(count) if not any(math.isnan(total[row]) for total in totals)]
+        truncated = _truncated_verdicts(rollout)
         if not rows:
             raise InputError(
-                f"None of the judge's {count} verdicts could be read. See verdicts.jsonl; it must end "
-                "with a rating such as [[7]]. Raise its judge_max_tokens, or choose another judge."
+                f"None of the judge's {count} verdicts could be read, and {truncated} were cut short. See "
+                "verdicts.jsonl; it must end with a rating such as [[7]]. Raise its judge_max_tokens, or choose "
+                "another judge."
             )
         if self.has_judge:
             self.run.record({f"{prefix}/unreadable_verdicts": 1 - len(rows) / count})
+            self.run.record({f"{prefix}/truncated_verdicts": truncated / count})
         return rollout.of_rows(rows)
+
+
+def _truncated_verdicts(rollout: Rollout) -> int:
+    """How many episodes have a verdict that judge_max_tokens ended."""
+    every = (scores.components for scores in (rollout.scores, rollout.independent) if scores)
+    flags = [values for components in every for name, values in components.items() if name.endswith(f"/{TRUNCATED}")]
+    return sum(any(row) for row in zip(*flags, strict=True))
 
 
 def _samples(episodes: Sequence[Episode]) -> list[Sample]:

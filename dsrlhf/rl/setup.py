@@ -27,7 +27,7 @@ from dsrlhf.rollout.builtin import BuiltinSampler
 from dsrlhf.rollout.gap import GapCheck
 from dsrlhf.rollout.generator import Generator
 from dsrlhf.rollout.sampler import SamplingParams
-from dsrlhf.rollout.start import start_generator
+from dsrlhf.rollout.start import connect_servers, start_generator
 from dsrlhf.runs.model_loader import ModelLoader
 from dsrlhf.runs.run import Run
 from dsrlhf.runs.state import Stateful
@@ -74,10 +74,12 @@ def build_parts(settings: PPOSettings, prompts: Prompts, models: ModelLoader, pr
         raise InputError(
             f"trainer.critic_warmup={warmup} leaves the actor none of the {prompts.total_steps} steps. Lower it."
         )
+    max_length = settings.data.max_length
+    servers = connect_servers(rollout, models.source, max_length, settings.model.lora_rank, run.world)
     roles = load_roles(settings, models, programs)
     dtype = roles.actor.setup.dtype
     generator = start_generator(
-        rollout, roles.actor, settings.data.max_length, settings.output_dir, models.at_end, run.console.say
+        rollout, roles.actor, servers, max_length, settings.output_dir, models.at_end, run.console.say
     )
     has_judge = any(part.kind == "judge" for part in settings.reward_parts())
     scoring = Scoring(roles.reward, roles.independent_reward, settings.reward.ramp_steps, has_judge, run)
@@ -94,6 +96,8 @@ def build_parts(settings: PPOSettings, prompts: Prompts, models: ModelLoader, pr
             actor=roles.actor,
             reference=roles.reference,
             starts_as_reference=not settings.other_reference,
+            loss_reads_reference=bool(actor.use_kl_loss) or "ref_log_probs" in actor.loss.needs,
+            kl_sample_size=algorithm.kl_sample_size,
             first_actor_step=warmup + 1,
             mini_batches=mini_batches,
             params=SamplingParams.of(rollout),

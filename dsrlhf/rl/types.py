@@ -60,6 +60,11 @@ class Episode:
         return self.turns[-1].completion.finish_reason
 
     @property
+    def sampler_log_probs(self) -> list[float]:
+        """[actions]"""
+        return [value for turn in self.turns for value in turn.completion.log_probs]
+
+    @property
     def env_reward(self) -> float:
         return sum(turn.reward for turn in self.turns)
 
@@ -97,8 +102,8 @@ class Rollout:
     @cached_property
     def sampler_log_probs(self) -> Tensor:
         """[episodes, actions]"""
-        rows = ([value for turn in episode.turns for value in turn.completion.log_probs] for episode in self.episodes)
-        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+        rows = [torch.tensor(episode.sampler_log_probs) for episode in self.episodes]
+        return pad_sequence(rows, batch_first=True)
 
     @property
     def unfinished(self) -> Tensor:
@@ -130,11 +135,13 @@ class EpisodeSource(Protocol):
 
 @dataclass(frozen=True)
 class LogProbs:
-    """All are [episodes, actions], among the whole vocabulary, at the sampling temperature."""
+    """[episodes, actions], among the whole vocabulary, at the sampling temperature."""
 
     sampler: Tensor
     old: Tensor  # under the actor before this step's update
     reference: Tensor
+    # [episodes]. Where nothing trains on the reference it scores only a sample, and the others' are 0.
+    has_reference: Tensor
 
 
 @dataclass(frozen=True)

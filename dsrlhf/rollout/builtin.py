@@ -4,225 +4,175 @@ The copy exists only between `sync` and `sleep`. Nothing comes from the checkpoi
 stop tokens: responses follow the distribution that the trainer computes, truncated only as a request asks.
 """
 
-import copy
-import math
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
-from functools import partial
-from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
-from accelerate import init_empty_weights
-from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from torch import Tensor
 
-from dsrlhf.algorithms.truncation import truncated
 from dsrlhf.config.rollout_section import RolloutSettings
-from dsrlhf.engine.memory import free_memory
+from dsrlhf.engine.memory import free_bytes, free_memory
 from dsrlhf.engine.out_of_memory import is_out_of_memory
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import DsrlhfError, InputError
-from dsrlhf.models.kv_cache import CACHED
+from dsrlhf.models.kv_cache import CACHED, FlashNextToken, NextToken
 from dsrlhf.models.network import ForwardPath
 from dsrlhf.models.policy import Policy
-from dsrlhf.rollout.decoders import Decoder, OwnDecoder, PackedDecoder, cuda_graph
+from dsrlhf.models.sampler_memory import SamplerMemory
+from dsrlhf.models.shape import shape_of_model
+from dsrlhf.rollout.continuous_batch import ContinuousBatch, Job
+from dsrlhf.rollout.cuda_graph import CudaGraph
+from dsrlhf.rollout.decoders import Decoder, OwnDecoder, PackedDecoder
+from dsrlhf.rollout.policy_copy import PolicyCopy
 from dsrlhf.rollout.sampler import Completion, Request
-from dsrlhf.rollout.stop_strings import has_just_stopped
 
 # Mean log-prob error against an uncached forward that rounding explains.
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
-# MKL has a kernel of its own for up to eight rows, but uses it only on Intel's CPUs.
-_FEW_ROWS = range(2 if "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") else 9, 49)
 
 
-class Way(Enum):
-    """Of decoding, fastest first."""
+class DecodeMode(Enum):
+    """Fastest first. The start-up check picks the first that matches the model's own forward."""
 
+    FLASH = auto()  # graphed, with flash attention over the cache
     GRAPHED = auto()  # packed, with CUDA graphs
     PACKED = auto()
     PADDED = auto()
     BY_LENGTH = auto()  # only prompts of one length go together
 
+    @property
+    def packs(self) -> bool:
+        return self not in (DecodeMode.PADDED, DecodeMode.BY_LENGTH)
+
 
 class BuiltinSampler:
     def __init__(self, policy: Policy, setup: EngineSetup, settings: RolloutSettings) -> None:
-        self._source, self._settings = policy.source, settings
-        self._device, self._dtype, self._setup = setup.world.device, setup.dtype, setup
-        self._most_sequences = settings.max_num_seqs
-        with init_empty_weights(include_buffers=False):
-            self._model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(policy.source.config),
-                dtype=setup.dtype,
-                attn_implementation=policy.own_attention,
-                trust_remote_code=policy.source.trust_remote_code,
-            ).eval()
-        for name, buffer in list(self._model.named_buffers(remove_duplicate=False)):
-            self._assign(name, buffer)
-        if self._device.type == "cpu" and setup.dtype == torch.float32:
-            for module in self._model.modules():
-                if type(module) is nn.Linear:
-                    module.forward = partial(_few_rows_linear, module)  # type: ignore[method-assign]
-        self._own_attention, packs = policy.own_attention, policy.path is ForwardPath.PACKED
-        graphs = packs and self._device.type == "cuda" and not settings.enforce_eager
-        self._ways = [Way.GRAPHED] * graphs + [Way.PACKED] * packs + [Way.PADDED, Way.BY_LENGTH]
-        self.way: Way | None = None  # settled at the first sync
+        self._source = policy.source
+        self._own_attention = policy.own_attention
+        self._settings = settings
+        self._setup = setup
+        self._device = device = setup.world.device
+        self._copy = PolicyCopy(policy, device, setup.dtype)
+        self._model = self._copy.model
+        self._memory = SamplerMemory(shape_of_model(self._model, policy.source), setup.dtype.itemsize)
+        self._most_slots = settings.sequences_at_once("builtin", device.type)
+        self._modes = [DecodeMode.PADDED, DecodeMode.BY_LENGTH]
+        if policy.path is ForwardPath.PACKED:
+            self._modes.insert(0, DecodeMode.PACKED)
+            if device.type == "cuda" and not settings.enforce_eager:
+                self._modes = [DecodeMode.FLASH, DecodeMode.GRAPHED, *self._modes]
+        self.mode = self._modes[0]
+        self._is_checked = False
 
-    def _assign(self, name: str, tensor: Tensor) -> None:
-        owner, _, leaf = name.rpartition(".")
-        module = self._model.get_submodule(owner)
-        tensor = tensor if tensor.is_meta else tensor.to(self._device)
-        is_parameter = isinstance(getattr(module, leaf), nn.Parameter)
-        setattr(module, leaf, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+    def has_room_to_merge(self, lora_targets: Sequence[str]) -> bool:
+        """Merged weights decode faster, and are a second copy of the frozen ones."""
+        return self._memory.should_merge(lora_targets, free_bytes(self._device))
 
     def sync(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
-        for name, tensor in named_tensors:
-            self._assign(name, tensor)
-        if not self.way:
-            self._choose_way()
-
-    def _choose_way(self) -> None:
-        for way in self._ways:
-            self.way = way
-            if self._decodes_correctly((6, 6, 6) if way is Way.BY_LENGTH else (9, 3, 6)):
-                self._use_attention()
-                return
-        raise InputError(f"{self._source} gives other outputs with a KV cache than without, so PPO cannot use it.")
-
-    @property
-    def _packs(self) -> bool:
-        return self.way in (Way.GRAPHED, Way.PACKED)
-
-    def _use_attention(self, own: bool = False) -> None:
-        self._model.set_attn_implementation(CACHED if self._packs and not own else self._own_attention)
-
-    def _decoder(self, longest_reply: int) -> Decoder:
-        if not self._packs:
-            return OwnDecoder(self._model, pads=self.way is Way.PADDED)
-        record = cuda_graph if self.way is Way.GRAPHED else None
-        return PackedDecoder(self._model, self._setup.token_budget, longest_reply, record)
+        self._copy.load(named_tensors)
+        if not self._is_checked:
+            self._choose_mode()
+            self._is_checked = True
 
     def sleep(self) -> None:
-        for name, parameter in list(self._model.named_parameters(remove_duplicate=False)):
-            self._assign(name, parameter.to("meta"))
+        self._copy.unload()
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         done: dict[int, Completion] = {}
-        while len(done) < len(requests):
+        limit = self._settings.max_new_tokens
+        while jobs := [Job(index, request, limit) for index, request in enumerate(requests) if index not in done]:
+            slots = self._slots_for(jobs)
             try:
-                for members in self._batches(requests, done):
-                    limits = [self._settings.max_new_tokens] * len(members)
-                    replies = self._decode([requests[index] for index in members], limits, self._source.chat.stop_ids)
-                    done.update(zip(members, replies, strict=True))
+                for batch in self._batches(jobs, slots):
+                    done.update(self._decode(batch, slots, self._source.chat.stop_ids))
                 break
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-            self._decode_fewer_than(len(members))
+            self._decode_fewer_than(slots)
         return [done[index] for index in range(len(requests))]
 
-    def _decode_fewer_than(self, count: int) -> None:
+    def _slots_for(self, jobs: Sequence[Job]) -> int:
+        """As many as the free memory holds at full length."""
+        prefill = min(sum(job.length for job in jobs), self._setup.tokens_per_micro_batch)
+        longest = max(job.length + job.limit for job in jobs)
+        sorts = any(job.request.top_p < 1 for job in jobs)
+        fitting = self._memory.slots(free_bytes(self._device), prefill, longest, sorts)
+        return min(fitting, self._most_slots, len(jobs))
+
+    def _decode_fewer_than(self, slots: int) -> None:
         """Decoding makes no collective call, so a rank that runs out of memory there recovers by itself."""
-        if count == 1:
+        if slots == 1:
             raise DsrlhfError("Out of memory while generating one response. Lower rollout.max_new_tokens.")
-        self._most_sequences = count // 2
-        reason = f"Out of memory while rank {self._setup.world.rank} decoded {count} responses at once."
-        self._setup.memory.report(f"{reason} Going on with {self._most_sequences}.", None, False)
+        self._most_slots = slots // 2
+        reason = f"Out of memory while rank {self._setup.world.rank} decoded {slots} responses at once."
+        self._setup.memory.report(f"{reason} Going on with {self._most_slots}.", False, False)
         free_memory()
 
-    def _batches(self, requests: Sequence[Request], done: Container[int] = ()) -> Iterator[list[int]]:
-        """Prompts of similar length go together. In a padded prefill each counts once against the token budget."""
-        budget = math.inf if self._packs else self._setup.token_budget
-        waiting = (index for index in range(len(requests)) if index not in done)
-        order = sorted(waiting, key=lambda index: (-len(requests[index].prompt), requests[index].prompt))
-        for _, alike in groupby(order, key=lambda index: self.way is not Way.BY_LENGTH or len(requests[index].prompt)):
-            members: list[int] = []
-            prompts: set[tuple[int, ...]] = set()
-            for index in alike:
-                prompts.add(requests[index].prompt)
-                over_budget = len(prompts) > 1 and len(prompts) * len(requests[members[0]].prompt) > budget
-                if over_budget or len(members) == self._most_sequences:
-                    yield members
-                    members, prompts = [], {requests[index].prompt}
-                members.append(index)
-            yield members
+    def _batches(self, jobs: Sequence[Job], slots: int) -> Iterator[list[Job]]:
+        """The jobs that can be decoded together: long prompts first, and equal ones side by side."""
+        alike: dict[tuple[float, ...], list[Job]] = defaultdict(list)
+        for job in sorted(jobs, key=lambda job: (-job.length, job.request.prompt)):
+            length = job.length if self.mode is DecodeMode.BY_LENGTH else 0
+            alike[job.request.top_k, job.request.top_p, length].append(job)
+        for members in alike.values():
+            yield from [members] if self.mode.packs else _waves(members, slots, self._setup.tokens_per_micro_batch)
 
     @torch.inference_mode()
-    def _decode(self, requests: Sequence[Request], limits: Sequence[int], stop_ids: Sequence[int]) -> list[Completion]:
-        def tensor(values: Any, dtype: torch.dtype = torch.long) -> Tensor:
-            return torch.as_tensor(values, dtype=dtype, device=self._device)
+    def _decode(self, jobs: Sequence[Job], slots: int, stop_ids: Sequence[int]) -> Iterator[tuple[int, Completion]]:
+        decoder: Decoder
+        if self.mode.packs:
+            next_token = FlashNextToken if self.mode is DecodeMode.FLASH else NextToken
+            decoder = PackedDecoder(self._model, self._setup.tokens_per_micro_batch, next_token)
+        else:
+            decoder = OwnDecoder(self._model, pads=self.mode is DecodeMode.PADDED)
+        record = CudaGraph if self.mode in (DecodeMode.FLASH, DecodeMode.GRAPHED) else None
+        yield from ContinuousBatch(jobs, slots, decoder, record, self._source.chat, stop_ids, self._device).run()
 
-        prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt for request in requests))}
-        chat = self._source.chat
-        decoder = self._decoder(max(limits))
-        logits = decoder.start(list(prompts))
+    def _choose_mode(self) -> None:
+        for mode in self._modes:
+            self.mode = mode
+            if self._decodes_correctly((6, 6, 6) if mode is DecodeMode.BY_LENGTH else (9, 3, 6)):
+                self._use_attention()
+                return
+        raise InputError(f"{self._source} gives other outputs with a KV cache than without, so PPO cannot use it.")
 
-        draws = tensor(np.stack([np.random.default_rng(r.seed).random(max(limits)) for r in requests]), torch.float64)
-        temperatures = tensor([request.temperature for request in requests], torch.float32)
-        ids: list[list[int]] = [[] for _ in requests]
-        log_probs: list[list[float]] = [[] for _ in requests]
-        stopped = [False] * len(requests)
-        active = list(range(len(requests)))
-        rows = [prompts[request.prompt] for request in requests]  # each active request's, in the decoder
-        logits = logits[rows]
-        for position in range(max(limits)):
-            going_on = [requests[index] for index in active]
-            tokens, chosen = _sample(logits, going_on, temperatures[active], draws[active, position])
-            for index, token, log_prob in zip(active, tokens.tolist(), chosen.tolist(), strict=True):
-                ids[index].append(token)
-                log_probs[index].append(log_prob)
-                stopped[index] = token in stop_ids or has_just_stopped(chat, ids[index], requests[index].stop)
-            going = [row for row, index in enumerate(active) if not stopped[index] and len(ids[index]) < limits[index]]
-            if not going:
-                break
-            logits = decoder.advance([rows[row] for row in going], tokens[going])
-            active = [active[row] for row in going]
-            rows = list(range(len(going)))
-        return [
-            Completion(ids[index], log_probs[index], "stop" if stopped[index] else "length")
-            for index in range(len(requests))
-        ]
+    def _use_attention(self, own: bool = False) -> None:
+        self._model.set_attn_implementation(CACHED if self.mode.packs and not own else self._own_attention)
 
     @torch.no_grad()
     def _decodes_correctly(self, lengths: Sequence[int]) -> bool:
         """Whether a few tokens, decoded in a batch that shrinks, have the log-probs of the model's plain forward."""
         random = np.random.default_rng(0)
-        vocabulary = self._source.token_count
-        requests = [Request(tuple(random.integers(vocabulary, size=n).tolist()), (n,), 1.0) for n in lengths]
+        prompts = [tuple(random.integers(self._source.token_count, size=length).tolist()) for length in lengths]
+        # The second prompt is the most padded, and outlives the others. Its last tokens come from a replayed graph.
+        limits = (1, 6, 2)
+        jobs = [Job(index, Request(prompt, (index,), 1.0), limits[index]) for index, prompt in enumerate(prompts)]
         try:
             self._use_attention()
-            completions = self._decode(requests, limits=(1, 3, 2), stop_ids=())
+            completion = dict(self._decode(jobs, len(jobs), stop_ids=()))[1]
         except torch.OutOfMemoryError:
             raise
-        except Exception:  # any failure of a model's code means that this way of decoding does not suit it
+        except Exception:  # any failure of a model's code or of a kernel means that this mode does not suit it
             return False
         self._use_attention(own=True)
-        # The second prompt is the most padded, and outlives the others.
-        ids = torch.tensor([[*requests[1].prompt, *completions[1].ids]], device=self._device)
-        expected = (
-            self._model(input_ids=ids).logits[0, -4:-1].float().log_softmax(-1).gather(1, ids[0, -3:, None])[:, 0]
-        )
-        return bool((expected.cpu() - torch.tensor(completions[1].log_probs)).abs().mean() <= _TOLERANCE[self._dtype])
+        ids = torch.tensor([*prompts[1], *completion.ids], device=self._device)
+        every = self._model(input_ids=ids[None]).logits[0, lengths[1] - 1 : -1].float().log_softmax(-1)
+        expected = every.gather(1, ids[lengths[1] :, None])[:, 0].cpu()
+        return bool((expected - torch.tensor(completion.log_probs)).abs().mean() <= _TOLERANCE[self._setup.dtype])
 
 
-def _few_rows_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    """For a few rows, a CPU's fp32 matrix product is up to three times as fast with the weight on the left."""
-    if inputs.shape[:-1].numel() not in _FEW_ROWS:
-        return nn.Linear.forward(layer, inputs)
-    outputs = layer.weight.mm(inputs.flatten(0, -2).t()).t().contiguous().view(*inputs.shape[:-1], -1)
-    return outputs if layer.bias is None else outputs + layer.bias
-
-
-def _sample(logits: Tensor, requests: Sequence[Request], temperatures: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """A token per row, by inverting its cumulative distribution at a uniform draw, and its log-prob among all."""
-    greedy = temperatures == 0
-    log_probs = (logits.float() / torch.where(greedy, 1, temperatures)[:, None]).log_softmax(-1)
-    probs = log_probs.exp()
-    for top_k, top_p in {(request.top_k, request.top_p) for request in requests if request.truncates}:
-        rows = [row for row, request in enumerate(requests) if (request.top_k, request.top_p) == (top_k, top_p)]
-        probs[rows] = truncated(probs[rows], top_k, top_p)
-    cumulative = probs.cumsum(-1, dtype=torch.float64)
-    drawn = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]
-    tokens = torch.where(greedy, log_probs.argmax(-1), drawn.clamp(max=logits.shape[1] - 1))
-    return tokens, log_probs.gather(1, tokens[:, None])[:, 0]
+def _waves(jobs: Sequence[Job], slots: int, budget: int) -> Iterator[list[Job]]:
+    """For a decoder that cannot refill. In its padded prefill, each distinct prompt is as long as the first."""
+    wave: list[Job] = []
+    prompts: set[tuple[int, ...]] = set()
+    for job in jobs:
+        prompts.add(job.request.prompt)
+        is_over_budget = len(prompts) > 1 and len(prompts) * wave[0].length > budget
+        if is_over_budget or len(wave) == slots:
+            yield wave
+            wave = []
+            prompts = {job.request.prompt}
+        wave.append(job)
+    yield wave

@@ -27,12 +27,22 @@ class GapCheck:
     dtype: torch.dtype
     max_gap: float | None  # rollout.max_logprob_gap
 
-    def __call__(self, sampler: Tensor, actor: Tensor, reference: Tensor, mask: Tensor, ranks: Sequence[int]) -> None:
+    def __call__(
+        self,
+        sampler: Tensor,
+        actor: Tensor,
+        reference: Tensor,
+        mask: Tensor,
+        ranks: Sequence[int],
+        has_reference: Tensor | None = None,
+    ) -> None:
         """Raises where the gap is too large to be rounding.
 
-        The log-probs are [responses, actions], and `ranks` says who sampled each response.
+        The log-probs are [responses, actions], and `ranks` says who sampled each response. `has_reference` is
+        [responses], and false for those that the reference has not scored.
         """
-        drift = masked_mean((actor - reference).abs(), mask).item()
+        with_reference = mask if has_reference is None else mask & has_reference[:, None]
+        drift = masked_mean((actor - reference).abs(), with_reference).item()
         if not actor.isfinite().all():
             return  # the policy is at fault, which is the guard's business
         # Rounding errors grow with the logits: at a low temperature, and in a policy that has blown up.
@@ -46,9 +56,12 @@ class GapCheck:
         shares = {f"Rank {rank}'s sampler": mask & (owners == rank) for rank in sorted(set(ranks))}
         large_shares = {who: share for who, share in shares.items() if share.sum() >= _ENOUGH_TOKENS}
         for who, share in ({"The sampler": mask} | large_shares).items():
-            gap, from_start = (masked_mean((sampler - trainer).abs(), share).item() for trainer in (actor, reference))
+            gap = _mean_gap(sampler, actor, share)
+            compared = share & with_reference
+            from_start = _mean_gap(sampler, reference, compared)
+            is_nearer_to_start = from_start < _mean_gap(sampler, actor, compared) / 2
             found = f"{who} and the trainer differ by {gap:.3g} per token in their log-probs"
-            if gap > (usual if share.sum() >= _ENOUGH_TOKENS else limit) and from_start < gap / 2:
+            if gap > (usual if compared.sum() >= _ENOUGH_TOKENS else limit) and is_nearer_to_start:
                 raise _stop(
                     f"{found}, while it is within {from_start:.3g} of the starting model. Its weights are stale: "
                     "the updates do not reach it."
@@ -59,6 +72,10 @@ class GapCheck:
                     "updated, or it runs another model. If it only computes in another precision, raise "
                     "rollout.max_logprob_gap."
                 )
+
+
+def _mean_gap(one: Tensor, other: Tensor, mask: Tensor) -> float:
+    return masked_mean((one - other).abs(), mask).item()
 
 
 def _stop(diagnosis: str) -> DsrlhfError:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple, Self
 
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.data.conversations import Question, Reply
 from dsrlhf.engine.engine import Engine
-from dsrlhf.engine.export import merged_tensors
+from dsrlhf.engine.export import plain_tensors
 from dsrlhf.engine.world import World
 from dsrlhf.errors import InputError
 from dsrlhf.models.policy import Policy
@@ -49,7 +48,14 @@ class Generator:
     def builtin(cls, engine: Engine[Policy], limits: LengthLimits, settings: RolloutSettings | None = None) -> Self:
         settings = settings or RolloutSettings(max_new_tokens=limits.reply)
         sampler = BuiltinSampler(engine.network, engine.setup, settings)
-        return cls(engine.network.source, engine.world, sampler, partial(merged_tensors, engine), limits)
+
+        def weights() -> Iterable[tuple[str, Tensor]]:
+            model = engine.setup.model
+            if not (model and engine.network.lora) or engine.setup.gathers:  # gathered weights are a copy in any case
+                return plain_tensors(engine)
+            return plain_tensors(engine, merged=sampler.has_room_to_merge(model.lora_targets))
+
+        return cls(engine.network.source, engine.world, sampler, weights, limits)
 
     def sync(self) -> None:
         """Collective. Wakes the sampler, with the engine's weights as they are now."""
@@ -65,8 +71,8 @@ class Generator:
 
     def generate_together(self, requests: Sequence[Request]) -> list[Completion]:
         """Collective. Every rank gives the same requests, answers a share of them, and gets all the answers."""
-        world = self.world
-        return world.interleave(world.on_each(lambda: self.generate(requests[world.rank :: world.size])))
+        mine = [requests[index] for index in self.world.share(len(requests))]
+        return [completion for share in self.world.on_each(lambda: self.generate(mine)) for completion in share]
 
     def reply(
         self,

@@ -17,22 +17,31 @@ class Reply(NamedTuple):
 
 
 class Client:
-    def __init__(self, url: str, settings: RolloutSettings, how_to_start: str) -> None:
-        self.url, self._how_to_start = url.rstrip("/").removesuffix("/v1"), how_to_start
+    def __init__(self, url: str, settings: RolloutSettings, how_to_start: str, key_variable: str = API_KEY) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._how_to_start = how_to_start
+        self._key_variable = key_variable
         self._tries = settings.retries + 1
-        self._pool = Connections(API_KEY, settings.max_num_seqs, settings.timeout_seconds, settings.retries)
+        at_once = settings.sequences_at_once(settings.name)
+        self._pool = Connections(key_variable, at_once, settings.timeout_seconds, settings.retries)
 
-    def ask(self, route: str, body: dict[str, Any] | None = None, unless: str | None = None) -> Reply:
-        """POST `body`, or without one GET. A refusal raises, unless its text holds `unless`."""
+    def ask(
+        self, route: str, body: dict[str, Any] | None = None, unless: str | None = None, once: bool = False
+    ) -> Reply:
+        """POST `body`, or without one GET. A refusal raises, unless its text holds `unless`.
+
+        `once` is for work that the server may still be doing after a request has timed out.
+        """
+        method = "GET" if body is None else "POST"
+        retries: dict[str, Any] = {"retries": False} if once else {}
         try:
-            response = self._pool.request(
-                "GET" if body is None else "POST", self.url + route, json=body, redirect=False
-            )
+            response = self._pool.request(method, self.url + route, json=body, redirect=False, **retries)
         except urllib3.exceptions.HTTPError as error:
             cause = getattr(error, "reason", error)
             slow = isinstance(cause, urllib3.exceptions.ReadTimeoutError)
+            tries = "" if once else f" in {self._tries} tries"
             raise self.error(
-                f"did not answer {route} in {self._tries} tries: {first_line(cause)}",
+                f"did not answer {route}{tries}: {first_line(cause)}",
                 "Raise rollout.timeout_seconds if it is only slow." if slow else None,
             ) from None
         reply = Reply(response.status, response.data.decode(errors="replace"), None)
@@ -40,9 +49,10 @@ class Client:
             reply = reply._replace(json=response.json())
         if reply.status == 200 or (unless is not None and unless in reply.text):
             return reply
-        fix = f"Put its key in {API_KEY}." if reply.status in (401, 403) else None
+        put_key = f"Put its key in {self._key_variable}."
+        fixes = {401: put_key, 403: f"{put_key} It must run as: {self._how_to_start}"}
         said = " ".join(self._pool.without_key(reply.text).split())
-        raise self.error(f"answered {route} with status {reply.status}: {said[:400]}", fix)
+        raise self.error(f"answered {route} with status {reply.status}: {said[:400]}", fixes.get(reply.status))
 
     def tell(self, route: str, body: dict[str, Any]) -> None:
         """Once and briefly, for tidying up: a failure does not matter."""

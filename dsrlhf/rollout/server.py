@@ -36,6 +36,11 @@ class Server(Protocol):
     def complete(self, request: Request, adapter: str | None) -> Completion: ...
 
 
+def connect_all(servers: Sequence[Server], world: World) -> None:
+    """Collective, as each rank must reach each server."""
+    world.on_each(lambda: [_understood(server, server.connect) for server in servers])
+
+
 class ServerSampler:
     def __init__(
         self, servers: Sequence[Server], world: World, handover: Handover, settings: RolloutSettings, vocabulary: int
@@ -44,7 +49,6 @@ class ServerSampler:
         self._settings = settings
         self._vocabulary = vocabulary
         self._adapter: str | None = None
-        world.on_each(lambda: [_understood(server, server.connect) for server in servers])
 
     def sync(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Takes the adapter if the handover is for one, and otherwise every weight."""
@@ -69,7 +73,8 @@ class ServerSampler:
 
         servers = islice(cycle(self._servers), self._world.rank, None)
         # This pool's threads are daemons, so neither an error nor a signal waits for the requests under way.
-        with ThreadPool(max(1, min(self._settings.max_num_seqs, len(requests)))) as threads:
+        at_once = self._settings.sequences_at_once(self._settings.name)
+        with ThreadPool(max(1, min(at_once, len(requests)))) as threads:
             done = dict(threads.imap_unordered(complete, enumerate(zip(requests, servers, strict=False))))
         return [done[index] for index in range(len(requests))]
 

@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import shlex
 from pathlib import Path
 
+from dsrlhf.config.rollout_section import API_KEY, SGLANG_ADMIN_KEY
 from dsrlhf.models.source import ModelSource
 from dsrlhf.rollout.http import Client
 from dsrlhf.rollout.sampler import Completion, Request, SamplerSetup
@@ -13,30 +15,35 @@ from dsrlhf.rollout.sampler import Completion, Request, SamplerSetup
 class SGLangServer:
     def __init__(self, url: str, source: ModelSource, options: SamplerSetup) -> None:
         self._source, self._settings = source, options.rollout
-        command = f"python -m sglang.launch_server --model-path {shlex.quote(source.path)}"
+        command = f"{SGLANG_ADMIN_KEY}=KEY python -m sglang.launch_server --model-path {shlex.quote(source.path)}"
         if source.config_changes:
             command += f" --json-model-override-args {shlex.quote(json.dumps(source.config_changes))}"
         if options.adapter_rank:
             command += f" --enable-lora --max-lora-rank {options.adapter_rank} --lora-target-modules all"
         self.client = Client(url, options.rollout, command)
+        # The routes that change weights take the admin key alone, and a server without one refuses them all.
+        has_one_key = API_KEY in os.environ and SGLANG_ADMIN_KEY not in os.environ
+        self._admin = Client(url, options.rollout, command, API_KEY if has_one_key else SGLANG_ADMIN_KEY)
 
     def connect(self) -> None:
         if not self.client.ask("/model_info").json["is_generation"]:
             raise self.client.error("serves a model that does not generate.")
+        # No such adapter exists, so this changes nothing. The answer has `success` only if the key was taken.
+        self._admin.ask("/unload_lora_adapter", {"lora_name": "dsrlhf-key-check"}, unless='"success"')
 
     def load_model(self, folder: Path) -> None:
         # Its own flush does not wait for the server to be idle.
-        self.client.ask("/update_weights_from_disk", {"model_path": str(folder), "flush_cache": False})
+        self._admin.ask("/update_weights_from_disk", {"model_path": str(folder), "flush_cache": False}, once=True)
 
     def load_adapter(self, folder: Path) -> None:
         body = {"lora_name": folder.name, "lora_path": str(folder)}
-        self.client.ask("/load_lora_adapter", body, unless="already")  # by a try that timed out
+        self._admin.ask("/load_lora_adapter", body, unless="already")  # by a try that timed out
 
     def unload_adapter(self, name: str) -> None:
-        self.client.tell("/unload_lora_adapter", {"lora_name": name})
+        self._admin.tell("/unload_lora_adapter", {"lora_name": name})
 
     def clear_cache(self) -> None:
-        self.client.ask(f"/flush_cache?timeout={self._settings.timeout_seconds / 2:g}", {})  # it waits to be idle
+        self._admin.ask(f"/flush_cache?timeout={self._settings.timeout_seconds / 2:g}", {})  # it waits to be idle
 
     def complete(self, request: Request, adapter: str | None) -> Completion:
         sampling = {

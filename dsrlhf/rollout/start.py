@@ -1,18 +1,22 @@
 """Chooses and starts a run's sampler."""
 
 import importlib.util
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from dsrlhf.config.rollout_section import RolloutSettings
+from dsrlhf.config.rollout_section import SERVERS, RolloutSettings
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.export import adapter_tensors, checkpoint_tensors
+from dsrlhf.engine.world import World
+from dsrlhf.models.network import full_shape
 from dsrlhf.models.policy import Policy
+from dsrlhf.models.source import ModelSource
 from dsrlhf.rollout.generator import Generator, LengthLimits
 from dsrlhf.rollout.handover import Handover
 from dsrlhf.rollout.sampler import SamplerSetup
-from dsrlhf.rollout.server import Server, ServerSampler
+from dsrlhf.rollout.server import Server, ServerSampler, connect_all
 from dsrlhf.rollout.sglang_server import SGLangServer
 from dsrlhf.rollout.vllm import VLLMSampler
 from dsrlhf.rollout.vllm_server import VLLMServer
@@ -29,15 +33,31 @@ def choose_sampler(settings: RolloutSettings, on_gpu: bool) -> tuple[str, str]:
     return "vllm", "it is installed and there is a GPU"
 
 
+def connect_servers(
+    rollout: RolloutSettings, source: ModelSource, max_length: int, lora_rank: int, world: World
+) -> list[Server]:
+    """Collective. It needs no weights, so a server that cannot serve the run is refused before any are loaded."""
+    if rollout.name not in SERVERS:
+        return []
+    options = SamplerSetup(
+        rollout, source.length_limit(max_length), lora_rank if rollout.syncs_adapter(lora_rank) else 0
+    )
+    kind: Callable[..., Server] = VLLMServer if rollout.name == "vllm-server" else SGLangServer
+    servers = [kind(url, source, options) for url in rollout.url]
+    connect_all(servers, world)
+    return servers
+
+
 def start_generator(
     rollout: RolloutSettings,
     engine: Engine[Policy],
+    servers: list[Server],
     max_length: int,
     folder: Path,
     at_end: Callable[[Callable[[], None]], object],
     say: Callable[[str], None],
 ) -> Generator:
-    """A sampler that reads weights from disk gets them through `folder`."""
+    """`servers` are those of `connect_servers`. A sampler that reads weights from disk gets them through `folder`."""
     policy, world = engine.network, engine.world
     limits = LengthLimits(policy.source.length_limit(max_length), rollout.max_new_tokens)
     on_gpu = world.device.type == "cuda"
@@ -60,10 +80,14 @@ def start_generator(
     at_end(handover.clear)
     sampler: VLLMSampler | ServerSampler
     if name == "vllm":
+        if on_gpu:
+            say("Starting vLLM. The first time, it may download and compile kernels for several minutes.")
         sampler = VLLMSampler(policy, engine.setup, options, handover)
     else:
-        kind: Callable[..., Server] = VLLMServer if name == "vllm-server" else SGLangServer
-        servers = [kind(url, policy.source, options) for url in rollout.url]
+        if not adapter:
+            weights_count = sum(math.prod(full_shape(parameter)) for parameter in policy.model.parameters())
+            gigabytes = weights_count * engine.setup.dtype.itemsize / 1e9
+            say(f"At each step rank 0 writes {gigabytes:.3g} GB to {folder / '.sampler'}, and each server reads it.")
         sampler = ServerSampler(servers, world, handover, rollout, policy.source.embedding_rows)
     at_end(sampler.close)
     weights = partial(adapter_tensors if adapter else checkpoint_tensors, engine)

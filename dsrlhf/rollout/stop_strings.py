@@ -13,12 +13,12 @@ def _holds_stop(chat: ChatFormat, ids: Sequence[int], stop: Sequence[str]) -> bo
     return any(string in text for string in stop)
 
 
-def has_just_stopped(chat: ChatFormat, ids: Sequence[int], stop: Sequence[str]) -> bool:
-    """For a response that held no stop string before its last token."""
+def has_just_stopped(chat: ChatFormat, ids: Sequence[int], stop: Sequence[str], new: int = 1) -> bool:
+    """For a response that held no stop string before its last `new` tokens."""
     if not stop:
         return False
     # A token has at least one byte. One more goes in front, as decoding may drop a leading blank.
-    window = max(len(string.encode()) for string in stop) + 1
+    window = max(len(string.encode()) for string in stop) + new
     return _holds_stop(chat, ids[-window:], stop)
 
 

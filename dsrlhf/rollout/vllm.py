@@ -1,10 +1,12 @@
 """vLLM inside each training process. It shares the device with the trainer, and sleeps while that trains."""
 
+import math
 import os
+import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from typing import Any, get_args
 
@@ -20,6 +22,8 @@ from dsrlhf.rollout.handover import Handover
 from dsrlhf.rollout.sampler import Completion, FinishReason, Request, SamplerSetup, vllm_sampling
 
 _CPU_CACHE_BYTES = 2**30
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_ABOUT_THE_NETWORK = re.compile(r"gloo|connect|socket|timed out", re.IGNORECASE)
 
 
 class VLLMSampler:
@@ -44,11 +48,9 @@ class VLLMSampler:
             with _undoing_side_effects(setup.world.device):
                 self._llm = vllm.LLM(**_engine_arguments(policy, setup, options))
         except (ImportError, ValueError, RuntimeError, AssertionError) as error:
-            merging = " rollout.merge_lora=true," if handover.is_adapter else ""
-            raise InputError(
-                f"vLLM cannot start with {policy.source}: {_cause(error)}\nSee what `dsrlhf plan` says of memory, "
-                f"or try{merging} another rollout.tensor_model_parallel_size or rollout.name=builtin."
-            ) from None
+            cause = _cause(error)
+            fix = _fix_for(cause, handover.is_adapter)
+            raise InputError(f"vLLM cannot start with {policy.source}: {cause}\n{fix}") from None
         spare_process_group(self._llm)
         self.sleep()
 
@@ -123,6 +125,10 @@ class VLLMSampler:
     def close(self) -> None:
         from vllm.distributed import destroy_model_parallel
 
+        # Asleep, vLLM has unmapped its memory. Shutting down, or the interpreter's exit, would release it again.
+        with suppress(DsrlhfError):  # no room, which is then what ended the run
+            self._wake("weights")
+            self._wake("kv_cache")
         if sys.exception() and self._world.device.type != "cpu":
             return  # closing an NCCL group could wait for ranks that are still waiting for this one
         self._llm.collective_rpc("shutdown")
@@ -141,7 +147,10 @@ def _engine_arguments(policy: Policy, setup: EngineSetup, options: SamplerSetup)
 
     source, rollout = policy.source, options.rollout
     length, rank = options.max_length, options.adapter_rank
-    sequences = min(rollout.max_num_seqs * rollout.tensor_model_parallel_size, rollout.max_num_batched_tokens)
+    sequences = min(
+        rollout.sequences_at_once("vllm", setup.world.device.type) * rollout.tensor_model_parallel_size,
+        rollout.max_num_batched_tokens,
+    )
     arguments: dict[str, Any] = {
         "model": source.path,
         "load_format": "auto" if rank else "dummy",  # the first sync brings every weight
@@ -161,7 +170,12 @@ def _engine_arguments(policy: Policy, setup: EngineSetup, options: SamplerSetup)
         "enable_prefix_caching": True,
         "enable_sleep_mode": rollout.sleep_level != 0,
         "enforce_eager": rollout.enforce_eager,
+        # Its own all-reduce shares buffers between processes, and exits without a word if they are expandable.
+        "disable_custom_all_reduce": _has_expandable_segments(),
     }
+    if timeout := setup.world.timeout:
+        seconds = math.ceil(timeout.total_seconds())
+        arguments |= {"distributed_timeout_seconds": seconds, "cpu_distributed_timeout_seconds": seconds}
     if rank:
         room = min((allowed for allowed in get_args(MaxLoRARanks) if allowed >= rank), default=rank)
         layers = sorted({name.rpartition(".")[2] for name in policy.lora.target_modules})
@@ -171,6 +185,10 @@ def _engine_arguments(policy: Policy, setup: EngineSetup, options: SamplerSetup)
     if any(field.name == "enable_extensible_kv_cache" for field in fields(EngineArgs)):
         arguments["enable_extensible_kv_cache"] = False  # from vLLM 0.34; it would size the cache by what is free now
     return arguments
+
+
+def _has_expandable_segments() -> bool:
+    return any(re.search(r"expandable_segments\s*:\s*True", os.environ.get(name, "")) for name in _ALLOCATOR_VARIABLES)
 
 
 def _prepare_environment(device: torch.device) -> None:
@@ -197,14 +215,29 @@ def spare_process_group(llm: Any) -> None:
 
 @contextmanager
 def _undoing_side_effects(device: torch.device) -> Iterator[None]:
-    """Starting vLLM reseeds torch and, on a CPU, rewrites the launcher's count of local ranks."""
+    """Starting vLLM reseeds torch and leaves it one thread. On a CPU it rewrites the count of local ranks."""
     local_ranks = os.environ.get("LOCAL_WORLD_SIZE")
+    threads = torch.get_num_threads()
+    set_num_threads = torch.set_num_threads  # on a CPU, vLLM replaces it with one that does nothing
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         yield
+    set_num_threads(threads)
     os.environ.pop("LOCAL_WORLD_SIZE", None)
     os.environ.update({"LOCAL_WORLD_SIZE": local_ranks} if local_ranks else {})
 
 
 def _cause(error: Exception) -> str:
-    """pydantic's first line only counts the errors."""
-    return str(error.errors()[0]["msg"]) if hasattr(error, "errors") else first_line(error)
+    """pydantic's first line only counts the errors, and Gloo's last names the address."""
+    text = str(error.errors()[0]["msg"]) if hasattr(error, "errors") else str(error)
+    return " ".join(text.split())[:1000] or type(error).__name__
+
+
+def _fix_for(cause: str, has_adapter: bool) -> str:
+    if "memory" in cause.lower():
+        return "See what `dsrlhf plan` says of memory."
+    if _ABOUT_THE_NETWORK.search(cause):
+        return (
+            "Its ranks meet over Gloo. Set GLOO_SOCKET_IFNAME on every node to the interface that reaches the others."
+        )
+    merging = " rollout.merge_lora=true," if has_adapter else ""
+    return f"Try{merging} another rollout.tensor_model_parallel_size or rollout.name=builtin."

@@ -1,4 +1,4 @@
-"""The routes of `vllm serve`, as in vLLM 0.32 to 0.35."""
+"""The routes of `vllm serve`, as in vLLM 0.32 to 0.36."""
 
 import json
 import shlex
@@ -37,9 +37,14 @@ class VLLMServer:
         if model["max_model_len"] < length:
             fix = f"Start it with --max-model-len {length}, or lower data.max_length."
             raise self.client.error(f"reads only {model['max_model_len']} tokens.", fix)
+        self.client.ask("/resume", {})  # a run that ended in the middle of a reload has left it paused
 
     def load_model(self, folder: Path) -> None:
-        self.client.ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        """Its cache takes all the memory that the weights leave. Only while paused does it lend that to a reload."""
+        self.client.ask("/pause?clear_cache=true", {})
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        self.client.ask("/collective_rpc", reload, once=True)
+        self.client.ask("/resume", {})
 
     def load_adapter(self, folder: Path) -> None:
         body = {"lora_name": folder.name, "lora_path": str(folder)}

@@ -33,6 +33,8 @@ _FIXED = (
 # These change how the work is split, saved or reported, and not what is trained.
 _INCIDENTAL = (
     "engine.",
+    "model.gradient_checkpointing",
+    "algorithm.kl_sample_size",
     "eval.",
     "trainer.report",
     "teacher.cache_dir",
@@ -48,7 +50,7 @@ _INCIDENTAL = (
     "trainer.n_gpus_per_node",
     "trainer.nnodes",
     "trainer.hostfile",
-    *(f"rollout.{key}" for key in ("name", "max_logprob_gap", *SAMPLERS_OF)),
+    *(f"rollout.{key}" for key in ("name", "max_num_seqs", "max_logprob_gap", *SAMPLERS_OF)),
 )
 _LIMITS = ("trainer.max_steps", "trainer.total_epochs")
 _FUNCTION_CHOICES = ("algorithm.adv_estimator", "actor.loss_mode")

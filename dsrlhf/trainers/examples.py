@@ -12,13 +12,13 @@ from typing import Any
 from uuid import uuid4
 
 from dsrlhf.data.fingerprint import code_fingerprint, contents_digest
-from dsrlhf.data.forking import forked_map, usable_cores
+from dsrlhf.data.forking import forked_map
 from dsrlhf.data.tables import count_rows, read_batches
 from dsrlhf.data.token_cache import Convert, Examples, tokenise, write_chunks, write_index
-from dsrlhf.engine.launch import local_ranks
 from dsrlhf.engine.world import World
 from dsrlhf.errors import InputError
 from dsrlhf.files import remove_folder, writing
+from dsrlhf.node import cores_per_rank
 
 _ROWS_A_PROCESS = 2048  # fewer do not pay for starting one
 
@@ -52,7 +52,7 @@ class Tokenising:
 
     def _build(self, folder: Path, world: World) -> None:
         partial_folder = folder.with_name(f".{folder.name}-{world.on_main(lambda: uuid4().hex[:8])}")
-        processes = min(usable_cores() // local_ranks(), count_rows(self.files) // world.size // _ROWS_A_PROCESS)
+        processes = min(cores_per_rank(), count_rows(self.files) // world.size // _ROWS_A_PROCESS)
         batches = islice(read_batches(self.files, self.columns), world.rank, None, world.size)
         chunks = forked_map(
             partial(tokenise, convert=self.convert, keeps_columns=self.keeps_columns), batches, processes

@@ -35,9 +35,9 @@ def train(settings: PPOSettings, stage: Stage) -> None:
 
         # Reward each action. The guard reads these metrics even if an update diverges.
         kl_coefs = rl.kl.at(step, guard)
-        log_probs = rl.log_probs(rollout, step, has_kl_penalty=kl_coefs.penalty > 0)
+        log_probs = rl.log_probs(rollout, step, kl_coefs)
         rewards = rl.rewards(rollout, log_probs, kl_coefs.penalty)
-        run.record(metrics.score_metrics(sampled) | metrics.batch_metrics(rollout, rewards))
+        run.record(metrics.score_metrics(sampled, run.world) | metrics.batch_metrics(rollout, rewards))
         run.record(metrics.kl_metrics(log_probs, rollout.mask) | kl_coefs.metrics)
         loop.stop_point()
 

@@ -78,6 +78,9 @@ class Stage:
         model, engine, group = settings.model, settings.engine, setup.sequence_group
         lone = " (one rank has nothing to shard)" if engine.ds_config == "zero3" and setup.zero_stage < 3 else ""
         budget = f"{setup.tokens_per_micro_batch} tokens per micro-batch"
+        choices = engine.update_budgets(setup.tokens_per_micro_batch, setup.world.device.type)
+        if len(choices) > 1 and model.gradient_checkpointing == "auto":
+            budget = f"{choices[-1]} to {budget}"
         facts = [
             model.path,
             f"LoRA rank {model.lora_rank}" if model.lora_rank else "full fine-tuning",

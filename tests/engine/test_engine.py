@@ -11,7 +11,7 @@ from dsrlhf.config.loading import build_settings
 from dsrlhf.config.stages import SFTSettings
 from dsrlhf.data.tokens import Tokens
 from dsrlhf.engine.engine import Engine
-from dsrlhf.engine.export import merged_tensors
+from dsrlhf.engine.export import plain_tensors
 from dsrlhf.engine.launch import skip_shared_memory_op, start
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import DsrlhfError
@@ -41,7 +41,7 @@ def step(engine, batch):
 
 
 def weights(engine):
-    return {name: tensor.clone() for name, tensor in merged_tensors(engine)}
+    return {name: tensor.clone() for name, tensor in plain_tensors(engine)}
 
 
 def sequence(length, counts=True):

@@ -66,10 +66,11 @@ def test_a_sequence_that_never_fits_is_a_message(sft, out):
 def test_the_sampler_decodes_fewer_at_once(ppo, out, tmp_path):
     settings, original = ppo | {"rollout.n": 4}, BuiltinSampler._decode
 
-    def decode(sampler, requests, *args, **kwargs):
-        if len(requests) > 6:
-            faults.exhaust_memory()
-        return original(sampler, requests, *args, **kwargs)
+    def decode(sampler, jobs, slots, stop_ids):
+        for done, response in enumerate(original(sampler, jobs, slots, stop_ids)):
+            if slots > 6 and done == 2:
+                faults.exhaust_memory()
+            yield response
 
     with patch.object(BuiltinSampler, "_decode", decode):
         assert "Going on with 5" in running.run("ppo", settings)

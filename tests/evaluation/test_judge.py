@@ -228,6 +228,21 @@ def test_a_judge_that_never_rates_stops_ppo(length_judge, ppo):
     assert "verdicts could be read" in running.refusal("ppo", ppo | length_judge.under("reward"))
 
 
+def test_verdicts_that_are_cut_short_are_counted_apart(length_judge, ppo, out):
+    cut = (200, {}, json.dumps({"choices": [{"message": {"content": None}, "finish_reason": "length"}]}))
+    replies = iter([cut, "Nice.", cut, "[[3]]", "[[7]]"])
+    length_judge.decide = lambda _: next(replies)
+    running.run("ppo", ppo | {"reward.model": "null"} | length_judge.under("reward"))
+    (logged,) = running.metrics(out)
+    assert (logged["rollout/unreadable_verdicts"], logged["rollout/truncated_verdicts"]) == (0.6, 0.4)
+
+
+def test_a_judge_that_takes_no_temperature_names_the_setting(length_judge, ppo):
+    length_judge.decide = lambda _: (400, {}, "Unsupported value: 'temperature' does not support 0.0 with this model.")
+    message = running.refusal("ppo", ppo | length_judge.under("reward"), exit_code=1)
+    assert "Set reward.judge_temperature=null" in message
+
+
 def test_as_a_teacher(length_judge, rm, files, out, tmp_path):
     from transformers import AutoTokenizer
 

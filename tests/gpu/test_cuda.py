@@ -8,8 +8,8 @@ import torch
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.models.attention import Window, packed_attention
 from dsrlhf.models.log_probs import HeadQuery, chunked_log_probs
-from dsrlhf.rollout import decoders
-from dsrlhf.rollout.builtin import BuiltinSampler, Way
+from dsrlhf.rollout import continuous_batch
+from dsrlhf.rollout.builtin import BuiltinSampler, DecodeMode
 from tests.helpers import plain, running, tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -36,23 +36,58 @@ def test_the_default_is_packed_bf16(family, sft, ppo, out, tmp_path):
     output = running.run("sft", sft | changes) + running.run("ppo", ppo | changes | {"trainer.output_dir": out / "ppo"})
     assert output.count("bf16, 1 x cuda") == 2
     assert "does not suit" not in output
+    assert "unfused" not in output
     expected = plain.sft(model, tiny.CHATS, steps=1).log[0]["train/loss"]
     assert running.metrics(out)[0]["train/loss"] == pytest.approx(expected, rel=0.02)
     assert running.metrics(out / "ppo")[0]["rollout/logprob_gap"] < 0.1
 
 
 def test_cuda_graphs_change_no_sample(ppo, out, monkeypatch):
-    monkeypatch.setattr(decoders, "GROWTH", 5)
+    monkeypatch.setattr(continuous_batch, "GROWTH", 5)
     settings = ppo | {"rollout.name": "builtin", "rollout.n": 4, "rollout.max_new_tokens": 16, "trainer.max_steps": 2}
-    for eager, way in ((False, Way.GRAPHED), (True, Way.PACKED)):
+    settings |= {"rollout.max_num_seqs": 8}
+    for eager, mode in ((False, DecodeMode.GRAPHED), (True, DecodeMode.PACKED)):
         with patch.object(BuiltinSampler, "sleep", autospec=True, side_effect=BuiltinSampler.sleep) as sleep:
-            running.run("ppo", settings | {"rollout.enforce_eager": eager, "trainer.output_dir": out / way.name})
-        assert sleep.call_args.args[0].way is way
+            running.run("ppo", settings | {"rollout.enforce_eager": eager, "trainer.output_dir": out / mode.name})
+        assert sleep.call_args.args[0].mode is mode
     graphed, packed = ([row["response"] for row in running.responses(out / name)] for name in ("GRAPHED", "PACKED"))
     assert graphed == packed
 
 
-@pytest.mark.filterwarnings("error:Log-probs run unfused")
+@pytest.mark.parametrize("family", ["qwen2", "mistral"])
+def test_bf16_decodes_with_flash_attention_in_a_graph(family, ppo, out, tmp_path):
+    settings = ppo | {
+        "model.path": tiny.save_model(tmp_path / family, family, stops_early=True),
+        "engine.dtype": "bf16",
+    }
+    settings |= {"rollout.name": "builtin", "rollout.n": 8, "rollout.max_num_seqs": 16, "rollout.max_new_tokens": 40}
+    with patch.object(BuiltinSampler, "sleep", autospec=True, side_effect=BuiltinSampler.sleep) as sleep:
+        running.run("ppo", settings | {"rollout.top_p": 0.9})
+    assert sleep.call_args.args[0].mode is DecodeMode.FLASH
+    assert running.metrics(out)[0]["rollout/logprob_gap"] < 0.05
+
+
+def test_offload_and_tiles_lower_the_peak_and_change_no_gradient(sft, out, tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 16, "max_position_embeddings": 2**15}
+    rows = [{"messages": [tiny.user("one"), tiny.assistant(tiny.words(16000))]}]
+    settings = sft | {"model.path": tiny.save_model(tmp_path / "deep", **sizes, initializer_range=0.02)}
+    settings |= {"data.train_files": tiny.write(tmp_path / "long.parquet", rows), "data.max_length": 2**15}
+    settings |= {"model.gradient_checkpointing": True, "engine.dtype": "bf16"}
+    found = []
+    for more in (
+        {},
+        {"engine.activation_offload": True},
+        {"engine.activation_offload": True, "engine.mlp_tile_tokens": 1024},
+    ):
+        torch.cuda.reset_peak_memory_stats()
+        running.run("sft", settings | more | {"trainer.output_dir": out / str(len(more))})
+        found += running.metrics(out / str(len(more)))
+    peaks = [row["perf/max_memory_allocated_gb"] for row in found]
+    assert peaks[0] > peaks[1] > peaks[2]
+    assert [row["train/grad_norm"] for row in found] == pytest.approx([found[0]["train/grad_norm"]] * 3, rel=0.02)
+
+
+@pytest.mark.filterwarnings("error:Some operations run unfused")
 @pytest.mark.parametrize(("temperature", "with_entropy", "cap"), [(1, False, None), (0.7, True, None), (1, True, 3.0)])
 def test_compiled_log_probs_match_the_cpu_path(temperature, with_entropy, cap):
     torch.manual_seed(0)

@@ -60,6 +60,29 @@ def test_a_planted_fault_is_caught_within_five_steps(fault, healthy):
         assert start - 30 <= first.good_step < start, "the way back leads to before the fault, but not far before"
 
 
+def with_sampled_kl(rows, seed):
+    """As if measured on 64 responses, whose own KLs spread by as much as their mean, each with its tokens' noise."""
+    random, sampled = np.random.default_rng(seed), []
+    for row in rows:
+        kl, tokens = row[KL], 64 * row["response_length/mean"]
+        sampled.append(
+            row | {KL: kl * random.exponential(size=64).mean() + random.normal(0, (2 * abs(kl) / tokens) ** 0.5)}
+        )
+    return sampled
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sweep(1)
+def test_a_sampled_kl_keeps_the_calibration(seed, healthy):
+    assert actions(with_sampled_kl(healthy, seed)) == []
+    start = 40 + 19 * seed
+    for fault in ("KL runs away", "KL climbs"):
+        _, spoil, rule = PLANTED[fault]
+        spoiled = [row | {KL: spoil(row[KL], k)} for k, row in enumerate(healthy[start - 1 : start + 5], start=1)]
+        first, *_ = actions(with_sampled_kl(healthy[: start - 1] + spoiled, seed))
+        assert (first.action, first.rule, first.step >= start) == ("rollback", rule, True)
+
+
 def test_strict_fires_where_the_rules_of_thumb_say(healthy):
     def first_steps(**settings):
         return {event.rule: event.step for event in reversed(actions(healthy, preset="strict", **settings))}

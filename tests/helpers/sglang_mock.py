@@ -26,6 +26,8 @@ FIELDS = {
 # What a checkpoint's generation_config.json might make the server's defaults.
 PREFERENCES = {"top_p": 0.5, "top_k": 3, "min_p": 0.1, "repetition_penalty": 1.5}
 NEUTRAL = {"min_p": 0, "repetition_penalty": 1}
+ADMIN_KEY = "an-admin-key"
+ADMIN_ONLY = ("/update_weights_from_disk", "/load_lora_adapter", "/unload_lora_adapter")
 LOCK = threading.Lock()  # for all servers: two threads in from_pretrained corrupt transformers' global state
 
 
@@ -35,7 +37,16 @@ class SGLang:
         self.tokenizer = AutoTokenizer.from_pretrained(path)
         self.requests = []  # route and body
         self.troubles = []  # for the next requests to /generate: a status, a pause in seconds, or "drop"
+        self.api_key, self.admin_key = None, ADMIN_KEY
+        self.reload_seconds = 0
         self._cached = {}
+
+    def refusal(self, route, authorization):
+        """Each route takes one key, and the other will not do."""
+        if route in ADMIN_ONLY and not self.admin_key:
+            return 403, {"error": "Forbidden"}
+        key = (self.admin_key or self.api_key) if route in (*ADMIN_ONLY, "/flush_cache") else self.api_key
+        return (401, {"error": "Unauthorized"}) if key and authorization != f"Bearer {key}" else None
 
     def answer(self, route, body):
         self.requests.append((route, body))
@@ -50,6 +61,7 @@ class SGLang:
         return 200, {"model_path": self.path, "is_generation": True}
 
     def update_weights_from_disk(self, model_path, flush_cache=True):
+        time.sleep(self.reload_seconds)
         self.model = plain.load(self.path)
         for file in Path(model_path).glob("*.safetensors"):
             assert not self.model.load_state_dict(load_file(file), strict=False).unexpected_keys
@@ -107,7 +119,8 @@ def serving(path):
                 return time.sleep(trouble)
             if trouble == "drop":
                 return None
-            status, reply = (trouble, "\x1b[31mbusy") if trouble else mock.answer(route, body)
+            refusal = (trouble, "\x1b[31mbusy") if trouble else mock.refusal(route, self.headers["Authorization"])
+            status, reply = refusal or mock.answer(route, body)
             self.send_response(status)
             self.send_header("Content-Type", "text/plain" if isinstance(reply, str) else "application/json")
             self.end_headers()

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.models import attention, fusing, log_probs
+from dsrlhf.models.checkpointing import CheckpointedBlocks
 from dsrlhf.models.network import ForwardPath, attention_implementation
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
@@ -86,7 +87,7 @@ def test_checkpointing_stores_less_for_the_backward_pass(files):
         policy, sizes = Policy(ModelSource("model.path", files.policy), torch.float32), []
         policy.use(ForwardPath.PACKED)
         if checkpointing:
-            policy.checkpoint_blocks()
+            CheckpointedBlocks(policy.blocks.values(), count=2)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
             policy.hidden_states(PackedBatch.pack([Tokens.of(range(200))], [0], torch.device("cpu")))
         return sum(sizes)

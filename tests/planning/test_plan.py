@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from dsrlhf.planning.shape import shape_of
+from dsrlhf.models.shape import shape_of
 from tests.helpers import faults, running, tiny
 
 GIB = 2**30
@@ -49,6 +49,33 @@ def test_full_fine_tuning_takes_18_bytes_a_weight_shared_by_the_ranks():
     assert found["at_rest"]["model"] == pytest.approx(7.61e9 * 18 / 8, rel=0.02)
 
 
+def test_it_recomputes_only_as_many_blocks_as_the_gpu_needs():
+    def update(gib, *more):
+        (found,) = plans("sft", "model.path=Qwen/Qwen2.5-7B", "--gpus=1", f"--gpu-memory={gib}", *more)
+        return found["updates"]["model"]["tokens_per_micro_batch"], found["updates"]["model"]["recomputed_blocks"]
+
+    assert update(80) == (8192, 0)
+    assert 0 < update(32)[1] < update(24)[1] < 28
+    assert 0 < update(80, "engine.max_tokens_per_rank=16384")[1] < 28
+    assert update(80, "model.gradient_checkpointing=true") == (16384, 28)
+
+
+def test_a_long_row_is_advised_tiles_and_offload():
+    long_row = ("sft", "model.path=Qwen/Qwen2.5-7B", "data.max_length=32768", "--gpus=1", "--gpu-memory=24")
+    (found,) = plans(*long_row, exit_code=1)
+    assert found["advice"] == {
+        "gpus": 1,
+        "settings": {"engine.mlp_tile_tokens": 4096, "engine.activation_offload": True},
+    }
+
+
+def test_the_built_in_sampler_takes_the_slots_that_fit():
+    words = ("ppo", "model.path=Qwen/Qwen2.5-7B", "rollout.name=builtin", "rollout.n=16", "--gpus=1")
+    words += ("algorithm.adv_estimator=grpo", "reward.rule=gsm8k")
+    (small,), (large,) = (plans(*words, f"--gpu-memory={gib}") for gib in (32, 80))
+    assert 8 < small["slots"] < large["slots"] < 1024
+
+
 def test_a_layout_that_cannot_work_is_named():
     (found,) = plans(*FULL_7B, "--gpus=8", "rollout.tensor_model_parallel_size=8", exit_code=1)
     assert "does not divide the model's 28 attention heads" in found["obstacles"][0]
@@ -65,7 +92,7 @@ def test_plans_are_near_the_tensors_that_runs_hold(zero, tmp_path):
     if torch.cuda.is_available():
         pytest.skip("cuBLAS's workspace dwarfs this model; benchmarks/plan_accuracy.py covers GPUs")
     exit_code, output = running.launch(sys.executable, "benchmarks/plan_accuracy.py", model, f"engine.ds_config={zero}")
-    assert (exit_code, output.count("GiB planned")) == (0, 6), output
+    assert (exit_code, output.count("GiB planned")) == (0, 7), output
 
 
 @pytest.mark.slow

@@ -2,36 +2,48 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from dsrlhf.config.rollout_section import RolloutSettings
+from dsrlhf.models import kv_cache
 from dsrlhf.models.network import ForwardPath
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
-from dsrlhf.rollout import builtin, decoders
-from dsrlhf.rollout.builtin import BuiltinSampler, Way
+from dsrlhf.rollout import builtin, continuous_batch
+from dsrlhf.rollout.builtin import BuiltinSampler, DecodeMode
+from dsrlhf.rollout.policy_copy import PolicyCopy
 from dsrlhf.rollout.sampler import Request
+from dsrlhf.rollout.slots import Slots
 from tests.helpers import plain, running, tiny
 
 PROMPTS = [(9,), (70, 80, 90), tuple(range(100, 130))]
 
 
-def make_sampler(path, budget=4096, way=Way.PACKED, **settings):
-    setup = SimpleNamespace(world=SimpleNamespace(device=torch.device("cpu")), dtype=torch.float32, token_budget=budget)
+def make_sampler(path, budget=4096, mode=DecodeMode.PACKED, **settings):
+    world = SimpleNamespace(device=torch.device("cpu"))
+    setup = SimpleNamespace(world=world, dtype=torch.float32, tokens_per_micro_batch=budget)
     policy = Policy(ModelSource("model.path", path), torch.float32)
-    policy.use(ForwardPath.PACKED if way is Way.PACKED else ForwardPath.PADDED)
+    policy.use(ForwardPath.PACKED if mode is DecodeMode.PACKED else ForwardPath.PADDED)
     sampler = BuiltinSampler(policy, setup, RolloutSettings(**settings))
     sampler.sync(plain.load(path).state_dict().items())
-    assert sampler.way is way
+    assert sampler.mode is mode
     return sampler
 
 
-@pytest.mark.parametrize("way", [Way.PACKED, Way.PADDED])
-@pytest.mark.parametrize(("budget", "max_num_seqs"), [(4096, 128), (10, 128), (4096, 5)])
-def test_batching_does_not_change_a_sample(budget, max_num_seqs, way, files):
-    sampler = make_sampler(files.policy, budget, way, max_new_tokens=10, max_num_seqs=max_num_seqs)
+def embedded_shapes(sampler):
+    shapes = []
+    sampler._model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    return shapes
+
+
+@pytest.mark.parametrize("mode", [DecodeMode.PACKED, DecodeMode.PADDED])
+@pytest.mark.parametrize(("budget", "slots", "unseen"), [(4096, 128, 1), (10, 128, 1), (4096, 5, 1), (4096, 3, 4)])
+def test_batching_does_not_change_a_sample(budget, slots, unseen, mode, files, monkeypatch):
+    monkeypatch.setitem(continuous_batch.STEPS_UNSEEN, "cpu", unseen)
+    sampler = make_sampler(files.policy, budget, mode, max_new_tokens=10, max_num_seqs=slots)
     requests = [Request(PROMPTS[index % 3], (index,), 0.8) for index in range(12)]
     completions, model, stops = sampler.generate(requests), plain.load(files.policy), [4, 0, *range(20, 60)]
     assert [c.ids for c in completions] == [
@@ -57,32 +69,132 @@ def assert_samples_as_plain(sampler, path, count):
     "family", ["llama", "qwen3", "gpt2", "opt", "phi", "gpt_neox", "mistral", "gemma2", "gemma3_text", "qwen3_moe"]
 )
 def test_the_packed_decoder_samples_as_plain_transformers_while_its_cache_grows(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoders, "GROWTH", 3)
+    monkeypatch.setattr(continuous_batch, "GROWTH", 3)
     path = tiny.save_model(tmp_path / family, family, stops_early=True)
-    assert_samples_as_plain(make_sampler(path, budget=80, max_new_tokens=12), path, 12)
+    assert_samples_as_plain(make_sampler(path, budget=80, max_new_tokens=12, max_num_seqs=5), path, 12)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "mistral"])
-def test_a_recorded_step_can_be_replayed(family, tmp_path, monkeypatch):
+def documented_varlen_attn(query, key, value, q_starts, k_starts, max_q, max_k, *, scale, window_size, **options):
+    """One query for each sequence, by torch's description of its kernel, in operations that can be traced."""
+    torch.nn.attention.varlen.varlen_attn(
+        *(tensor.to("meta") for tensor in (query, key, value, q_starts, k_starts)),
+        *(max_q, max_k),
+        **options | {"scale": scale, "window_size": window_size, "seqused_k": options["seqused_k"].to("meta")},
+    )
+    ages = (k_starts[:-1] + options["seqused_k"] - 1)[:, None] - torch.arange(len(key))
+    visible = (ages >= 0) & (ages < options["seqused_k"][:, None])
+    if window_size[0] >= 0:
+        visible &= ages <= window_size[0]
+    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    scores = torch.einsum("qhd,khd->qhk", query, key) * scale
+    return torch.einsum("qhk,khd->qhd", scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1), value)
+
+
+@pytest.mark.parametrize(("family", "mode"), [("qwen2", DecodeMode.GRAPHED), ("mistral", DecodeMode.FLASH)])
+def test_a_recorded_step_samples_and_can_be_replayed(family, mode, tmp_path, monkeypatch):
     """Like a CUDA graph, a trace fixes tensors, shapes and Python's values, and refuses to read a tensor's."""
-    traces = []
+    traces, calls = [], []
 
-    def trace(step):
-        traces.append(make_fx(lambda: step())())
-        return traces[-1]
+    class Trace:
+        def __init__(self, step):
+            self.step, self.graph = step, None
 
-    monkeypatch.setattr(decoders, "GROWTH", 5)
-    monkeypatch.setattr(builtin, "cuda_graph", trace)
+        def __call__(self):
+            calls.append(self)
+            if self.graph:
+                self.graph()
+            else:
+                self.graph = make_fx(lambda: self.step())()
+                traces.append(str(self.graph.graph))
+
+    monkeypatch.setattr(continuous_batch, "GROWTH", 5)
+    monkeypatch.setitem(continuous_batch.STEPS_UNSEEN, "cpu", 3)
+    monkeypatch.setattr(builtin, "CudaGraph", Trace)
+    monkeypatch.setattr(kv_cache, "varlen_attn", documented_varlen_attn)
     path = tiny.save_model(tmp_path / family, family, stops_early=True)
-    sampler = make_sampler(path, max_new_tokens=12)
-    sampler.way = Way.GRAPHED
+    sampler = make_sampler(path, max_new_tokens=12, max_num_seqs=4)
+    sampler.mode = mode
     assert_samples_as_plain(sampler, path, 12)
-    assert 2 <= len(traces) <= 3
+    assert 2 <= len(traces) <= 4 < len(calls) / 3
+    assert all("searchsorted" in trace for trace in traces)
+
+
+def test_a_finished_slot_takes_the_next_request(files):
+    sampler = make_sampler(files.policy, max_new_tokens=30, max_num_seqs=4)
+    shapes = embedded_shapes(sampler)
+    lengths = [len(c.ids) for c in sampler.generate([Request(PROMPTS[1], (index,), 1.0) for index in range(24)])]
+    steps = [rows for rows, tokens in shapes if tokens == 1]
+    assert sum(steps) == sum(lengths) - len(lengths), "no finished row is computed"
+    assert steps == sorted(steps, reverse=True), "all are full while a request waits"
+    assert len(steps) < 0.8 * sum(max(lengths[start : start + 4]) - 1 for start in range(0, 24, 4))
+
+
+def test_the_batch_is_sized_from_free_memory(files, monkeypatch):
+    sampler, held = make_sampler(files.policy, budget=8, max_new_tokens=10), []
+    write = kv_cache.KVCache.write
+
+    def recording(cache, *args):
+        held.append(write(cache, *args))
+        return held[-1]
+
+    monkeypatch.setattr(kv_cache.KVCache, "write", recording)
+    for free in (60_000, 120_000):
+        monkeypatch.setattr(builtin, "free_bytes", lambda _, free=free: free)
+        sampler.generate([Request(PROMPTS[2], (index,), 1.0) for index in range(20)])
+        cache_bytes = 2 * 2 * max(keys.nbytes for keys, _ in held)  # of two layers
+        assert free / 3 < cache_bytes < free
+
+
+def test_a_stop_string_ends_a_response_at_the_same_token_when_the_host_looks_late(files, monkeypatch):
+    sampler = make_sampler(files.policy, max_new_tokens=20, max_num_seqs=6)
+    requests = [Request(PROMPTS[1], (index,), 1.0, stop=("e", "o")) for index in range(16)]
+    every_token = sampler.generate(requests)
+    monkeypatch.setitem(continuous_batch.STEPS_UNSEEN, "cpu", 7)
+    late = sampler.generate(requests)
+    assert [(c.ids, c.finish_reason) for c in late] == [(c.ids, c.finish_reason) for c in every_token]
+    assert any(c.finish_reason == "stop" and c.ids[-1] not in (4, 0, *range(20, 60)) for c in late)
+
+
+@pytest.mark.parametrize("vocabulary", [5, 128, 1000])
+def test_sampling_inverts_the_whole_cumulative_distribution(vocabulary):
+    torch.manual_seed(0)
+    logits = 3 * torch.randn(500, vocabulary)
+    logits[:, ::3] = -torch.inf
+    slots = Slots.of([Request((1,), (row,), 1.0) for row in range(500)], [1] * 500, 2, torch.device("cpu"))
+    slots.draws[:2, 0] = torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
+    slots.sample(logits, 0, 1.0, torch.tensor([0]))
+    cumulative = logits.double().softmax(-1).cumsum(-1).numpy()
+    wanted = [
+        np.searchsorted(row, draw, side="right")
+        for row, draw in zip(cumulative, slots.draws[:, 0].tolist(), strict=True)
+    ]
+    assert slots.tokens[2:].tolist() == wanted[2:]
+    assert slots.log_probs.isfinite().all(), "even the extreme draws give no token that is ruled out"
+
+
+def test_short_memory_leaves_the_adapter_unmerged_and_the_samples_the_same(ppo, out, monkeypatch):
+    settings = ppo | {"trainer.max_steps": 3, "actor.optim.lr": 0.02, "model.lora_rank": 4, "model.lora_alpha": 12}
+    load, places = PolicyCopy.load, []
+
+    def recording(copy, tensors):
+        load(copy, tensors)
+        places.append(copy.model.model.layers[0].mlp.up_proj.weight)
+
+    monkeypatch.setattr(PolicyCopy, "load", recording)
+    running.run("ppo", settings | {"trainer.output_dir": out / "merged"})
+    assert not places[0].equal(places[-1])
+    places.clear()
+    monkeypatch.setattr(builtin, "free_bytes", lambda _: 100_000)
+    running.run("ppo", settings | {"trainer.output_dir": out / "apart"})
+    assert len({weight.data_ptr() for weight in places}) == 1, "it is the trainer's own tensor"
+    apart, merged = ([row["response"] for row in running.responses(out / name)] for name in ("apart", "merged"))
+    assert apart == merged
+    assert max(row["rollout/logprob_gap"] for row in running.metrics(out / "apart")) < 1e-5
 
 
 def test_a_prefill_has_no_padding_and_a_shared_opening_once(files):
-    sampler, shapes = make_sampler(files.policy, max_new_tokens=1), []
-    sampler._model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    sampler = make_sampler(files.policy, max_new_tokens=1)
+    shapes = embedded_shapes(sampler)
     sampler.generate([Request(prompt, (0,), 1.0) for prompt in [*PROMPTS, (*PROMPTS[2][:25], 7)]])
     assert shapes == [(1, 1 + 3 + 30 + 1)]
 

@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
+from dsrlhf.engine.engine import Engine
 from tests.helpers import faults, running, sglang_mock, truncating
 
 FULL = {"model.lora_rank": 0, "actor.optim.lr": 0.003}
@@ -16,7 +17,8 @@ def server(files):
 
 
 @pytest.fixture
-def served(ppo, server):
+def served(ppo, server, monkeypatch):
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", sglang_mock.ADMIN_KEY)
     where = {"rollout.name": "sglang", "rollout.url": server.url}
     return ppo | where | {"trainer.max_steps": 3, "actor.optim.lr": 0.03, "rollout.temperature": 0.7, "rollout.n": 3}
 
@@ -34,6 +36,33 @@ def test_the_server_follows_large_updates(changes, served, server, out):
     )
     assert not server.adapters
     assert not (out / ".sampler").exists()
+
+
+def test_each_route_gets_its_own_key(served, server, out, monkeypatch):
+    server.api_key = "a-users-key"
+    monkeypatch.setenv("DSRLHF_ROLLOUT_API_KEY", server.api_key)
+    output = running.run("ppo", served | FULL | {"trainer.max_steps": 1})
+    megabytes = (out / "final/model.safetensors").stat().st_size / 1e6
+    assert float(output.partition("rank 0 writes ")[2].split()[0]) * 1000 == pytest.approx(megabytes, rel=0.05)
+    assert not any(sglang_mock.ADMIN_KEY.encode() in file.read_bytes() for file in out.rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize(
+    ("admin_key", "message"),
+    [(None, "It must run as: SGLANG_ADMIN_API_KEY=KEY python -m"), ("another", "Put its key in SGLANG_ADMIN_API_KEY")],
+)
+def test_a_server_that_would_refuse_the_weights_is_found_before_a_model_loads(admin_key, message, served, server):
+    server.admin_key = admin_key
+    with patch.object(Engine, "__init__") as loading:
+        assert message in running.refusal("ppo", served, exit_code=1)
+    loading.assert_not_called()
+
+
+def test_a_reload_that_may_still_run_is_not_sent_again(served, server):
+    server.reload_seconds = 1.5
+    message = running.refusal("ppo", served | FULL | {"rollout.timeout_seconds": 1}, exit_code=1)
+    assert "did not answer /update_weights_from_disk: " in message
+    assert sum(route == "/update_weights_from_disk" for route, _ in server.requests) == 1
 
 
 def test_top_k_top_p_and_stop_strings_reach_the_server(served, server, out):

@@ -11,6 +11,7 @@ EVERYTHING = {"engine.param_offload": "all", "engine.optimizer_offload": "all"}
 SOME_ROLES = {"engine.param_offload": "[reference,reward,critic]", "engine.optimizer_offload": "actor"}
 STAGES = ("sft", "train-rm", "ppo")
 ROUTER_COEF = 0.5
+LEAN = {"engine.fused_layers": True, "engine.mlp_tile_tokens": 20, "engine.activation_offload": True}
 
 # Command, layout, further settings, and the family if it is a mixture of experts.
 CASES = {
@@ -21,6 +22,9 @@ CASES = {
     "sft-offload-zero2": ("sft", Layout(2, 0, 100, True, "zero2"), {"engine.optimizer_offload": "true"}),
     **{f"{c}-ulysses-full": (c, Layout(2, 0, 50, True, "sharded"), ULYSSES) for c in STAGES},
     **{f"{c}-ulysses-lora": (c, Layout(2, 4, 4096, False), ULYSSES) for c in STAGES},
+    "sft-fused-tiled-full": ("sft", Layout(2, 0, 100, True, "sharded"), LEAN),
+    "train-rm-fused-tiled-ulysses": ("train-rm", Layout(2, 4, 50, True, "sharded"), LEAN | ULYSSES),
+    "ppo-fused-tiled-lora": ("ppo", Layout(2, 4, 100, "auto", "sharded"), LEAN),
     "sft-ulysses-zero0": ("sft", Layout(2, 0, 1, True, "zero0"), ULYSSES),
     "sft-ulysses-offload": ("sft", Layout(2, 4, 50, True), ULYSSES | EVERYTHING),
     **{f"{c}-ulysses-2x2": (c, Layout(4, 4 * (c != "sft"), 40, True, "sharded"), ULYSSES) for c in STAGES},
@@ -101,6 +105,7 @@ def test_run_matches_plain_pytorch(name, run, files, folder):
     else:
         expected = truth(command, files.policy, files.reward, layout.lora)
     assert_matches(run(name)[0], expected)
+    assert "unfused" not in run(name)[1]
 
 
 @pytest.mark.parametrize(("command", "family", "lora"), EXPERT_RUNS)

@@ -20,6 +20,7 @@ SSH = "#!/bin/sh\necho 127.0.0.1\n"
 PDSH = """#!{python}
 import subprocess, sys
 hosts, *words = sys.argv[sys.argv.index("-w") + 1 :]
+assert "GLOO_SOCKET_IFNAME" in " ".join(words)
 line = " ".join(words).replace("--master_port=29500", "--master_port={port}")
 nodes = [subprocess.Popen(line.replace("%n", str(n)), shell=True) for n in range(len(hosts.split(",")))]
 sys.exit(max([node.wait() for node in nodes]))

@@ -9,6 +9,7 @@ import pytest
 import torch
 import urllib3
 
+from dsrlhf.rollout.http import Client
 from tests.helpers import faults, running, truncating
 from tests.helpers.evaluating import evaluate
 from tests.helpers.judge_mock import write_mt_bench
@@ -114,7 +115,11 @@ def test_two_ranks_with_lora_and_then_in_full(served, tmp_path):
 
 
 def test_full_weights_and_what_they_leave_on_the_server(served, out):
-    assert "Each sync sends all weights" in running.run("ppo", served | FULL)
+    with patch.object(Client, "ask", autospec=True, side_effect=Client.ask) as ask:
+        assert "Each sync sends all weights" in running.run("ppo", served | FULL)
+    routes = [call.args[1] for call in ask.call_args_list]
+    around = {tuple(routes[at - 1 : at + 2]) for at, route in enumerate(routes) if route == "/collective_rpc"}
+    assert around == {("/pause?clear_cache=true", "/collective_rpc", "/resume")}
     assert_follows_large_updates(out)
     shutil.rmtree(out)
     # The server now has trained weights under any adapter.

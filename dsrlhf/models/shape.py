@@ -1,9 +1,11 @@
 """The sizes of a model that decide its memory. They come from its config; no weight is read."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from dsrlhf.config import shipped
 from dsrlhf.errors import InputError, first_line
-from dsrlhf.models.network import backbone_of, find_blocks
+from dsrlhf.models.network import backbone_of, find_blocks, full_shape
 from dsrlhf.models.source import ModelSource
 
 
@@ -32,6 +34,8 @@ class Shape:
     head_size: int
     inner_width: int  # of the feed-forward layers that one token passes in a block
     inner_tensors: int  # how many of that width the backward pass needs
+    is_gated_and_dense: bool  # such models have the layers that can be fused
+    has_experts: bool
     context: int | None
 
     @property
@@ -41,6 +45,14 @@ class Shape:
     def adapted(self, targets: Sequence[str]) -> list[tuple[int, int]]:
         endings = tuple(f".{target}" for target in targets) or ""
         return [(inputs, outputs) for name, inputs, outputs in self.linears if name.endswith(endings)]
+
+    def cache(self, tokens: float) -> float:
+        """Keys and values."""
+        return tokens * self.blocks * 2 * self.key_heads * self.head_size
+
+    def forward(self, tokens: float) -> float:
+        """What a block holds at once in a pass without gradients."""
+        return tokens * (5 * self.width + 3 * self.inner_width)
 
 
 @cache
@@ -54,10 +66,16 @@ def shape_of(key: str, path: str, generates: bool, trust_remote_code: bool = Fal
             model = auto.from_config(source.config, trust_remote_code=trust_remote_code)
     except ValueError as error:
         raise InputError(f"{source} is not a model for this role: {first_line(error)}") from None
+    return shape_of_model(model, source)
+
+
+def shape_of_model(model: Any, source: ModelSource) -> Shape:
+    """Before it has adapters. Its weights may be sharded, or absent."""
     config, blocks = source.config.get_text_config(), find_blocks(model)
 
     def size(*names: str, default: int = 0) -> int:
-        return int(next(filter(None, (getattr(config, name, None) for name in names)), default))
+        found = next(filter(None, (getattr(config, name, None) for name in names)), default)
+        return int(max(found) if isinstance(found, Sequence) else found)  # some have one for each layer
 
     width, heads = size("hidden_size"), size("num_attention_heads", default=1)
     head_size, experts = size("head_dim", default=width // heads), size("num_experts_per_tok", default=1)
@@ -78,16 +96,19 @@ def shape_of(key: str, path: str, generates: bool, trust_remote_code: bool = Fal
         # Each expert also gets a copy of the token, and returns one.
         inner_width=experts * (inner + width // 2 * (experts > 1)) + size("shared_expert_intermediate_size"),
         inner_tensors=4 if is_gated else 5 if activation == "gelu_new" else 2,
+        is_gated_and_dense=is_gated and experts == 1,
+        has_experts=experts > 1,
         context=size("max_position_embeddings") or None,
     )
 
 
 def _count(modules: Iterable[nn.Module]) -> int:
-    return sum(parameter.numel() for module in modules for parameter in module.parameters())
+    return sum(math.prod(full_shape(parameter)) for module in modules for parameter in module.parameters())
 
 
 def _linears(blocks: dict[str, nn.Module]) -> Iterable[tuple[str, int, int]]:
     for prefix, block in blocks.items():
         for name, layer in block.named_modules(prefix=prefix):
             if isinstance(layer, nn.Linear | Conv1D):
-                yield name, *layer.weight.shape
+                rows, columns = full_shape(layer.weight)
+                yield name, rows, columns

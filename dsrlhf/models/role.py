@@ -1,15 +1,17 @@
 """The bytes that one role takes on one rank: all the time, and in addition while it works."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from dsrlhf.config.deepspeed_json import DEFAULT_BUCKET, offloads
-from dsrlhf.config.sections import ModelSettings
+from dsrlhf.config.sections import EngineSettings, ModelSettings
 from dsrlhf.models.log_probs import CHUNK_ELEMENTS
-from dsrlhf.planning.shape import Shape
+from dsrlhf.models.shape import Shape
 
+USABLE = 0.9  # of a GPU. The rest is for CUDA itself, NCCL and fragmentation
 _FP32 = 4
 # DeepSpeed's, in elements, for what a JSON file leaves out.
 _ZERO_DEFAULTS = {
@@ -26,6 +28,7 @@ class Role:
     trains: bool
     generates: bool  # its head has the vocabulary's width
     model: ModelSettings
+    engine: EngineSettings
     zero: dict[str, Any]  # DeepSpeed's zero_optimization, with this role's offload
     ranks: int
     device: str
@@ -91,19 +94,28 @@ class Role:
 
     def scoring(self, tokens: int, loss_tokens: int) -> float:
         shape = self.shape
-        block = tokens * self.size * (5 * shape.width + 3 * shape.inner_width)
+        block = self.size * shape.forward(tokens) - self._spared_by_tiles(tokens, 3)
         head = tokens * self.size * shape.width + self._logits(loss_tokens) * (
             self.size + _FP32 + _FP32 * (self.size < _FP32)
         )
         return self._gathered(0) + max(block, head)
 
-    def backward(self, tokens: int, loss_tokens: int) -> float:
+    def backward(self, tokens: int, loss_tokens: int, recomputed: int) -> float:
+        """So many blocks keep only their input."""
         shape, size = self.shape, self.size
-        attention = (3 * shape.heads + 2 * shape.key_heads) * shape.head_size
-        # A norm keeps its input in fp32 and its output, and the step between if its weight trains.
-        norms = 2 * shape.width * (_FP32 + size * (1 + self.is_full))
-        block = tokens * (norms + size * (attention + shape.inner_tensors * shape.inner_width))
-        kept = shape.blocks * (tokens * size * shape.width if self.model.gradient_checkpointing else block)
+        if self.engine.fuses_layers(self.device) and shape.is_gated_and_dense:
+            attention = (2 * shape.heads + 2 * shape.key_heads) * shape.head_size
+            norms = 2 * shape.width * 2 * size
+            inner_tensors = 3
+        else:
+            attention = (3 * shape.heads + 2 * shape.key_heads) * shape.head_size
+            # A norm keeps its input in fp32 and its output, and the step between if its weight trains.
+            norms = 2 * shape.width * (_FP32 + size * (1 + self.is_full))
+            inner_tensors = shape.inner_tensors
+        inner = inner_tensors * shape.inner_width if self._tile(tokens) == tokens else 0
+        block = tokens * (norms + size * (attention + inner))
+        inputs = 0 if self.engine.activation_offload else self.block_inputs(tokens, recomputed)
+        kept = inputs + (shape.blocks - recomputed) * block
 
         # The head's gradient is summed in fp32. Where it is also the embedding's, it waits for the whole pass.
         head_gradient = shape.embedding * self.is_full * self.generates
@@ -112,12 +124,40 @@ class Role:
             + head_gradient * _FP32,
             self._logits(loss_tokens) * (_FP32 + size) + head_gradient * (_FP32 + size),
         )
-        in_block = block * self.model.gradient_checkpointing + tokens * size * 2 * shape.inner_width
+        in_block = block * (recomputed == shape.blocks) + tokens * size * 2 * shape.inner_width
+        if spared := self._spared_by_tiles(tokens, 2):
+            in_block += self._tile(tokens) * size * shape.inner_width * inner_tensors - spared
         in_block += size * (head_gradient * shape.is_tied + shape.block_weights * self.is_full)
         in_embedding = shape.embedding * self.is_full * (size + 2 * _FP32)
         # ZeRO-3 keeps the last weights gathered, as the backward pass soon needs them again.
         gathered = self._gathered(self._elements("stage3_max_reuse_distance") / 2)
         return self._gradients() + max(gathered + kept + max(in_head, in_block), self._gathered(0) + in_embedding)
+
+    def block_inputs(self, tokens: int, blocks: int) -> int:
+        return blocks * tokens * self.size * self.shape.width
+
+    def fit(self, budgets: Sequence[int], load: Callable[[int], tuple[int, int]], room: float) -> tuple[int, int]:
+        """A token budget, and how many blocks to recompute so that the backward pass fits into `room`.
+
+        `budgets` descend. `load` gives the tokens of the largest micro-batch under one, and how many carry loss.
+        """
+        blocks = self.shape.blocks
+        if self.model.gradient_checkpointing != "auto":
+            return budgets[0], blocks if self.model.gradient_checkpointing else 0
+        for budget in budgets:
+            if self.backward(*load(budget), recomputed=0) <= room:
+                return budget, 0
+        # Small micro-batches need the least recomputed, but each one gathers all the weights.
+        budget = budgets[0] if self.gathers else budgets[-1]
+        enough = (count for count in range(blocks) if self.backward(*load(budget), count) <= room)
+        return budget, next(enough, blocks)
+
+    def _tile(self, tokens: int) -> int:
+        """How many tokens an MLP works on at once."""
+        return tokens if self.shape.has_experts else min(tokens, self.engine.mlp_tile_tokens or tokens)
+
+    def _spared_by_tiles(self, tokens: int, tensors: int) -> int:
+        return (tokens - self._tile(tokens)) * self.size * self.shape.inner_width * tensors
 
     def stepping(self, on_host: bool = False) -> float:
         """A flat copy of the gradients. Fused AdamW makes no temporary."""

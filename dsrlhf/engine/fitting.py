@@ -1,0 +1,55 @@
+"""Settles how a loaded model is run: by which path, with which layers fused or tiled, and how it is split."""
+
+from collections.abc import Iterator
+
+from dsrlhf.config.sections import ModelSettings
+from dsrlhf.engine.setup import EngineSetup
+from dsrlhf.errors import InputError
+from dsrlhf.models.checkpointing import dense_mlps, tile
+from dsrlhf.models.fused_layers import FusedLayers
+from dsrlhf.models.network import ForwardPath, Network
+from dsrlhf.models.path_check import Attempt, add_router_loss, choose_path, fuse_layers, split_sequences
+from dsrlhf.models.router_loss import RouterLoss
+
+
+def fit_to_model(
+    network: Network,
+    setup: EngineSetup,
+    training: ModelSettings | None,
+    fused: FusedLayers | None,
+    has_whole_blocks: bool,
+    attempt: Attempt,
+) -> Iterator[str]:
+    """Collective. Yields a note wherever the model is not run in the usual way.
+
+    `has_whole_blocks` is false where ZeRO-3 gathers each layer as it is called.
+    """
+    source, device = network.source, setup.world.device
+    choose_path(network, attempt, device, setup.dtype)
+    if network.path is not ForwardPath.PACKED:
+        yield f"{source} does not suit packed sequences. It runs with {network.path.value}."
+
+    if fused and (obstacle := fuse_layers(network, fused, attempt, device, setup.dtype)):
+        yield f"{source} runs with unfused layers, which is slower: {obstacle}."
+    elif fused and fused.unlike:
+        names = ", ".join(sorted(fused.unlike))
+        yield f"In {source}, these layers differ from the fused ones, and run unfused: {names}."
+
+    if tokens := setup.engine.mlp_tile_tokens:
+        mlps = dense_mlps(network.blocks.values()) if has_whole_blocks else []  # ranks have unequal numbers of tiles
+        for mlp in mlps:
+            tile(mlp, tokens)
+        if not mlps:
+            yield f"engine.mlp_tile_tokens does not apply to {source}, which has no dense MLP that can be tiled."
+
+    group = setup.sequence_group
+    if group and (obstacle := split_sequences(network, group, attempt, device, setup.dtype)):
+        problem = f"engine.sequence_parallel_size={group.size} cannot apply to {source}: {obstacle}."
+        if training:
+            raise InputError(f"{problem} Change or remove it.")
+        yield f"{problem} Each rank runs whole sequences through it."
+
+    if training and (router_loss := RouterLoss.of(source, training.router_aux_loss_coef)):
+        add_router_loss(network, router_loss, attempt, device)
+        if not network.router_loss:
+            yield f"{source} does not report its routers' logits, and trains without their loss."

@@ -1,0 +1,135 @@
+"""RMS norms, rotary positions and gated activations, each one compiled kernel forwards and one backwards.
+
+They compute in fp32, and keep only their inputs for the backward pass. Autograd stays outside the compiled code, so
+ZeRO-3's hooks, LoRA and gradient checkpointing see ordinary functions.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, silu
+
+from dsrlhf.models.fusing import any_rows, kernel
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": silu, "gelu_tanh": partial(gelu, approximate="tanh")}
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    """Over the last dimension, times `offset + weight`."""
+    rows: Tensor = _RMSNorm.apply(hidden.flatten(0, -2), weight, eps, offset)
+    return rows.view(hidden.shape)
+
+
+def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`states` are [batch, heads, tokens, head size], and the others [batch or 1, tokens, head size]."""
+    batch, heads, tokens, size = states.shape
+    cos, sin = (part.expand(batch, tokens, size).reshape(-1, 1, size) for part in (cos, sin))
+    rows: Tensor = _Rotary.apply(states.transpose(1, 2).flatten(0, 1), cos, sin)
+    return rows.view(batch, tokens, heads, size).transpose(1, 2)
+
+
+def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    """SwiGLU or GeGLU."""
+    rows: Tensor = _Gated.apply(gate.flatten(0, -2), up.flatten(0, -2), activation)
+    return rows.view(gate.shape)
+
+
+def _inverse_rms(rows: Tensor, eps: float) -> Tensor:
+    return (rows.float().square().mean(1, keepdim=True) + eps).rsqrt()
+
+
+@kernel
+def _norm(rows: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    return (rows.float() * _inverse_rms(rows, eps) * (weight.float() + offset)).to(rows.dtype)
+
+
+@kernel
+def _norm_rows_grad(grad: Tensor, rows: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    inverse_rms = _inverse_rms(rows, eps)
+    normed = rows.float() * inverse_rms
+    scaled = grad.float() * (weight.float() + offset)
+    return ((scaled - normed * (scaled * normed).mean(1, keepdim=True)) * inverse_rms).to(rows.dtype)
+
+
+@kernel
+def _norm_weight_grad(grad: Tensor, rows: Tensor, eps: float) -> Tensor:
+    return (grad.float() * rows.float() * _inverse_rms(rows, eps)).sum(0).to(rows.dtype)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, eps: float, offset: float) -> Any:
+        ctx.save_for_backward(rows)
+        ctx.weight = weight  # not a saved tensor, so that ZeRO-3 can free it until it is needed
+        ctx.eps = eps
+        ctx.offset = offset
+        return _norm(any_rows(rows), weight.detach(), eps, offset)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grad = any_rows(grads[0])
+        rows = any_rows(ctx.saved_tensors[0])
+        rows_grad = _norm_rows_grad(grad, rows, ctx.weight.detach(), ctx.eps, ctx.offset)
+        weight_grad = _norm_weight_grad(grad, rows, ctx.eps) if ctx.needs_input_grad[1] else None
+        return rows_grad, weight_grad, None, None
+
+
+def _rotate_half(rows: Tensor) -> Tensor:
+    first, second = rows.chunk(2, dim=-1)
+    return torch.cat([-second, first], dim=-1)
+
+
+@kernel
+def _rotary(rows: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return (rows.float() * cos + _rotate_half(rows.float()) * sin).to(rows.dtype)
+
+
+@kernel
+def _rotary_grad(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return (grad.float() * cos - _rotate_half(grad.float() * sin)).to(grad.dtype)
+
+
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        ctx.angles = any_rows(cos), any_rows(sin)
+        return _rotary(any_rows(rows), *ctx.angles)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return _rotary_grad(any_rows(grads[0]), *ctx.angles), None, None
+
+
+@kernel
+def _gate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return (ACTIVATIONS[activation](gate.float()) * up.float()).to(gate.dtype)
+
+
+@kernel
+def _gate_grads(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    activated_grad = grad.float() * up.float()
+    if activation == "silu":
+        gate_grad = torch.ops.aten.silu_backward(activated_grad, gate.float())
+    else:
+        gate_grad = torch.ops.aten.gelu_backward(activated_grad, gate.float(), approximate="tanh")
+    up_grad = grad.float() * ACTIVATIONS[activation](gate.float())
+    return gate_grad.to(gate.dtype), up_grad.to(up.dtype)
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: str) -> Any:
+        ctx.save_for_backward(gate, up)
+        ctx.activation = activation
+        return _gate(any_rows(gate), any_rows(up), activation)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = map(any_rows, ctx.saved_tensors)
+        return *_gate_grads(any_rows(grads[0]), gate, up, ctx.activation), None
+
+
+KERNELS = (_norm, _norm_rows_grad, _norm_weight_grad, _rotary, _rotary_grad, _gate, _gate_grads)

@@ -1,0 +1,42 @@
+"""A decoding step as one launch in place of some thousand."""
+
+from collections.abc import Callable
+
+import torch
+
+
+class CudaGraph:
+    """Each call takes the step once. It must work in place, on tensors and shapes that never change."""
+
+    def __init__(self, step: Callable[[], None]) -> None:
+        self._step = step
+        self._stream = torch.cuda.Stream()
+        self._graph = torch.cuda.CUDAGraph()
+        self._calls = 0
+
+    def __call__(self) -> None:
+        self._calls += 1
+        if self._calls == 1:
+            self._step()  # compiles and tunes kernels, which waits for the GPU
+        elif self._calls == 2:
+            self._rehearse()
+        else:
+            if self._calls == 3:
+                self._capture()
+            self._graph.replay()
+
+    def _rehearse(self) -> None:
+        """Libraries set themselves up for the stream. A step that waits for the GPU raises here, not in a capture."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            with torch.cuda.stream(self._stream):
+                self._step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _capture(self) -> None:
+        # NCCL's watchdog makes CUDA calls from a thread of its own.
+        with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+            self._step()

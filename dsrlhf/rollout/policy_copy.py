@@ -1,0 +1,80 @@
+"""The plain model that the built-in sampler decodes on. It holds weights only between `load` and `unload`.
+
+A weight that needs neither gathering nor merging is the trainer's own tensor, and takes no memory.
+"""
+
+import copy
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformers import AutoModelForCausalLM
+
+from dsrlhf.models.fixed_adapter import FixedAdapter
+from dsrlhf.models.fused_layers import FusedLayers
+from dsrlhf.models.policy import Policy
+
+# MKL has a kernel of its own for up to eight rows, but uses it only on Intel's CPUs.
+_FEW_ROWS = range(2 if "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") else 9, 49)
+
+
+class PolicyCopy:
+    def __init__(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._lora_scale = policy.lora.lora_alpha / policy.lora.r if policy.lora else 0.0
+        self._adapters: list[RemovableHandle] = []
+        with init_empty_weights(include_buffers=False):
+            self.model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(policy.source.config),
+                dtype=dtype,
+                attn_implementation=policy.own_attention,
+                trust_remote_code=policy.source.trust_remote_code,
+            ).eval()
+        for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
+            self._assign(name, buffer)
+        if policy.is_fused:
+            FusedLayers(self.model, device, dtype).install()
+        if device.type == "cpu" and dtype == torch.float32:
+            for module in self.model.modules():
+                if type(module) is nn.Linear:
+                    module.forward = partial(_few_rows_linear, module)  # type: ignore[method-assign]
+
+    def load(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """An adapter among them is applied beside its layer."""
+        self.unload()
+        downs, ups = {}, {}
+        for name, tensor in named_tensors:
+            if ".lora_A." in name:
+                downs[name.partition(".lora_A.")[0]] = tensor
+            elif ".lora_B." in name:
+                ups[name.partition(".lora_B.")[0]] = tensor
+            else:
+                self._assign(name, tensor)
+        for layer, down in downs.items():
+            adapter = FixedAdapter(down, ups[layer], self._lora_scale)
+            self._adapters.append(self.model.get_submodule(layer).register_forward_hook(adapter.add))
+
+    def unload(self) -> None:
+        for name, parameter in list(self.model.named_parameters(remove_duplicate=False)):
+            if not parameter.is_meta:
+                self._assign(name, parameter.to("meta"))
+        while self._adapters:
+            self._adapters.pop().remove()
+
+    def _assign(self, name: str, tensor: Tensor) -> None:
+        owner, _, leaf = name.rpartition(".")
+        module = self.model.get_submodule(owner)
+        tensor = tensor if tensor.is_meta else tensor.to(self._device)
+        is_parameter = isinstance(getattr(module, leaf), nn.Parameter)
+        setattr(module, leaf, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+
+
+def _few_rows_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """For a few rows, a CPU's fp32 matrix product is up to three times as fast with the weight on the left."""
+    if inputs.shape[:-1].numel() not in _FEW_ROWS:
+        return nn.Linear.forward(layer, inputs)
+    outputs = layer.weight.mm(inputs.flatten(0, -2).t()).t().contiguous().view(*inputs.shape[:-1], -1)
+    return outputs if layer.bias is None else outputs + layer.bias
