@@ -12,7 +12,7 @@ CPU_TORCH := torch==2.13.0+cpu
 DSRLHF := $(if $(GPUS),$(BIN)/deepspeed --num_gpus $(GPUS) --module dsrlhf,$(BIN)/dsrlhf)
 PIPELINE = $(DSRLHF) pipeline --recipe "$(RECIPE)" --out "$(OUT)"
 
-.PHONY: setup demo data sft rm ppo pipeline templates test test-all test-kills test-vllm test-gpu gpu-checks bench bench-gpu lint constraints
+.PHONY: setup demo data sft rm ppo pipeline templates test test-all test-kills test-vllm test-gpu peers bench bench-gpu lint constraints constraints-gpu
 
 setup: $(INSTALLED)
 
@@ -62,17 +62,8 @@ test-vllm: .venv-vllm/.installed
 	OMP_NUM_THREADS=1 $(VLLM_BIN)/pytest -q -rs -n 2 --dist loadfile --no-skips tests/vllm $(ARGS)
 
 # Needs no network and no .venv: without one, it uses the packages of $(PYTHON).
-test-gpu bench-gpu: RUN = PYTHONPATH=$(CURDIR) $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 test-gpu:
-	@if $(RUN) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then $(MAKE) gpu-checks RUN="$(RUN)"; \
-	else echo "Skipped every GPU check: PyTorch finds no GPU here, or is not installed."; fi
-
-gpu-checks:
-	$(RUN) -m dsrlhf doctor
-	$(RUN) -m pytest -q -rs tests/gpu tests/engine tests/runs/test_resume.py tests/guard/test_live.py \
-	  tests/trainers/test_parity.py tests/trainers/test_variants.py tests/evaluation/test_eval.py \
-	  tests/scale tests/planning tests/rollout tests/vllm $(ARGS)
-	$(RUN) benchmarks/stage_speed.py
+	PYTHONPATH=$(CURDIR) $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/gpu_checks.py $(ARGS)
 
 # Each TRL lies in a folder of its own, over the same torch, transformers and peft as dsrlhf's.
 .peers/trl-%:
@@ -81,17 +72,15 @@ gpu-checks:
 templates: PYTHON = $(BIN)/python
 templates: $(INSTALLED) .peers/trl-1.20.0
 
-PEERS := .peers/trl-1.12.0 .peers/trl-1.20.0
+peers: .peers/trl-1.12.0 .peers/trl-1.20.0
 
 bench: PYTHON = $(BIN)/python
-bench: $(INSTALLED) $(PEERS)
+bench: $(INSTALLED) peers
 	$(BIN)/python benchmarks/peers.py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-# Random weights of Qwen2.5's shapes. Once .peers/ is there it needs no network. A missed target does not end it.
-bench-gpu: $(PEERS)
-	@$(RUN) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no GPU here.")'
-	-$(RUN) benchmarks/peers.py --shape 0.5b --steps 3 $(ARGS)
-	-$(RUN) benchmarks/peers.py --shape 7b --steps 3 --cases ppo --micro-batch 4 --set engine.max_tokens_per_rank=2560 $(ARGS)
+# The benchmarks of test-gpu alone.
+bench-gpu: peers
+	$(MAKE) test-gpu ARGS="--benchmarks $(ARGS)"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -103,3 +92,9 @@ lint: $(INSTALLED)
 constraints:
 	{ echo "# The versions that were tested. Rewrite with: make constraints"; \
 	  $(BIN)/pip list --format=freeze --exclude-editable --exclude pip --exclude setuptools | sed 's/+.*//'; } > constraints.txt
+
+# A set that resolves with the vllm extra, for Linux on x86-64. uv keeps the tested versions wherever vLLM allows them.
+constraints-gpu:
+	cp constraints.txt constraints-gpu.txt
+	uv pip compile pyproject.toml --extra vllm --extra dev --python-version 3.11 --python-platform x86_64-manylinux_2_34 \
+	  --quiet --no-annotate --custom-compile-command "make constraints-gpu" --output-file constraints-gpu.txt

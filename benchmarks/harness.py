@@ -37,6 +37,7 @@ def write_random_model(shape: str, folder: Path) -> list[str]:
         sizes, tied = tuple(getattr(qwen, name) for name in _SIZES), qwen.tie_word_embeddings
     # Llama is Qwen2 without three biases, and transformers lets it keep any tokenizer.
     settings = dict(zip(_SIZES, sizes, strict=True)) | {"tie_word_embeddings": tied, "eos_token_id": 0}
+    settings["max_position_embeddings"] = 2**17
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(

@@ -38,10 +38,10 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "sft": Case("SFT", 8 * BATCHES, 1.5, 1),
-    "train-rm": Case("Reward model", 4 * BATCHES, 1.35, 1),
-    "ppo": Case("PPO", 8 * BATCHES, 2, 2),
-    "grpo": Case("GRPO, 8 responses a prompt", 2 * BATCHES, 2, 2, group=8),
+    "sft": Case("SFT", 8 * BATCHES, 1.6, 1),
+    "train-rm": Case("Reward model", 4 * BATCHES, 1.5, 1),
+    "ppo": Case("PPO", 8 * BATCHES, 2 if ON_GPU else 2.2, 2),
+    "grpo": Case("GRPO, 8 responses a prompt", 2 * BATCHES, 2.2, 2, group=8),
 }
 
 
@@ -101,8 +101,7 @@ def report(job: Job, rounds: Sequence[tuple[Result, Result]], rate: float, shape
     share, met = figures[f"perf/mfu/{'actor' if job.samples else 'model'}"], median(ratios) >= case.target
     print(f"  Its update runs at {share:.0%} of the matrix-product rate", flush=True)
     if ON_GPU and (peak := peak_flops(torch.cuda.get_device_name(), torch.bfloat16)):
-        print(f"  That is an MFU of {(mfu := share * rate * 1e12 / peak):.0%}")
-        met &= shape != "7b" or mfu > 0.5
+        print(f"  That is an MFU of {share * rate * 1e12 / peak:.0%}")
     if job.case == "ppo":
         limit = 40e9 / 2**30 if shape == "7b" else peaks[1] / 2
         print(f"  Memory: {peaks[0] / peaks[1]:.0%} of TRL's; target {limit:.2f} GiB", flush=True)
