@@ -48,7 +48,7 @@ class Job:
         settings: dict[str, Any] = {
             "model.path": folder / ("rm/final" if self.case == "train-rm" else "policy"),
             "model.lora_rank": self.rank,
-            "model.gradient_checkpointing": self.checkpointing,
+            "model.gradient_checkpointing": self.checkpointing or "auto",  # which recomputes nothing at this size
             "data.train_files": folder / f"{self.case}.parquet",
             "data.train_batch_size": 4096,
             "engine.dtype": self.dtype,
