@@ -19,6 +19,7 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 SECONDS = 460  # for a part
+MISSED = "A target is missed."  # what a benchmark then prints last
 _KEPT_CHARACTERS = 8000  # of the end of its output
 
 
@@ -114,7 +115,7 @@ def main() -> int:
             outcome = f"skipped, as {reason}"
         else:
             outcome, output = run(words)
-            if part.is_benchmark and outcome == "failed" and "target" in output.lower()[-500:]:
+            if MISSED in output:
                 outcome = "missed its target"
             has_failed |= outcome != "passed"
             details.append(f"\n=== {name}: python {' '.join(words)}\n{output}")

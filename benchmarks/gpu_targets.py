@@ -1,6 +1,6 @@
 """One of the targets for an H100, on random weights of Qwen2.5-7B's shape. It exits with 1 if that is missed.
 
-It downloads nothing. With --tiny it takes a model of two small layers, which tries the script and has no target.
+It downloads nothing. With --tiny it takes a model of 5M weights, which tries the script and has no target.
 """
 
 import argparse
@@ -10,6 +10,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from gpu_checks import MISSED
 from harness import metrics_of, peak_gib, random_rows, row_of, write_random_model
 
 from dsrlhf.data.tables import write_table
@@ -49,7 +50,7 @@ def generation(sampler: str, words: list[str], shrink: int, data: Path, settings
     return speed
 
 
-def main() -> int:
+def main() -> str | None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=TARGETS)
     parser.add_argument("--tiny", action="store_true")
@@ -57,7 +58,7 @@ def main() -> int:
     options = parser.parse_args()
     with TemporaryDirectory() as scratch:
         model, data = Path(scratch, "model"), Path(scratch, "rows.parquet")
-        words = write_random_model("tiny" if options.tiny else "7b", model)
+        words = write_random_model("small" if options.tiny else "7b", model)
         settings: dict[str, Any] = {"model.path": model, "data.train_files": data, "guard.enabled": False}
         settings |= {"trainer.export_merged": False, "trainer.report": False, "trainer.logger": "console"}
         settings |= {"engine.peak_tflops": 0.1} if options.tiny else {}  # a CPU's is not known
@@ -65,9 +66,9 @@ def main() -> int:
         measure = training if options.job in ("sft", "long-row") else generation
         found = measure(options.job, words, 32 if options.tiny else 1, data, settings)
     if options.tiny:
-        return 0
+        return None
     print(f"Target: {TARGETS[options.job]}")
-    return found < TARGETS[options.job]
+    return MISSED if found < TARGETS[options.job] else None
 
 
 if __name__ == "__main__":

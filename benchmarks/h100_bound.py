@@ -7,7 +7,7 @@ default run's bound is over 60%.
 """
 
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -37,7 +37,7 @@ _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_)
 class Clock(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.seconds: Counter[str] = Counter()
+        self.seconds: dict[str, float] = defaultdict(float)
         self.kernels = 0
         self.is_inside_a_kernel = False
 
@@ -94,8 +94,8 @@ def count(tokens: int, fused: bool, recomputed: bool) -> tuple[float, str]:
         output.backward(output)
     matrices = [parameter for parameter in block.parameters() if parameter.dim() == 2]
     useful = tokens * sum(matrix.numel() * (6 if matrix.requires_grad else 4) for matrix in matrices)
-    total = CLOCK.seconds.total()
-    shares = ", ".join(f"{kind} {seconds / total:.0%}" for kind, seconds in CLOCK.seconds.most_common())
+    total = sum(CLOCK.seconds.values())
+    shares = ", ".join(f"{kind} {seconds / total:.0%}" for kind, seconds in sorted(CLOCK.seconds.items()))
     return useful / total / DATA_SHEET_FLOPS, f"{CLOCK.kernels} kernels; {shares}"
 
 

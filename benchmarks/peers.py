@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
+from gpu_checks import MISSED
 from harness import SHAPES, TEMPLATE, random_rows, row_of, train_reward_model, write_random_model
 from peer_job import Job, Result
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -109,7 +110,7 @@ def report(job: Job, rounds: Sequence[tuple[Result, Result]], rate: float, shape
     return met
 
 
-def main() -> int:
+def main() -> str | None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
@@ -153,7 +154,7 @@ def main() -> int:
                 jobs = [min(theirs, key=lambda job: theirs[job].seconds)]
                 rounds.append((ours, theirs[jobs[0]]))
             met &= report(jobs[0], rounds, rate, options.shape)
-    return not met
+    return None if met else MISSED
 
 
 if __name__ == "__main__":

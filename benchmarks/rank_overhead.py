@@ -9,7 +9,6 @@ import pickle
 import socket
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import pairwise
@@ -48,7 +47,7 @@ def processor_seconds() -> float:
 
 
 def on_a_rank(words: list[str]) -> None:
-    spent: Counter[str] = Counter()
+    spent = {"models": 0.0, "pickled": 0.0}
     steps: list[dict[str, float]] = []
     gather, end_step = World.gather, Run.end_step
 
@@ -115,4 +114,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(on_a_rank(sys.argv[1:]) if sys.argv[1:] else main())
+    if sys.argv[1:]:
+        on_a_rank(sys.argv[1:])
+    else:
+        sys.exit(main())
