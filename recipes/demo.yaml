@@ -4,7 +4,6 @@ common:
   model:
     path: HuggingFaceTB/SmolLM2-135M
     lora_rank: 16
-    gradient_checkpointing: false # memory is plentiful at this size
   data:
     max_length: 64
   trainer:
