@@ -166,7 +166,8 @@ def generated(*triples):
         ([], "an answer of an unknown form"),
     ],
 )
-def test_a_sampler_server_that_answers_nonsense_is_named(answer, cause, ppo, files):
+def test_a_sampler_server_that_answers_nonsense_is_named(answer, cause, ppo, files, monkeypatch):
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", sglang_mock.ADMIN_KEY)
     with sglang_mock.serving(files.policy) as server, patch.object(server, "generate", return_value=(200, answer)):
         where = {"rollout.name": "sglang", "rollout.url": server.url, "algorithm.adv_estimator": "grpo"}
         message = running.refusal("ppo", ppo | where, exit_code=1)
