@@ -60,6 +60,12 @@ class ContinuousBatch:
 
     def run(self) -> Iterator[tuple[int, Completion]]:
         """Each job's index and response, as they end."""
+        try:
+            yield from self._run()
+        finally:
+            self._recorded = None  # it refers back to this batch, whose cache would wait for the garbage collector
+
+    def _run(self) -> Iterator[tuple[int, Completion]]:
         self._slots = self._start(list(range(len(self._running))))
         while True:
             yield from self._collect()

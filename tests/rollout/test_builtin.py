@@ -1,4 +1,6 @@
+import gc
 import json
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -117,6 +119,21 @@ def test_a_recorded_step_samples_and_can_be_replayed(family, mode, tmp_path, mon
     assert_samples_as_plain(sampler, path, 12)
     assert 2 <= len(traces) <= 4 < len(calls) / 3
     assert all("searchsorted" in trace for trace in traces)
+
+
+def test_a_recorded_steps_cache_is_freed_as_generation_ends(files, monkeypatch):
+    sampler, caches = make_sampler(files.policy, max_new_tokens=4), weakref.WeakSet()
+    write = kv_cache.KVCache.write
+    monkeypatch.setattr(kv_cache.KVCache, "write", lambda cache, *args: caches.add(cache) or write(cache, *args))
+    monkeypatch.setattr(builtin, "CudaGraph", lambda step: step)
+    sampler.mode = DecodeMode.GRAPHED
+    gc.disable()
+    try:
+        completions = sampler.generate([Request(PROMPTS[1], (index,), 1.0) for index in range(4)])
+        assert max(len(completion.ids) for completion in completions) > 1
+        assert not caches
+    finally:
+        gc.enable()
 
 
 def test_a_finished_slot_takes_the_next_request(files):
