@@ -36,7 +36,7 @@ from dsrlhf.errors import Diverged, DsrlhfError
 from dsrlhf.models.fused_layers import FusedLayers
 from dsrlhf.models.lora import add_lora
 from dsrlhf.models.lora_linear import fuse_adapters
-from dsrlhf.models.network import ForwardPath, Network, full_shape
+from dsrlhf.models.network import ForwardPath, Network, count_weights
 from dsrlhf.models.router_loss import recording
 from dsrlhf.models.scorer import Scorer
 
@@ -113,7 +113,7 @@ class Engine(Generic[N]):
         trainable = [parameter for parameter in network.model.parameters() if parameter.requires_grad]
         self._optimizer = Optimizer(trainable, optim, setup) if optim else None
         adamw = self._optimizer.adamw if self._optimizer else None
-        config = setup.config(optim, sum(math.prod(full_shape(parameter)) for parameter in trainable))
+        config = setup.config(optim, count_weights(trainable))
         with redirect_stdout(io.StringIO()):  # for a frozen bf16 model, it prints memory figures past its logger
             self._ds, *_ = deepspeed.initialize(model=_Root(network.model), optimizer=adamw, config=config)
         free_memory()  # what loading left, and the weights that borrowed ones replaced

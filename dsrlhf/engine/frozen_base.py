@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.models import lora
 from dsrlhf.models.fixed_adapter import FixedAdapter, adapters_beside
-from dsrlhf.models.network import Network, full_shape
+from dsrlhf.models.network import Network, count_weights, full_shape
 
 # Relative. Another device sums an adapter's product in another order, and now and then rounds the other way.
 _MERGE_TOLERANCE = {torch.float32: 1e-6, torch.bfloat16: 1e-4}
@@ -34,7 +34,7 @@ class FrozenBase:
         if setup.offloads_weights:
             return 0.0
         adapters, shared = self._adapters(network.source.weights), 0
-        total = sum(math.prod(full_shape(parameter)) for parameter in network.backbone.parameters())
+        total = count_weights(network.backbone.parameters())
         names = {module: lora.plain_name(f"{name}.")[:-1] for name, module in network.model.named_modules()}
         for name, layer, leaf, own in list(_frozen(network)):
             if (base := self.weights.get(name)) is None or full_shape(base) != full_shape(own):

@@ -1,7 +1,8 @@
 """What the policy and the scalar models share: a transformers model that is run on packed batches."""
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from enum import Enum
 from operator import itemgetter
 from typing import Any
@@ -107,6 +108,10 @@ class Network:
 def full_shape(parameter: Tensor) -> torch.Size:
     """Under ZeRO-3 a parameter itself is empty."""
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def count_weights(parameters: Iterable[Tensor]) -> int:
+    return sum(math.prod(full_shape(parameter)) for parameter in parameters)
 
 
 def backbone_of(model: Any) -> Any:

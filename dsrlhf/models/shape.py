@@ -1,6 +1,5 @@
 """The sizes of a model that decide its memory. They come from its config; no weight is read."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from dsrlhf.config import shipped
 from dsrlhf.errors import InputError, first_line
-from dsrlhf.models.network import backbone_of, find_blocks, full_shape
+from dsrlhf.models.network import backbone_of, count_weights, find_blocks, full_shape
 from dsrlhf.models.source import ModelSource
 
 
@@ -82,13 +81,14 @@ def shape_of_model(model: Any, source: ModelSource) -> Shape:
     inner = size("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "hidden_dim", default=4 * width)
     activation = getattr(config, "hidden_act", None) or getattr(config, "activation_function", None)
     is_gated = any("gate" in name for name, _ in model.named_parameters())
+    weights = count_weights(model.parameters())
     return Shape(
-        weights=_count([model]),
+        weights=weights,
         linears=tuple(_linears(blocks)),
         blocks=len(blocks) or size("num_hidden_layers", default=1),
-        block_weights=max((_count([block]) for block in blocks.values()), default=_count([model])),
+        block_weights=max((count_weights(block.parameters()) for block in blocks.values()), default=weights),
         vocabulary=source.embedding_rows,
-        is_tied=_count([model]) - _count([backbone_of(model)]) < source.embedding_rows * width,
+        is_tied=weights - count_weights(backbone_of(model).parameters()) < source.embedding_rows * width,
         width=width,
         heads=heads,
         key_heads=size("num_key_value_heads", default=heads),
@@ -100,10 +100,6 @@ def shape_of_model(model: Any, source: ModelSource) -> Shape:
         has_experts=experts > 1,
         context=size("max_position_embeddings") or None,
     )
-
-
-def _count(modules: Iterable[nn.Module]) -> int:
-    return sum(math.prod(full_shape(parameter)) for module in modules for parameter in module.parameters())
 
 
 def _linears(blocks: dict[str, nn.Module]) -> Iterable[tuple[str, int, int]]:

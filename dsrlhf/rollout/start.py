@@ -1,7 +1,6 @@
 """Chooses and starts a run's sampler."""
 
 import importlib.util
-import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from dsrlhf.config.rollout_section import SERVERS, RolloutSettings
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.export import adapter_tensors, checkpoint_tensors
 from dsrlhf.engine.world import World
-from dsrlhf.models.network import full_shape
+from dsrlhf.models.network import count_weights
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
 from dsrlhf.rollout.generator import Generator, LengthLimits
@@ -85,8 +84,7 @@ def start_generator(
         sampler = VLLMSampler(policy, engine.setup, options, handover)
     else:
         if not adapter:
-            weights_count = sum(math.prod(full_shape(parameter)) for parameter in policy.model.parameters())
-            gigabytes = weights_count * engine.setup.dtype.itemsize / 1e9
+            gigabytes = count_weights(policy.model.parameters()) * engine.setup.dtype.itemsize / 1e9
             say(f"At each step rank 0 writes {gigabytes:.3g} GB to {folder / '.sampler'}, and each server reads it.")
         sampler = ServerSampler(servers, world, handover, rollout, policy.source.embedding_rows)
     at_end(sampler.close)
