@@ -78,9 +78,10 @@ def evaluate(words: tuple[str, ...], out: Path, **options: Any) -> None:
 @click.option("--out", type=click.Path(path_type=Path), metavar="FILE.html")
 @click.argument("folders", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="RUN_DIR...")
 def report(folders: tuple[Path, ...], out: Path | None) -> None:
-    """Write one self-contained page about a run, a pipeline or an evaluation, finished or not.
+    """Write a page about a run, a pipeline or an evaluation, finished or not.
 
     It goes to RUN_DIR/report.html. Several folders share their charts, in the first one's comparison.html.
+    Over 15 MB of compressed responses go to a folder beside the page, such as report_rollouts/.
     """
     from dsrlhf.evaluation.report.page import write_report
 

@@ -1,61 +1,12 @@
-import base64
 import json
-import math
-import random
 import re
-from html.parser import HTMLParser
 
 import pytest
 
+from dsrlhf.evaluation.report.charts import COLOURS
 from dsrlhf.evaluation.report.record import Record
 from tests.helpers import faults, running, tiny
-
-NASTY = '<script>alert(1)</script><img src="http://127.0.0.1:1/x">{{ 7*7 }}\x1b[2J\u202e'
-
-
-class Page(HTMLParser):
-    def __init__(self, file):
-        super().__init__()
-        self.tags, self.texts, self.charts = [], [], {}
-        self.feed(source := file.read_text(encoding="utf-8"))
-        self.text, self.headlines = " ".join(self.texts), re.findall("<h1>(.*?)</h1>", source)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, found := dict(attributes)))
-        if tag == "img":
-            self.charts[found["alt"]] = base64.b64decode(found["src"].partition(",")[2]).decode()
-
-    def handle_data(self, text):
-        self.texts.append(text)
-
-
-def report(*folders):
-    result = running.invoke("report", *folders)
-    assert result.exit_code == 0, result.output
-    return Page(folders[0] / ("report.html" if len(folders) == 1 else "comparison.html"))
-
-
-def write_run(folder, rows, events=(), state="finished", reason=None, config=""):
-    folder.mkdir(parents=True)
-    for name, objects in (("metrics.jsonl", rows), ("events.jsonl", events)):
-        (folder / name).write_text("".join(json.dumps(entries) + "\n" for entries in objects))
-    (folder / "status.json").write_text(
-        json.dumps({"state": state, "step": len(rows), "reason": reason, "stage": "ppo"})
-    )
-    (folder / "config.yaml").write_text(config)
-    return folder
-
-
-def ppo_rows(steps, gain=0.5, **more):
-    noise = random.Random(0)
-    names = "critic/score/mean kl/per_token kl/per_sequence actor/pg_loss critic/vf_loss actor/entropy timing_s/gen"
-    rows = [
-        {"step": step, "attempt": 0, "val/score": gain * step / steps, "val/score_stderr": 0.05, **more}
-        | {name: math.sqrt(step / steps) + noise.random() / 9 for name in [*names.split(), "response_length/mean"]}
-        for step in range(1, steps + 1)
-    ]
-    rows[0] |= {"val_start/score": 0, "val_start/score_stderr": 0.05}
-    return rows
+from tests.helpers.reports import NASTY, Page, ppo_rows, report, write_run
 
 
 @pytest.mark.parametrize(
@@ -114,7 +65,8 @@ def test_a_failed_run_leaves_a_report_in_which_all_text_stays_text(ppo, reward_f
     assert page.text.count(NASTY.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")) >= 2
     assert "<b>run $x$" in page.text
     assert "<i>name" in page.text
-    assert "script" not in [tag for tag, _ in page.tags]
+    assert [attributes for tag, attributes in page.tags if tag == "script" and "type" not in attributes] == [{}]
+    assert "Check  reward.function" in page.text
     links = [value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")]
     assert all(link.startswith(("data:", "#")) for link in links)
 
@@ -129,6 +81,26 @@ def test_a_rollback_is_marked_and_its_attempt_greyed(out):
     assert "KL leapt. Back to step 3." in page.text
     assert "stroke: #c62828" in page.charts["Entropy"]
     assert "stroke: #b4bac2; stroke-width: 1.5" in page.charts["Entropy"]
+
+
+def test_each_source_is_charted_with_its_name_as_text(out):
+    names = ["openai/gsm8k", NASTY, *"abcde"]
+    rows = [
+        row
+        | {
+            f"{prefix}source/{name}/score": rank * row["step"]
+            for rank, name in enumerate(names)
+            for prefix in ("", "val/")
+        }
+        for row in ppo_rows(5)
+    ]
+    page = report(write_run(out, rows))
+    chart = page.charts["Reward by source"]
+    assert all(colour in chart for colour in COLOURS)
+    assert "alert" not in chart
+    assert "<script>alert(1)</script>" in page.text
+    assert "script" not in [tag for tag, _ in page.tags]
+    assert [name for name in ("openai/gsm8k", *"abcde") if name not in page.texts] == ["e"]  # it gained most
 
 
 def test_suspicious_high_scorers(out):

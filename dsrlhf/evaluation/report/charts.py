@@ -14,7 +14,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dsrlhf.config.guard_sections import PPOGuardSettings
 from dsrlhf.evaluation.report.record import Record, Series, series
 from dsrlhf.guard.history import INDEPENDENT, KL, SCORE, VALUE_LOSS
 
@@ -41,6 +40,7 @@ class Chart(NamedTuple):
     title: str
     note: str
     image: str  # a data URL
+    legend: tuple[tuple[str, str], ...] = ()  # names and colours, which the page shows as text
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ _LOSS = _Curves("Loss", "train/loss", "val/loss", _HELD_OUT)
 _ACCURACY = _Curves("Accuracy", "train/accuracy", "val/accuracy", _HELD_OUT)
 _NORM = _Curves("Gradient norm", "train/grad_norm", note="Before clipping.")
 _EVALUATION = [_Curves(f"Evaluation: {name}", None, f"eval/{name}") for name in ("accuracy", "format_rate", "score")]
+_BY_SOURCE = {"score": "Reward by source", "loss": "Loss by source", "accuracy": "Accuracy by source"}
 _CURVES = {
     "sft": [_LOSS, _NORM, *_EVALUATION],
     "rm": [_LOSS, _ACCURACY],
@@ -78,8 +79,12 @@ def charts(records: Sequence[Record]) -> Iterator[Chart]:
     for curves in _CURVES.get(records[0].stage, []):
         if any(_has(record, curves) for record in records):
             yield _chart(curves.title, curves.note, "step", records, partial(_draw_curves, curves))
+    for record in records:
+        for metric, title in _BY_SOURCE.items():
+            if record.sources(metric):
+                yield _by_source(record, metric, f"{title}: {record.name}" if len(records) > 1 else title)
     if any(record.series(KL) and record.series(SCORE) for record in records):
-        note = "Reward that comes with much more KL is often a trick. The large dot is the end."
+        note = "Reward that comes with much more KL is often reward hacking. The large dot is the end."
         yield _chart("Reward against KL", note, "KL per token", records, _draw_reward_against_kl)
     if any(record.stage == "rm" and _margins(record) for record in records):
         note = (
@@ -123,25 +128,46 @@ def _line(axes: Axes, points: Series, colour: str) -> None:
             axes.fill_between(steps, lows, highs, color=colour, alpha=0.18, linewidth=0)
 
 
+def _dots(axes: Axes, points: Series, colour: str, joined: bool) -> None:
+    if points:
+        dots = np.array([points[0], *(bucket[-1] for bucket in _buckets(points, 40))])
+        axes.plot(*dots.T, "o:" if joined else "o", color=colour, markerfacecolor="white", markersize=5)
+
+
 def _draw_curves(curves: _Curves, axes: Axes, record: Record, colour: str) -> None:
     if curves.line:
         for rows in record.abandoned[-_MOST_ABANDONED:]:
             fork = [row for row in record.rows if row["step"] == rows[0]["step"] - 1]
             _line(axes, series(fork + rows, curves.line), _GREY)
         _line(axes, record.series(curves.line), colour)
-    if curves.dots and (dots := [bucket[-1] for bucket in _buckets(record.series(curves.dots), 40)]):
-        dots = [np.array(record.series(curves.dots)[0]), *dots]
-        axes.plot(*np.array(dots).T, "o" if curves.line else "o:", color=colour, markerfacecolor="white", markersize=5)
+    if curves.dots:
+        _dots(axes, record.series(curves.dots), colour, joined=not curves.line)
     for event in [event for event in record.events if event.action in MARKS][-40:]:
         axes.axvline(event.step, color=MARKS[event.action], linewidth=0.9, linestyle="--")
     if curves.line == KL and colour == COLOURS[0]:
-        axes.axhspan(*_kl_band(record), color=_BAND, alpha=0.13, linewidth=0)
+        axes.axhspan(record.guard.kl_floor, record.kl_limit, color=_BAND, alpha=0.13, linewidth=0)
 
 
-def _kl_band(record: Record) -> tuple[float, float]:
-    keys = ("kl_floor", "kl_limit", "kl_sequence_limit")
-    guard = PPOGuardSettings(**{key: value for key in keys if (value := record.settings.get(f"guard.{key}"))})
-    return guard.kl_floor, guard.kl_limit_for([length for _, length in record.series("response_length/mean")])
+def _by_source(record: Record, metric: str, title: str) -> Chart:
+    """With more sources than colours, those that did worst get the colours."""
+
+    def gain(source: str) -> float:
+        ends = record.ends(f"val/source/{source}/{metric}") or record.ends(f"source/{source}/{metric}")
+        first, last = ends or (0, 0)
+        return first - last if metric == "loss" else last - first
+
+    def draw(axes: Axes, record: Record, _: str) -> None:
+        for source in reversed(sources):  # grey goes underneath
+            colour = colours.get(source, _GREY)
+            _line(axes, record.series(f"source/{source}/{metric}"), colour)
+            _dots(axes, record.series(f"val/source/{source}/{metric}"), colour, joined=True)
+
+    sources = sorted(record.sources(metric), key=gain)
+    colours = dict(zip(sorted(sources[: len(COLOURS)]), COLOURS, strict=False))
+    note = _HELD_OUT
+    if len(sources) > len(COLOURS):
+        note += f" The {len(COLOURS)} of {len(sources)} sources that gained least are in colour."
+    return _chart(title, note, "step", [record], draw)._replace(legend=tuple(colours.items()))
 
 
 def _draw_reward_against_kl(axes: Axes, record: Record, colour: str) -> None:

@@ -13,9 +13,13 @@ import jinja2
 from dsrlhf.errors import InputError, printable
 from dsrlhf.evaluation import wording
 from dsrlhf.evaluation.report.charts import COLOURS, MARKS, charts
+from dsrlhf.evaluation.report.findings.ranking import ranked_findings
 from dsrlhf.evaluation.report.outcome import outcome
 from dsrlhf.evaluation.report.record import Record, find_records
 from dsrlhf.evaluation.report.samples import before_and_after, suspects
+from dsrlhf.evaluation.report.viewer.blocks import BlockStore
+from dsrlhf.evaluation.report.viewer.packing import pack
+from dsrlhf.evaluation.report.viewer.script import viewer_script
 from dsrlhf.files import replace_text
 from dsrlhf.runs.console import duration
 
@@ -40,6 +44,7 @@ _PHASES = {
     "save_checkpoint": "saving",
 }
 _MOST_EVENTS = 60
+_LEADING_FINDINGS = 5
 
 
 def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
@@ -50,7 +55,8 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
     shared = os.path.commonpath([path.parent for path in paths])
     names = [str(path.relative_to(shared)) for path in paths]
     found = [find_records(folder, name) for folder, name in zip(folders, names, strict=True)]
-    runs = {record.folder: _run(record) for records in found for record in records}
+    blocks = BlockStore(out)
+    runs = {record.folder: _run(record, blocks) for records in found for record in records}
 
     sections = []
     for stage, title in ({"eval": "Evaluation"} | _TITLES).items():
@@ -68,22 +74,35 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
         lstrip_blocks=True,
     )
     written = datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z")
-    openers = [runs[records[-1].folder] for records in found]
+    openers = [
+        runs[records[-1].folder] | {"findings": ranked_findings(records), "is_pipeline": len(records) > 1}
+        for records in found
+    ]
+    script = viewer_script() if any(run["rollouts"] for run in runs.values()) else None
     page = environment.get_template("page.html").render(
-        names=names, openers=openers, sections=sections, written=written
+        names=names,
+        openers=openers,
+        sections=sections,
+        written=written,
+        blocks=blocks,
+        script=script,
+        leading_findings=_LEADING_FINDINGS,
     )
     replace_text(out, page)
+    blocks.remove_stale_files()
     return out
 
 
-def _run(record: Record) -> dict[str, Any]:
+def _run(record: Record, blocks: BlockStore) -> dict[str, Any]:
     return {
         "name": record.name,
         "folder": record.folder,
+        "has_steps": bool(record.rows),
         "verdict": outcome(record),
         "evaluation": wording.table(record.evaluation[1]) if record.evaluation else None,
         "examples": before_and_after(record),
         "suspects": suspects(record),
+        "rollouts": pack(record, blocks),
         "events": record.events[-_MOST_EVENTS:],
         "earlier_events": max(len(record.events) - _MOST_EVENTS, 0),
         "times": _times(record),

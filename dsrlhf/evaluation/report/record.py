@@ -2,13 +2,15 @@
 
 import json
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
+from dsrlhf.config.guard_sections import PPOGuardSettings
 from dsrlhf.config.stages import STAGES
 from dsrlhf.config.syntax import read_yaml
 from dsrlhf.data.tables import read_rows
@@ -21,12 +23,27 @@ from dsrlhf.runs.journal import Journal
 
 Series = list[tuple[float, float]]  # steps and values
 
+_THRESHOLDS = (
+    "kl_floor",
+    "kl_limit",
+    "kl_sequence_limit",
+    "fall_share",
+    "hacking_share",
+    "min_distinct_share",
+    "length_correlation_limit",
+)
+
 
 def series(rows: Iterable[Row], name: str) -> Series:
     """What was measured before training stands at step 0."""
     group, _, rest = name.partition("/")
     found = (point for row in rows for point in ((0, row.get(f"{group}_start/{rest}")), (row["step"], row.get(name))))
     return [(step, value) for step, value in found if value is not None and math.isfinite(value)]
+
+
+def is_undone(step: float, attempt: float, returns: Iterable[Event]) -> bool:
+    """Whether the run has since gone back to a checkpoint from before that step."""
+    return any(event.to_step is not None and event.to_step < step and event.attempt >= attempt for event in returns)
 
 
 @dataclass(frozen=True)
@@ -44,12 +61,8 @@ class Record:
         journal, config = Journal(folder), folder / "config.yaml"
         events = journal.events() if journal.events_file.exists() else []
         every = journal.rows() if journal.metrics_file.exists() else []
-        returns = [event for event in events if event.action in RETURNS and event.to_step is not None]
-        rows = [
-            row
-            for row in lineage(every)
-            if not any(e.attempt >= row.get("attempt", 0) and row["step"] > (e.to_step or 0) for e in returns)
-        ]
+        returns = [event for event in events if event.action in RETURNS]
+        rows = [row for row in lineage(every) if not is_undone(row["step"], row.get("attempt", 0), returns)]
         kept = set(map(id, rows))
         left = groupby((row for row in every if id(row) not in kept), key=lambda row: row.get("attempt"))
         settings = read_yaml(config) if config.exists() else {}
@@ -58,6 +71,11 @@ class Record:
     @property
     def step(self) -> int:
         return int(self.rows[-1]["step"]) if self.rows else 0
+
+    @property
+    def has_finished(self) -> bool:
+        """A bare log has no status, and counts as finished."""
+        return self.status.get("state") in (None, "finished")
 
     @cached_property
     def stage(self) -> str:
@@ -71,6 +89,36 @@ class Record:
     def series(self, name: str) -> Series:
         return series(self.rows, name)
 
+    def ends(self, name: str) -> tuple[float, float] | None:
+        """A metric's first and last value, if it has two."""
+        points = self.series(name)
+        return (points[0][1], points[-1][1]) if len(points) > 1 else None
+
+    def sources(self, metric: str) -> list[str]:
+        """The data sources for which training or validation logged that metric."""
+        pattern = re.compile(f"(?:val/)?source/(.*)/{metric}", re.DOTALL)
+        return sorted({match[1] for name in self._metric_names if (match := pattern.fullmatch(name))})
+
+    @property
+    def has_reward_model(self) -> bool:
+        """A model logs its raw output, whatever its part of the reward is named."""
+        return any(re.fullmatch("reward/(model|.*/raw)", name) for name in self._metric_names)
+
+    @cached_property
+    def _metric_names(self) -> set[str]:
+        return {name for row in self.rows for name in row}
+
+    @cached_property
+    def guard(self) -> PPOGuardSettings:
+        """The run's own thresholds, for those that the report shares with the guard."""
+        given = {key: value for key in _THRESHOLDS if (value := self.settings.get(f"guard.{key}"))}
+        return PPOGuardSettings(**given)
+
+    @property
+    def kl_limit(self) -> float:
+        """Per token."""
+        return self.guard.kl_limit_for([length for _, length in self.series("response_length/mean")])
+
     @cached_property
     def evaluation(self) -> tuple[Path, Summary] | None:
         """The latest that is not of abandoned weights."""
@@ -78,12 +126,12 @@ class Record:
         folders = [self.folder / "eval" / name for name in sorted({*steps, "step_000000"}, reverse=True)]
         return next(((folder, found) for folder in (self.folder, *folders) if (found := Summary.read(folder))), None)
 
-    def table(self, kind: Responses, step: int) -> list[dict[str, Any]]:
+    def table(self, kind: Responses, step: int, columns: Collection[str] | None = None) -> list[dict[str, Any]]:
         """A step's rollouts or validation. Empty if it has none, or they cannot be read."""
         attempt = next((int(row.get("attempt", 0)) for row in reversed(self.rows) if row["step"] == step), 0)
         file = responses_file(self.folder, kind, f"{step:06}", attempt)
         try:
-            return [row.values for row in read_rows([file])] if file.exists() else []
+            return [row.values for row in read_rows([file], columns)] if file.exists() else []
         except InputError:
             return []
 

@@ -1,0 +1,226 @@
+"""The settings to change for each problem, by the run's stage and by what it has set already."""
+
+import re
+
+from dsrlhf.config.loading import fields
+from dsrlhf.config.stages import STAGES
+from dsrlhf.evaluation.report.findings.from_ppo import compares_groups
+from dsrlhf.evaluation.report.findings.trends import first_level, values
+from dsrlhf.evaluation.report.findings.types import Change, Problem
+from dsrlhf.evaluation.report.held_out import pair_accuracy
+from dsrlhf.evaluation.report.record import Record
+
+_MOST_CHANGES = 3
+_REWARD_KEYS = ("reward.model", "reward.judge", "reward.function", "reward.rule")
+_FEW_HELD_OUT_ROWS = 100
+_CUT_OFF_FROM_THE_START = 0.1  # share of responses
+
+
+def changes_for(problem: Problem, record: Record) -> list[Change]:
+    """Those that the stage has and the run has not made, with their present values."""
+    changes = [change._replace(now=_present(record, change.key)) for change in _candidates(problem, record)]
+    keys = _keys(record)
+    left = [change for change in changes if change.key in keys and not _is_made(change)]
+    return left[:_MOST_CHANGES]
+
+
+def _candidates(problem: Problem, record: Record) -> list[Change]:
+    """The likeliest cure is first. Some may be of another stage."""
+    rate = "actor.optim.lr" if record.stage == "ppo" else "optim.lr"
+    slower = Change("lower", rate)
+    faster = Change("raise", rate)
+    length = "trainer.max_steps" if record.settings.get("trainer.max_steps") else "trainer.total_epochs"
+    check_reward = Change("check", _reward_key(record), "with dsrlhf score")
+    match problem:
+        case Problem.FAILURE:
+            return _for_failure(record)
+        case Problem.NOT_FINITE:
+            return [slower, Change("set", "engine.dtype", "to fp32")]
+        case Problem.HACKING:
+            return [Change("mend", _reward_key(record), "so that it does not pay for this"), _tighter_kl(record)]
+        case Problem.HIGH_KL:
+            return [_tighter_kl(record), slower]
+        case Problem.CRITIC_DIVERGED:
+            return [Change("lower", "critic.optim.lr")]
+        case Problem.COLLAPSE:
+            less_entropy = [Change("lower", "actor.entropy_coeff")] if _number(record, "actor.entropy_coeff") else []
+            return [*less_entropy, slower, _tighter_kl(record)]
+        case Problem.OVERFITTING:
+            return [Change("lower", length), _patience(record)]
+        case Problem.PAST_BEST:
+            return [_patience(record), Change("lower", length), _tighter_kl(record)]
+        case Problem.WORSE:
+            return [slower, _tighter_kl(record), Change("raise", "algorithm.beta")]
+        case Problem.SOURCE_FELL:
+            more = Change("set", "data.train_weights", "to draw more of that source")
+            return [more, Change("add rows of that source to", "data.train_files")]
+        case Problem.PREFERS_LONGER:
+            return [Change("add pairs in which the shorter reply is chosen to", "data.train_files")]
+        case Problem.CUT_OFF:
+            return _for_cut_off(record)
+        case Problem.EQUAL_SCORES:
+            return _for_equal_scores(record, check_reward)
+        case Problem.LOW_SCORE:
+            return [check_reward, Change("set", "model.path", "to a model with SFT on the answer's format")]
+        case Problem.UNREADABLE_VERDICTS:
+            return [Change("raise", "reward.judge_max_tokens"), Change("change", "reward.judge")]
+        case Problem.LOGPROB_GAP:
+            return _for_logprob_gap(record)
+        case Problem.POOR_CRITIC:
+            return [
+                Change("set", "algorithm.lam", "to auto"),
+                Change("raise", "trainer.critic_warmup"),
+                Change("set", "algorithm.adv_estimator", "to grpo"),
+            ]
+        case Problem.OVERSHOOT:
+            if (_number(record, "actor.ppo_epochs") or 1) > 1:
+                return [Change("lower", "actor.ppo_epochs"), slower]
+            return [Change("raise", "actor.ppo_mini_batch_size"), slower]
+        case Problem.LARGE_ADVANTAGES:
+            return [Change("set", "algorithm.normalize_advantages", "to true"), check_reward]
+        case Problem.ALIKE:
+            return [Change("raise", "actor.entropy_coeff"), _tighter_kl(record)]
+        case Problem.TIGHT_KL:
+            return [Change("lower", _kl_coefficient(record)), faster]
+        case Problem.HARDLY_MOVED:
+            return [faster]
+        case Problem.NO_GAIN:
+            held_out = "eval.files" if record.evaluation else "data.val_files"
+            more_rows = Change("add rows to", held_out, "to narrow the interval")
+            if 0 < _held_out_rows(record) < _FEW_HELD_OUT_ROWS:
+                return [more_rows, Change("raise", length), faster]
+            return [Change("raise", length), faster, more_rows]
+        case Problem.NO_HELD_OUT:
+            return [Change("set", "data.val_files", "to rows that it does not train on")]
+        case Problem.SELF_JUDGED | Problem.LENGTH_DECIDES:
+            if any(record.settings.get(key.replace("reward.", "reward.validation.")) for key in _REWARD_KEYS):
+                return [check_reward]
+            another = Change("set", "reward.validation.model", "to another reward model")
+            return [another, Change("set", "reward.validation.judge"), check_reward]
+        case Problem.WIDE_SCORES:
+            return [check_reward, Change("raise", "guard.late_score_std", "if that suits its scale")]
+        case Problem.NO_EVALUATION:
+            return [Change("check", "eval.judge_url"), Change("raise", "eval.judge_retries")]
+        case Problem.DAMAGED_CHECKPOINT:
+            return [Change("check the disk of", "trainer.output_dir"), Change("raise", "trainer.keep_checkpoints")]
+        case Problem.GUARD:
+            return [slower, Change("raise", "guard.max_rollbacks")]
+        case Problem.OUT_OF_MEMORY:
+            return _for_memory(record)
+        case Problem.SLOW_VALIDATION:
+            return [Change("raise", "trainer.val_freq"), Change("shorten", "data.val_files")]
+        case Problem.SLOW_EVALUATION:
+            every = "eval.every_epochs" if record.settings.get("eval.every_epochs") else "eval.every_steps"
+            return [
+                Change("raise", every),
+                Change("lower" if record.settings.get("eval.limit") else "set", "eval.limit"),
+            ]
+        case Problem.SLOW_SAVING:
+            return [Change("raise", "trainer.save_freq")]
+        case Problem.LOW_MFU:
+            return [Change("raise", "engine.max_tokens_per_rank")]
+
+
+def _for_failure(record: Record) -> list[Change]:
+    """An error names its setting, or else the file or model that a setting gave."""
+    reason = str(record.status.get("reason"))
+    if reason.startswith("Cannot write"):
+        return [Change("make room in", "trainer.output_dir"), Change("lower", "trainer.keep_checkpoints")]
+    named = [key for key in re.findall(r"\w+(?:\.\w+)+", reason) if key in _keys(record)]
+    for key in ("model.path", *_REWARD_KEYS[:3], "reward.validation.function", "reward.judge_url"):
+        value = record.settings.get(key) or ""
+        if "/" in value and value in reason:  # a bare name may be an ordinary word
+            named.append(key)
+    resume = Change("mend the cause, and run the same command with", "trainer.resume", "on, to go on from a checkpoint")
+    return [Change("check", key) for key in dict.fromkeys(named)] or [resume]
+
+
+def _for_memory(record: Record) -> list[Change]:
+    reason = str(record.status.get("reason")) if record.status.get("state") == "failed" else ""
+    if "one sequence" in reason:  # no budget is smaller than that
+        return [Change("lower", "data.max_length"), Change("set", "engine.activation_offload", "to true")]
+    budgets = [
+        event.figures["max_tokens_per_rank"] for event in record.events if "max_tokens_per_rank" in event.figures
+    ]
+    smaller = Change("lower", "engine.max_tokens_per_rank", f"to {min(budgets):.0f}" if budgets else "")
+    return [smaller, Change("set", "model.gradient_checkpointing", "to true")]
+
+
+def _for_cut_off(record: Record) -> list[Change]:
+    """Responses that were always too long need room, and those that have grown need a penalty."""
+    more_room = Change("raise", "rollout.max_new_tokens")
+    penalty = Change("raise", "reward.missing_eos_penalty")
+    name = "response_length/clip_ratio"
+    if record.series(name) and first_level(record, name) < _CUT_OFF_FROM_THE_START:
+        return [penalty, more_room]
+    return [more_room, penalty]
+
+
+def _for_equal_scores(record: Record, check_reward: Change) -> list[Change]:
+    other_prompts = Change("change", "data.train_files", "to prompts that the model solves only sometimes")
+    if not compares_groups(record) or values(record, "critic/score/std")[-1:] == [0]:
+        return [check_reward, other_prompts]
+    return [Change("raise", "rollout.n"), Change("set", "algorithm.filter_groups.enable", "to true"), other_prompts]
+
+
+def _for_logprob_gap(record: Record) -> list[Change]:
+    changes = []
+    if _number(record, "rollout.importance_cap") == 0:
+        changes.append(Change("set", "rollout.importance_cap", "to 2"))
+    if record.settings.get("rollout.merge_lora") == "true":
+        changes.append(Change("set", "rollout.merge_lora", "to false"))
+    precision = Change("check that the sampler has the precision of", "engine.dtype")
+    return [*changes, precision, Change("set", "rollout.name", "to builtin")]
+
+
+def _kl_coefficient(record: Record) -> str:
+    return "actor.kl_loss_coef" if record.settings.get("actor.use_kl_loss") == "true" else "algorithm.kl_ctrl.kl_coef"
+
+
+def _tighter_kl(record: Record) -> Change:
+    if record.settings.get("actor.use_kl_loss") != "true":
+        if record.settings.get("algorithm.use_kl_in_reward") == "false":
+            return Change("set", "algorithm.use_kl_in_reward", "to true")
+        if record.settings.get("algorithm.kl_ctrl.type") == "adaptive":  # it would undo a higher coefficient
+            return Change("lower", "algorithm.kl_ctrl.target_kl")
+    return Change("raise", _kl_coefficient(record))
+
+
+def _patience(record: Record) -> Change:
+    verb = "lower" if record.settings.get("guard.patience") else "set"
+    return Change(verb, "guard.patience", "to stop early and export the best weights")
+
+
+def _held_out_rows(record: Record) -> int:
+    """0 if the folder does not say."""
+    if accuracy := pair_accuracy(record):
+        return accuracy.pairs
+    return int(max(values(record, "val/prompts"), default=0))
+
+
+def _reward_key(record: Record) -> str:
+    """With no reward named, the data's sources select a rule."""
+    parts = [key for key in record.settings if re.fullmatch(r"reward\.parts\.[^.]+\.(model|judge|function|rule)", key)]
+    return next((key for key in (*_REWARD_KEYS, *parts) if record.settings.get(key)), "reward.rule")
+
+
+def _number(record: Record, key: str) -> float | None:
+    value = record.settings.get(key)
+    return None if value is None else float(value)
+
+
+def _present(record: Record, key: str) -> str | None:
+    if key not in record.settings:
+        return None
+    value = record.settings[key]
+    if isinstance(value, list):
+        value = ", ".join(map(str, value))
+    return str(value) if value else "unset"
+
+
+def _is_made(change: Change) -> bool:
+    return change.verb == "set" and change.how == f"to {change.now}"
+
+
+def _keys(record: Record) -> set[str]:
+    return set(fields(STAGES[record.stage], given=record.settings))
