@@ -138,6 +138,13 @@ def test_stored_runs_lack_only_held_out_data(folder):
             "0.4",
             "raise algorithm.kl_ctrl.kl_coef 0.001",
         ),
+        (
+            "ppo",
+            {"hacking/top_copy_share": lambda t: t, "reward/model": lambda t: t},
+            "HACKING",
+            "85%",
+            "raise algorithm.kl_ctrl.kl_coef 0.001",
+        ),
         ("ppo", {"response_length/clip_ratio": lambda t: 0.6}, "CUT_OFF", "60%", "raise rollout.max_new_tokens 256"),
         (
             "ppo",

@@ -37,7 +37,9 @@ def _candidates(problem: Problem, record: Record) -> list[Change]:
         case Problem.NOT_FINITE:
             return [slower, Change("set", "engine.dtype", "to fp32")]
         case Problem.HACKING:
-            return [Change("mend", _reward_key(record), "so that it does not pay for this"), _tighter_kl(record)]
+            mend = Change("mend", _reward_key(record), "so that it does not pay for this")
+            # A program can be mended outright, but every reward model errs far from its data.
+            return [_tighter_kl(record), mend] if record.has_reward_model else [mend, _tighter_kl(record)]
         case Problem.HIGH_KL:
             return [_tighter_kl(record), slower]
         case Problem.CRITIC_DIVERGED:
