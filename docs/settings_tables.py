@@ -1,7 +1,8 @@
-"""Rewrites the tables that end docs/settings.md and docs/verl.md from the code: python docs/settings_tables.py"""
+"""Rewrites the tables that end docs/settings.md and docs/verl-keys.md from the code: python docs/settings_tables.py"""
 
 import json
 import textwrap
+from collections import defaultdict
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -12,10 +13,11 @@ from dsrlhf.config.loading import fields
 from dsrlhf.config.reward_sections import RewardOptions, RewardPartSettings
 from dsrlhf.config.stages import DPOSettings, PPOSettings, RewardModelSettings, SFTSettings
 from dsrlhf.config.template_variables import KEY
-from dsrlhf.config.verl_table import ALIASES, SAME, VERL_DEFAULTS, A
+from dsrlhf.config.verl.alias_table import ALIASES, SAME, VERL_DEFAULTS, A
+from dsrlhf.config.verl.table import TABLES, Idle, Lacking, Mapped, Table
 
 PAGE = Path(__file__).with_name("settings.md")
-VERL_PAGE = PAGE.with_name("verl.md")
+VERL_PAGE = PAGE.with_name("verl-keys.md")
 MARKER = "<!-- The rest of this page is written by settings_tables.py. -->\n"
 
 
@@ -69,15 +71,39 @@ def page() -> str:
     return text
 
 
+def verl_tables(command: str, table: Table) -> str:
+    mapped, lacking, idle = (defaultdict[str, list[str]](list) for _ in range(3))
+    for key, rule in table.items():
+        shown = f"`{key.replace(A, 'A.')}`"
+        match rule:
+            case Mapped():
+                mapped[f"`{rule.native}`"].append(shown if rule.default is None else f"{shown} ({rule.default})")
+            case Lacking():
+                lacking[rule.what].append(shown)
+            case Idle():
+                idle[rule.reason].append(shown)
+    text = f"\n## {command}\n"
+    headings = {
+        "Maps to | verl's keys, with their defaults": mapped,
+        "Lacking | Keys": lacking,
+        "No effect | Keys": idle,
+    }
+    for heading, rows in headings.items():
+        text += f"\n| {heading} |\n| --- | --- |\n"
+        text += "".join(f"| {meaning} | {', '.join(keys)} |\n" for meaning, keys in rows.items())
+    return text
+
+
 def verl_page() -> str:
     plain = [alias for alias in ALIASES if alias.name == A + alias.native]
     text = VERL_PAGE.read_text(encoding="utf-8").partition(MARKER)[0] + MARKER
-    text += f"\n## Keys\n\nThe same here: {', '.join(f'`{key}`' for key in SAME)}.\n"
+    text += "".join(verl_tables(command, table) for command, table in TABLES.items())
+    text += f"\n## Aliases\n\nThe native commands take these. The same here: {', '.join(f'`{key}`' for key in SAME)}.\n"
     text += f"\nThe same without `{A}`: {', '.join(f'`{alias.native}`' for alias in plain)}.\n"
-    text += f"\n| verl (`A.` is `{A}`) | dsrlhf | Note |\n| --- | --- | --- |\n"
+    text += "\n| verl | dsrlhf | Note |\n| --- | --- | --- |\n"
     text += "".join(f"| `{a.name.replace(A, 'A.')}` | `{a.native}` | {a.note} |\n" for a in ALIASES if a not in plain)
     defaults = " ".join(f"{key}={value}" for key, value in VERL_DEFAULTS.items())
-    return f"{text}\n## verl's defaults\n\n```\n{textwrap.fill(defaults, 110)}\n```\n"
+    return f"{text}\nverl's defaults, where those of `dsrlhf ppo` differ:\n\n```\n{textwrap.fill(defaults, 110)}\n```\n"
 
 
 if __name__ == "__main__":

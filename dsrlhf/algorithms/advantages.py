@@ -92,6 +92,38 @@ def group_centred(rewards: Tensor, groups: Tensor, mask: Tensor) -> Tensor:
     return grpo(rewards, groups, mask, by_deviation=False)
 
 
+def reinforce(rewards: Tensor, mask: Tensor) -> Tensor:
+    """A response's reward, against no baseline (Williams, 1992)."""
+    return rewards.sum(1, keepdim=True) * mask
+
+
+def remax(rewards: Tensor, greedy_scores: Tensor, mask: Tensor) -> Tensor:
+    """The reward still to come, against the score ([sequences]) of the prompt's greedy response (Li et al., 2024)."""
+    return discounted_returns(rewards, mask, gamma=1.0) - greedy_scores[:, None] * mask
+
+
+def gpg(rewards: Tensor, groups: Tensor, mask: Tensor) -> Tensor:
+    """Against the group's mean, and larger where few responses have any reward (Chu et al., 2025)."""
+    rewarded = rewards.sum(1).count_nonzero().clamp(min=1)
+    return group_centred(rewards, groups, mask) * len(rewards) / rewarded
+
+
+def opo(rewards: Tensor, groups: Tensor, mask: Tensor) -> Tensor:
+    """Against the group's mean, in which each response counts by its length (Hao et al., 2025)."""
+    totals = rewards.sum(1).double()
+    lengths = mask.sum(1).double()
+    baselines = _group_sums(lengths * totals, groups) / _group_sums(lengths, groups)
+    return (totals - baselines).to(rewards.dtype)[:, None] * mask
+
+
+def gdpo(part_scores: Tensor, part_weights: Tensor, groups: Tensor, mask: Tensor, by_deviation: bool = True) -> Tensor:
+    """GRPO on each part of the reward ([parts, sequences]) alone, so that none drowns another (Liu et al., 2026)."""
+    of_parts = part_scores.new_zeros(mask.shape)
+    for scores, weight in zip(part_scores, part_weights, strict=True):
+        of_parts += weight * grpo(scores[:, None], groups, mask, by_deviation)
+    return of_parts
+
+
 def _group_sums(values: Tensor, groups: Tensor) -> Tensor:
     """For each sequence, the sum over its group. In fp32, GRPO would blow its rounding error up into an advantage."""
     return groups.bincount(values)[groups]
@@ -130,8 +162,9 @@ def calibration(values: Tensor, returns: Tensor, mask: Tensor) -> tuple[float, f
 class Estimator:
     """A function that returns advantages.
 
-    It gets, by keyword, those that it names of `rewards`, `mask`, `values`, `groups`, `gamma`, `lam` and
-    `by_deviation`. Naming `values` gives the run a critic, and naming `groups` several responses for each prompt.
+    It gets, by keyword, those that it names of `rewards`, `mask`, `values`, `groups`, `greedy_scores`, `part_scores`,
+    `part_weights`, `gamma`, `lam` and `by_deviation`. Naming `values` gives the run a critic, naming `groups` several
+    responses for each prompt, and naming `greedy_scores` a further, greedy one.
     """
 
     function: Callable[..., Tensor]
@@ -149,4 +182,9 @@ ESTIMATORS = {
     "rloo": Estimator(rloo),
     "reinforce_plus_plus": Estimator(discounted_returns, whiten=True),
     "reinforce_plus_plus_baseline": Estimator(group_centred, whiten=True),
+    "reinforce": Estimator(reinforce),
+    "remax": Estimator(remax),
+    "gpg": Estimator(gpg, kl_as_loss=True),
+    "opo": Estimator(opo, kl_as_loss=True),
+    "gdpo": Estimator(gdpo, whiten=True, kl_as_loss=True),
 }

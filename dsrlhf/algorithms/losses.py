@@ -34,12 +34,20 @@ def sequence_sums(values: Tensor, counts: Sequence[int]) -> Tensor:
     return torch.stack([part.sum() for part in values.split(list(counts))])
 
 
-def aggregation_weights(mask: Tensor, mode: str) -> Tensor:
-    """[sequences, actions]. The mean over actions of loss times weight is the loss aggregated by `mode`."""
+def aggregation_weights(mask: Tensor, mode: str, norm: float = 1.0) -> Tensor:
+    """[sequences, actions]. The mean over actions of loss times weight is the loss aggregated by `mode`.
+
+    `norm` divides `seq-mean-token-sum-norm`.
+    """
     lengths = mask.sum(1, keepdim=True)
-    per_sequence = lengths.sum() / len(mask)
-    weights = {"token-mean": torch.ones(()), "seq-mean-token-sum": per_sequence}
-    return mask * (per_sequence / lengths if mode == "seq-mean-token-mean" else weights[mode])
+    mean_length = lengths.sum() / len(mask)
+    weights = {
+        "token-mean": torch.ones(()),
+        "seq-mean-token-sum": mean_length,
+        "seq-mean-token-mean": mean_length / lengths,
+        "seq-mean-token-sum-norm": mean_length / norm,
+    }
+    return mask * weights[mode]
 
 
 def importance_weights(log_probs: Tensor, sampler_log_probs: Tensor, cap: float) -> Tensor:

@@ -3,11 +3,19 @@
 import math
 
 
-def lr_factor(step: int, total_steps: int, schedule: str, warmup_ratio: float, floor: float) -> float:
+def lr_factor(
+    step: int,
+    total_steps: int,
+    schedule: str,
+    warmup_ratio: float,
+    floor: float,
+    warmup_steps: int | None = None,
+    from_zero: bool = False,
+) -> float:
     """The share of the peak rate at `step` (from 1). A decay reaches `floor` just after the last step."""
-    warmup = math.floor(warmup_ratio * total_steps + 1e-9)
+    warmup = warmup_steps or math.floor(warmup_ratio * total_steps + 1e-9)
     if step <= warmup:
-        return step / (warmup + 1)
+        return (step - 1) / warmup if from_zero else step / (warmup + 1)
     progress = (step - warmup - 1) / (total_steps - warmup)
     left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
     return floor + (1 - floor) * left

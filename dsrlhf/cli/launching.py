@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from dsrlhf.cli.options import console
+
 if TYPE_CHECKING:
     from dsrlhf.config.stages import StageSettings
 
@@ -17,3 +19,13 @@ def hand_over_to_launcher(stages: Sequence["StageSettings"], words: Sequence[str
 
         check_pipeline(stages)  # so that a mistake is reported at once, and once
         os.execv(command[0], command)
+
+
+def run_or_launch(settings: "StageSettings", words: Sequence[str]) -> None:
+    hand_over_to_launcher([settings], words)
+
+    from dsrlhf.cli.next_step import next_step
+    from dsrlhf.trainers.dispatch import run_stage
+
+    run_stage(settings, console())
+    console().say(f"\n{next_step(settings)}")

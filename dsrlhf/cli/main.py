@@ -10,10 +10,12 @@ import click
 from dsrlhf.cli.data import data, score
 from dsrlhf.cli.doctor import doctor
 from dsrlhf.cli.evaluate import chat, evaluate, report
-from dsrlhf.cli.launching import hand_over_to_launcher
+from dsrlhf.cli.export import export
+from dsrlhf.cli.launching import hand_over_to_launcher, run_or_launch
 from dsrlhf.cli.options import console, is_main_rank, local_rank
 from dsrlhf.cli.plan import plan
 from dsrlhf.cli.recipes import recipes
+from dsrlhf.cli.verl import verl
 from dsrlhf.errors import DsrlhfError, Interrupted, naming_lost_ranks, printable
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Check the settings and print them resolved, as YAML.")
@@ -51,6 +53,8 @@ main.add_command(score)
 main.add_command(evaluate)
 main.add_command(report)
 main.add_command(chat)
+main.add_command(export)
+main.add_command(verl)
 main.add_command(recipes)
 main.add_command(plan)
 main.add_command(doctor)
@@ -100,13 +104,7 @@ def _stage_command(name: str, stage: str, summary: str, example: str) -> None:
             if is_main_rank():
                 _print_resolved(settings.model_dump(mode="json"), settings.notices())
             return
-        hand_over_to_launcher([settings], [name, *([f"--config={config}"] if config else []), *overrides])
-
-        from dsrlhf.cli.next_step import next_step
-        from dsrlhf.trainers.dispatch import run_stage
-
-        run_stage(settings, console())
-        console().say(f"\n{next_step(settings)}")
+        run_or_launch(settings, [name, *([f"--config={config}"] if config else []), *overrides])
 
 
 _stage_command(

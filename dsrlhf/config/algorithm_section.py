@@ -17,7 +17,7 @@ from pydantic import (
 
 from dsrlhf.algorithms.advantages import ESTIMATORS, Estimator
 from dsrlhf.config.function_choice import choose_function, describe_choices
-from dsrlhf.config.sections import Location, Section, Share
+from dsrlhf.config.sections import Location, Locations, Numbers, Section, Share
 from dsrlhf.user_code import UserFunction
 
 KLEstimator = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3"]
@@ -71,8 +71,10 @@ class AlgorithmSettings(Section):
         "auto", description="GAE's lambda. `auto` follows the responses' length; see [the critic](stages.md#the-critic)"
     )
     norm_adv_by_std_in_grpo: bool = Field(True, description="Divide `grpo`'s advantages by their group's deviation")
+    gdpo_parts: Locations = Field([], description="The parts of the reward for `gdpo`, named as in `reward/*` metrics")
+    gdpo_weights: Numbers = Field([], description="One for each of those. Default: 1")
     normalize_advantages: bool | None = Field(
-        None, description="Whiten advantages over the whole batch. Default: on for `gae` and REINFORCE++"
+        None, description="Whiten advantages over the whole batch. Default: on for `gae`, `gdpo` and REINFORCE++"
     )
     use_kl_in_reward: bool | None = Field(
         None, description="The KL penalty. Default: see [Algorithms](algorithms.md#kl)"
@@ -122,6 +124,10 @@ class AlgorithmSettings(Section):
         self._estimator = choose_function("algorithm.adv_estimator", self.adv_estimator, ESTIMATORS, offered)
         if self.normalize_advantages is None:
             self.normalize_advantages = self.usually_whitens
+        if "part_scores" in self.estimator.needs and not self.gdpo_parts:
+            raise ValueError("gdpo needs algorithm.gdpo_parts, such as [function/accuracy,function/format]. Set it.")
+        if len(self.gdpo_weights) not in (0, len(self.gdpo_parts)):
+            raise ValueError("algorithm.gdpo_weights needs one weight for each of algorithm.gdpo_parts.")
         return self
 
 

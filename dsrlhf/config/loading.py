@@ -8,7 +8,6 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from dsrlhf.config import template_variables
-from dsrlhf.config.aliases import Translation
 from dsrlhf.config.deepspeed_json import read_deepspeed_json
 from dsrlhf.config.eval_section import EvalCommandSettings
 from dsrlhf.config.former_defaults import former_defaults, version_to_resume
@@ -18,7 +17,8 @@ from dsrlhf.config.sections import Section, TemplateSettings
 from dsrlhf.config.stages import STAGES, StageSettings
 from dsrlhf.config.syntax import Flat, parse_overrides, read_yaml
 from dsrlhf.config.syntax import to_yaml as to_yaml
-from dsrlhf.config.verl_table import ALIASES, NEAREST, A
+from dsrlhf.config.verl.alias_table import ALIASES, NEAREST, A
+from dsrlhf.config.verl.aliases import Translation
 from dsrlhf.errors import InputError, nearest
 
 S = TypeVar("S", bound=StageSettings)
@@ -182,7 +182,8 @@ def _explain_unknown(key: str, command: str, known: Mapping[str, FieldInfo]) -> 
     nearby = nearest(key.removeprefix(A), spellings)
     nearby = next((alias.native for alias in ALIASES if alias.name == nearby), nearby)
     guess = " or ".join(same_ending or counterparts[:1]) or nearby
-    return f"`{command}` has no setting {key}{elsewhere}. Did you mean {guess}?"
+    verl = " `dsrlhf verl ppo` takes all of verl's keys." if key.startswith(A) else ""
+    return f"`{command}` has no setting {key}{elsewhere}. Did you mean {guess}?{verl}"
 
 
 def _explain_invalid(detail: Mapping[str, Any], known: Mapping[str, FieldInfo]) -> str:

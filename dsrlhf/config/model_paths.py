@@ -8,6 +8,10 @@ from dsrlhf.errors import InputError
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
+def is_hub_name(path: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(path))
+
+
 def check_model_folder(key: str, path: str, config_will_do: bool = False) -> None:
     folder = Path(path)
     if config_will_do and path.endswith(".json"):
@@ -21,8 +25,8 @@ def check_model_folder(key: str, path: str, config_will_do: bool = False) -> Non
     if (folder / "final").is_dir():
         raise InputError(f"{key}={path} is a run folder. Its model is {folder / 'final'}.")
     if (folder / "adapter_config.json").is_file():
-        raise InputError(f"{key}={path} is only an adapter. Use the merged model, such as its run's final/.")
+        raise InputError(f"{key}={path} is only an adapter. Merge it with: dsrlhf export {path} --out DIR")
     if folder.exists():
         raise InputError(f"{key}={path} has no config.json. Name a Hugging Face model folder.")
-    if not _HUB_NAME.fullmatch(path):
+    if not is_hub_name(path):
         raise InputError(f"{key}: there is no folder {path}. The current folder is {Path.cwd()}.")

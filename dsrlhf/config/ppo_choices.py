@@ -9,12 +9,20 @@ from dsrlhf.config.ppo_sections import ActorSettings, CriticSettings, RewardSett
 _PENALTY_KEYS = ("kl_penalty", "kl_ctrl.type", "kl_ctrl.kl_coef")
 _LOSS_KEYS = ("kl_loss_coef", "kl_loss_final_coef", "kl_loss_type")
 # The argument by which an estimator, or a loss, reads each of these keys.
-_ESTIMATOR_ARGUMENTS = {"lam": "lam", "gamma": "gamma", "norm_adv_by_std_in_grpo": "by_deviation"}
+_ESTIMATOR_ARGUMENTS = {
+    "lam": "lam",
+    "gamma": "gamma",
+    "norm_adv_by_std_in_grpo": "by_deviation",
+    "gdpo_parts": "part_scores",
+    "gdpo_weights": "part_weights",
+}
 _CLIP_ARGUMENTS = {
     "clip_ratio": "clip_low",
     "clip_ratio_low": "clip_low",
     "clip_ratio_high": "clip_high",
     "clip_ratio_c": "dual_clip",
+    "tau_pos": "tau_pos",
+    "tau_neg": "tau_neg",
 }
 _HIGHEST_CRITIC_LR = 3e-3  # of those that follow from the actor's
 
@@ -69,6 +77,10 @@ def notices(
         ("actor", [] if actor.use_kl_loss else actor.changed(*_LOSS_KEYS), "the KL loss is off"),
         ("actor", unread_clips, f"the loss is {actor.loss_mode}"),
     ]
+    if actor.loss_agg_mode != "seq-mean-token-sum-norm":
+        idle.append(("actor", actor.changed("loss_scale_factor"), f"the loss is a {actor.loss_agg_mode}"))
+    if "rewards" not in algorithm.estimator.needs and algorithm.use_kl_in_reward:
+        idle.append(("algorithm", ["use_kl_in_reward"], f"{estimator} does not read the tokens' rewards"))
     if control.type != "adaptive":
         idle.append(("algorithm.kl_ctrl", control.changed("horizon"), f"the coefficient is {control.type}"))
     if not (algorithm.use_kl_in_reward or actor.use_kl_loss):
@@ -85,5 +97,6 @@ def notices(
             yield f"{names} {'has' if len(keys) == 1 else 'have'} no effect: {reason}."
     if algorithm.use_kl_in_reward and control.kl_coef and actor.use_kl_loss and actor.kl_loss_coef:
         yield "The KL counts twice: as a penalty (algorithm.use_kl_in_reward) and as a loss (actor.use_kl_loss)."
-    if isinstance(algorithm.estimator, Estimator) and algorithm.normalize_advantages and not algorithm.usually_whitens:
+    whitens_unusually = algorithm.normalize_advantages and not algorithm.usually_whitens
+    if isinstance(algorithm.estimator, Estimator) and whitens_unusually and estimator != "reinforce":
         yield f"algorithm.normalize_advantages whitens {estimator}'s advantages over the batch, which verl does not."

@@ -15,7 +15,7 @@ from pydantic import (
 
 from dsrlhf.algorithms.policy_losses import POLICY_LOSSES, Aggregation, PolicyLoss
 from dsrlhf.config.function_choice import choose_function, describe_choices
-from dsrlhf.config.limits import Repeats, TokenCount
+from dsrlhf.config.limits import LoraRank, Repeats, TokenCount
 from dsrlhf.config.reward_sections import Part, RewardMix, RewardOptions
 from dsrlhf.config.sections import DataSettings, Location, OptimSettings, Section, Share, TrainerSettings
 from dsrlhf.user_code import UserFunction
@@ -31,20 +31,23 @@ class PPOOptimSettings(OptimSettings):
 
 class ActorSettings(Section):
     optim: PPOOptimSettings
-    ppo_mini_batch_size: PositiveInt | None = Field(
-        None, description="Prompts per update, for the critic too. Default: the whole batch"
-    )
+    ppo_mini_batch_size: PositiveInt | None = Field(None, description="Prompts per update. Default: the whole batch")
     ppo_epochs: Repeats = Field(1, description="Passes over each batch")
     clip_ratio: PositiveFloat = Field(0.2, description="How far the probability ratio may move from 1")
     clip_ratio_low: PositiveFloat | None = Field(None, description="Replaces `clip_ratio` below 1")
     clip_ratio_high: PositiveFloat | None = Field(None, description="Replaces `clip_ratio` above 1")
     clip_ratio_c: Annotated[float, Field(gt=1)] = Field(3.0, description="The dual clip, for negative advantages")
+    tau_pos: PositiveFloat = Field(1.0, description="The sharpness of `sapo`'s gate, for positive advantages")
+    tau_neg: PositiveFloat = Field(1.05, description="And for negative ones")
     entropy_coeff: NonNegativeFloat = Field(0.0, description="Weight of the entropy bonus")
     loss_mode: Location = Field("vanilla", description=describe_choices(POLICY_LOSSES))
     loss_agg_mode: Aggregation | None = Field(
         None,
-        description="`token-mean`, `seq-mean-token-sum` or `seq-mean-token-mean`, for the critic too. "
-        "Default: the first, or the last with `gspo`",
+        description="`token-mean`, `seq-mean-token-mean`, `seq-mean-token-sum` or `seq-mean-token-sum-norm`, for the "
+        "critic too. Default: the first, or the second with `gspo`, `geo_mean` and `sapo`",
+    )
+    loss_scale_factor: PositiveFloat | None = Field(
+        None, description="Divides `seq-mean-token-sum-norm`. Default: `rollout.max_new_tokens`"
     )
     use_kl_loss: bool | None = Field(None, description="The KL as a loss. Default: see [Algorithms](algorithms.md#kl)")
     kl_loss_coef: NonNegativeFloat | None = Field(None, description="Default: 0.05 with a reward model, else 0.001")
@@ -80,11 +83,20 @@ class CriticModelSettings(Section):
     path: Location | None = Field(
         None, description="Where the critic starts. Default: the reward model, else the actor"
     )
+    lora_rank: LoraRank | None = Field(None, description="0 means full fine-tuning. Default: as the actor")
+    lora_alpha: PositiveFloat | None = Field(None, description="With `critic.model.lora_rank`. Default: that rank")
+
+    @model_validator(mode="after")
+    def _alpha_needs_rank(self) -> Self:
+        if self.lora_alpha and not self.lora_rank:
+            raise ValueError("critic.model.lora_alpha does nothing without critic.model.lora_rank. Set that too.")
+        return self
 
 
 class CriticSettings(Section):
     model: CriticModelSettings
     optim: PPOOptimSettings
+    ppo_mini_batch_size: PositiveInt | None = Field(None, description="Prompts per update. Default: the actor's")
     ppo_epochs: Repeats | None = Field(None, description="Passes over each batch. Default: the actor's")
     lam: Share | None = Field(
         None, description="Lambda for its targets. Default: 1 under `algorithm.lam=auto`, else `algorithm.lam`"
@@ -150,7 +162,10 @@ class RewardSettings(RewardMix):
 
 class PPODataSettings(DataSettings):
     max_prompt_length: TokenCount | None = Field(
-        None, description="Longer prompts are dropped. With it, `data.max_length` defaults to prompt plus response"
+        None, description="The longest prompt. With it, `data.max_length` defaults to prompt plus response"
+    )
+    overlong: Literal["drop", "error", "left", "right", "middle"] = Field(
+        "drop", description="What becomes of a prompt over the limit. The last three name the part that is cut"
     )
 
 

@@ -45,6 +45,7 @@ class RewardOptions(Section):
     )
     patterns: Texts = Field([], description="Regular expressions for the `format` rule. Default: a marked final answer")
     sources: Texts = Field([], description="`DATA_SOURCE=RULE` for the `auto` rule; `*` is a wildcard")
+    signed_sources: Texts = Field([], description="Data sources on which the rule scores from -1 to 1, not from 0")
     free_length: NonNegativeInt = Field(0, description="Characters that `length_penalty` allows")
     workers: Processes | None = Field(
         None,
@@ -78,6 +79,7 @@ class RewardOptions(Section):
             ),
             "patterns": ("rule=format", rules & {"format", "auto"}),
             "sources": ("rule=auto", self.rule == "auto"),
+            "signed_sources": ("rule", self.rule),
             "free_length": ("rule=length_penalty", "length_penalty" in rules),
             **dict.fromkeys(("workers", "concurrency"), ("function", self.function)),
             "timeout_seconds": ("rule, .function or .judge_url", self.rule or self.function or self.judge_url),

@@ -1,5 +1,7 @@
 """The settings for generating responses."""
 
+import re
+from contextlib import suppress
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -36,6 +38,20 @@ def _with_newlines(text: str) -> str:
     return text.replace("\\n", "\n")
 
 
+def _bounds(entry: str) -> tuple[str, float, float]:
+    statistic, *numbers = entry.split(":")
+    is_known = re.fullmatch(r"(token|seq_sum|seq_mean|seq_max)_k[123]", statistic)
+    is_ratio = statistic.endswith("k1")
+    with suppress(ValueError):
+        low, high = map(float, numbers if is_ratio else ["0", *numbers])
+        if is_known and 0 <= low < high:
+            return statistic, low, high
+    raise ValueError(
+        f"rollout.reject: {entry!r} is no bound. Write SCOPE_k1:LOW:HIGH, SCOPE_k2:HIGH or SCOPE_k3:HIGH, where SCOPE "
+        "is token, seq_sum, seq_mean or seq_max."
+    )
+
+
 TopP = Annotated[float, Field(gt=0, le=1)]
 TopK = Annotated[int, Field(ge=-1), AfterValidator(lambda count: max(count, 0))]
 StopStrings = Annotated[
@@ -68,6 +84,18 @@ class RolloutSettings(Section):
     importance_cap: NonNegativeFloat = Field(
         2.0, description="Largest weight that corrects a token for the sampler's log-prob gap; 0 turns that off"
     )
+    importance_level: Literal["token", "sequence"] = Field(
+        "token", description="Whether a token's weight is its own ratio, or the product over its response"
+    )
+    importance_floor: PositiveFloat | None = Field(
+        None, description="With it, a ratio below this or above the cap gives a weight of 0"
+    )
+    normalize_importance: bool = Field(False, description="Divide the weights by their mean over the step")
+    reject: Locations = Field(
+        [],
+        description="Bounds on the gap, past which tokens or responses [get no loss](samplers.md#rollout-correction)",
+    )
+    bypass_old_log_probs: bool = Field(False, description="Take the loss's ratio against the sampler's log-probs")
     max_logprob_gap: PositiveFloat | None = Field(
         None, description="A larger mean gap stops the run. Default: 0.01 in fp32, 0.3 in bf16"
     )
@@ -98,6 +126,10 @@ class RolloutSettings(Section):
         usual = 128 if device == "cpu" else _AT_ONCE_ON_A_GPU.get(sampler, 128)
         return self.max_num_seqs or usual
 
+    def rejection_bounds(self) -> list[tuple[str, float, float]]:
+        """Each entry of `reject` as its statistic, its lower bound and its upper one."""
+        return list(map(_bounds, self.reject))
+
     def unused_by(self, sampler: str) -> list[str]:
         """The keys that are off their defaults, but that this sampler does not read."""
         return [key for key in self.changed(*SAMPLERS_OF) if sampler not in SAMPLERS_OF[key]]
@@ -113,4 +145,10 @@ class RolloutSettings(Section):
             check_address("rollout.url", url, API_KEY)
         if 0 < self.importance_cap < 1:
             raise ValueError("rollout.importance_cap below 1 would shrink every token's weight. Use 0, or 1 and up.")
+        for key in self.changed("importance_level", "importance_floor", "normalize_importance"):
+            if not self.importance_cap:
+                raise ValueError(f"rollout.{key} does nothing with rollout.importance_cap=0. Remove one.")
+        if (self.importance_floor or 0) > 1:
+            raise ValueError("rollout.importance_floor above 1 would silence tokens that have no gap. Lower it.")
+        self.rejection_bounds()
         return self

@@ -17,11 +17,13 @@ from pydantic import (
     PlainSerializer,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     TypeAdapter,
     model_validator,
 )
 
-from dsrlhf.config.limits import MOST_TOKENS, LoraRank, Minutes, Processes, RampSteps, Steps
+from dsrlhf.config.limits import MOST_TOKENS, LoraRank, Minutes, Processes, RampSteps, Steps, TokenCount
+from dsrlhf.config.syntax import is_jinja
 from dsrlhf.config.template_variables import TemplateVariables
 from dsrlhf.errors import without_secrets
 
@@ -36,6 +38,7 @@ def _expand_home(path: str) -> str:
 
 Location = Annotated[str, Field(min_length=1), AfterValidator(_expand_home)]
 Locations = Annotated[list[Location], BeforeValidator(as_list)]
+Numbers = Annotated[list[float], BeforeValidator(as_list)]
 
 
 def _no_password(patterns: list[str]) -> list[str]:
@@ -107,21 +110,55 @@ Switch = Annotated[bool | Literal["auto"], BeforeValidator(_as_switch)]
 
 
 class ModelSettings(Section):
-    path: Location = Field(description="Hub name or folder of the model to train")
+    path: Location = Field(description="Hub name or folder of the model to train, or of an adapter")
+    adapter: Location | None = Field(None, description="A peft adapter to [go on training](models.md#from-an-adapter)")
     lora_rank: LoraRank = Field(32, description="0 means full fine-tuning")
     lora_alpha: PositiveFloat | None = Field(None, description="Adapters are scaled by alpha / rank. Default: the rank")
     lora_targets: Locations = Field([], description="Layer names to adapt. Default: every linear layer in the blocks")
+    add_tokens: Annotated[list[Name], BeforeValidator(as_list), Field(max_length=4096)] = Field(
+        [], description="[New special tokens](models.md#new-tokens), whose embeddings train under LoRA too"
+    )
     train_token_rows: bool = Field(
         True, description="Under LoRA, also train the embeddings of added tokens to learn, where those are untrained"
     )
     gradient_checkpointing: Switch = Field(
         "auto", description="Recompute each block in the backward pass. `auto`: only as many as memory requires"
     )
-    chat_template: Location | None = Field(None, description="A Jinja file that replaces the model's chat template")
+    chat_template: Location | None = Field(
+        None, description="A Jinja file, or Jinja text, that replaces the model's chat template"
+    )
+    max_position_embeddings: TokenCount | None = Field(
+        None, description="Replaces the context length in the config of a model with rotary positions"
+    )
     router_aux_loss_coef: NonNegativeFloat | None = Field(
         None, description="Weight of a mixture of experts' load-balancing loss. Default: the one in its config"
     )
     trust_remote_code: bool = Field(False, description="Let the run's models execute code from their repositories")
+    _merge_reason: str | None = PrivateAttr(None)
+
+    @property
+    def merge_reason(self) -> str | None:
+        """Why `adapter` is merged into the base before training, if it is."""
+        return self._merge_reason
+
+    def merge_adapter_first(self, reason: str) -> None:
+        self._merge_reason = reason
+
+    @property
+    def template_file(self) -> Path | None:
+        return Path(self.chat_template) if self.chat_template and not is_jinja(self.chat_template) else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adapter_names_its_base(cls, given: Any) -> Any:
+        has_only_adapter = isinstance(given, dict) and given.get("adapter") and not given.get("path")
+        return given | {"path": given["adapter"]} if has_only_adapter else given
+
+    @model_validator(mode="after")
+    def _tokens_differ(self) -> Self:
+        if len(set(self.add_tokens)) < len(self.add_tokens):
+            raise ValueError("model.add_tokens lists a token twice. Keep one.")
+        return self
 
     @model_validator(mode="after")
     def _lora_keys_need_lora(self) -> Self:
@@ -146,6 +183,8 @@ class RewardModelModelSettings(ModelSettings):
         if self.is_config_alone:
             if (self.lora_rank and "lora_rank" in self.model_fields_set) or self.lora_alpha or self.lora_targets:
                 raise ValueError("A model that starts from a config has no weights to adapt. Set model.lora_rank=0.")
+            if self.adapter:
+                raise ValueError("A model that starts from a config has no weights to adapt. Remove model.adapter.")
             self.lora_rank = 0
         return self
 
@@ -156,7 +195,11 @@ class TemplateSettings(Section):
 
 class DataSettings(TemplateSettings):
     train_files: DataFiles = Field(min_length=1, description="Data files: a path, glob, URL or hub name, or a list")
+    train_weights: Numbers = Field([], description="For each entry of `data.train_files`, its share of the rows drawn")
     val_files: DataFiles = Field([], description="Held-out data files")
+    prompt_key: Location | None = Field(None, description="The prompt's column, or `COLUMN.FIELD`. Default: detected")
+    max_train_rows: PositiveInt | None = Field(None, description="Use only so many, drawn by the seed if shuffling")
+    max_val_rows: PositiveInt | None = Field(None, description="The same, for the held-out rows")
     train_batch_size: PositiveInt = Field(32, description="Examples, pairs or prompts per step, over all ranks")
     final_batch_size: PositiveInt | None = Field(None, description="The batch size moves evenly to this")
     batch_ramp_steps: RampSteps | None = Field(None, description="The step at which it arrives. Default: 100")
@@ -164,6 +207,7 @@ class DataSettings(TemplateSettings):
         2048, description="Longest prompt plus response, in tokens"
     )
     shuffle: bool = Field(True, description="Shuffle the rows anew in each epoch")
+    drop_last: bool = Field(False, description="Leave out the rows of an epoch's last batch, if that would be short")
     cache_dir: Location | None = Field(
         None, description="For tokenised data, which runs may share. Default: `.cache/` in the run folder"
     )
@@ -175,6 +219,28 @@ class DataSettings(TemplateSettings):
         # Not the run's length: more steps later would then change which rows the earlier ones took.
         self.batch_ramp_steps = self.batch_ramp_steps or (100 if self.final_batch_size else None)
         return self
+
+    @model_validator(mode="after")
+    def _a_weight_for_each_entry(self) -> Self:
+        weights, entries = self.train_weights, len(self.train_files)
+        if weights and len(weights) != entries:
+            raise ValueError(
+                f"data.train_weights has {len(weights)} weight(s), and data.train_files {entries} entries. Give one "
+                "for each entry; a folder or a glob is one."
+            )
+        if weights and (min(weights) < 0 or not max(weights)):
+            raise ValueError("data.train_weights takes shares: none below 0, and one at least above it.")
+        return self
+
+    @property
+    def named_columns(self) -> dict[str, str]:
+        """By field, the column that a `data.FIELD_key` names for it."""
+        return {"prompt": self.prompt_key} if self.prompt_key else {}
+
+    @property
+    def variable_columns(self) -> list[str]:
+        """Those that hold a row's own variables for the template."""
+        return list(self.chat_template_kwargs)
 
     @property
     def largest_batch(self) -> int:
@@ -190,19 +256,42 @@ class ReferenceSettings(Section):
 
 
 class SupervisedDataSettings(DataSettings):
-    overlong: Literal["truncate", "drop"] = Field("truncate", description="What becomes of a row over the limit")
+    overlong: Literal["truncate", "drop", "error"] = Field(
+        "truncate", description="What becomes of a row over the limit"
+    )
+
+
+class SFTDataSettings(SupervisedDataSettings):
+    messages_key: Location | None = Field(None, description="The conversation's column. Default: detected")
+    response_key: Location | None = Field(None, description="The reply's column, or `COLUMN.FIELD`. Default: detected")
+    tools_key: Location | None = Field(None, description="The column with the list of tools. Default: detected")
+    template_columns: Locations = Field([], description="Columns that are variables for the template, with no default")
 
     @property
-    def truncates(self) -> bool:
-        return self.overlong == "truncate"
+    def named_columns(self) -> dict[str, str]:
+        own = {"messages": self.messages_key, "response": self.response_key, "tools": self.tools_key}
+        return super().named_columns | {field: column for field, column in own.items() if column}
+
+    @property
+    def variable_columns(self) -> list[str]:
+        return [*self.chat_template_kwargs, *self.template_columns]
+
+    @model_validator(mode="after")
+    def _one_layout(self) -> Self:
+        if self.messages_key and self.prompt_key:
+            raise ValueError("data.messages_key and data.prompt_key name two layouts. Remove one.")
+        return self
 
 
 class OptimSettings(Section):
     lr: NonNegativeFloat | None = Field(None, description="Peak learning rate. Default: by stage and `model.lora_rank`")
     schedule: Literal["constant", "linear", "cosine"] = Field("cosine", description="Decay after the warm-up")
     warmup_ratio: Share = Field(0.03, description="Share of the steps over which the rate rises, rounded down")
+    warmup_steps: Steps | None = Field(None, description="Their number, in place of that share")
+    warmup_from_zero: bool = Field(False, description="The warm-up's first step has a learning rate of 0, as in verl")
     min_lr_ratio: Share = Field(0.1, description="Share of the peak rate that a decay ends at")
-    weight_decay: NonNegativeFloat = Field(0.0, description="AdamW's decay, on matrices only")
+    weight_decay: NonNegativeFloat = Field(0.0, description="AdamW's decay, on matrices")
+    decay_vectors: bool = Field(False, description="On norms and biases too, as in verl")
     betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="AdamW's moment decays")
     eps: PositiveFloat = Field(1e-8, description="AdamW's epsilon")
     clip_grad: NonNegativeFloat = Field(1.0, description="Largest global gradient norm; 0 means no clipping")
@@ -211,6 +300,8 @@ class OptimSettings(Section):
     def _floor_needs_decay(self) -> Self:
         if self.schedule == "constant" and self.changed("min_lr_ratio"):
             raise ValueError("optim.min_lr_ratio does nothing with optim.schedule=constant. Choose linear or cosine.")
+        if self.warmup_steps and self.changed("warmup_ratio"):
+            raise ValueError("optim.warmup_steps and optim.warmup_ratio both set the warm-up. Remove one.")
         return self
 
     @property
@@ -274,12 +365,15 @@ class TrainerSettings(Section):
     total_epochs: Steps | None = Field(None, description="End after this many epochs. With neither limit: 1")
     seed: Annotated[int, Field(ge=0, lt=2**63)] = Field(0, description="Seeds new weights, data order and sampling")
     val_freq: NonNegativeInt = Field(50, description="Validate every so many steps, besides at the start and the end")
+    val_before_train: bool = Field(True, description="Off, there is no validation at the start to compare with")
     export_merged: bool = Field(True, description="Write `final/`. A LoRA run may make do with `adapter/`")
     report: bool = Field(True, description="Write `report.html` when the run ends")
     save_freq: NonNegativeInt = Field(
         10, description="Save a checkpoint every so many steps; with 0 only at the start, the end and on a signal"
     )
-    keep_checkpoints: PositiveInt = Field(3, description="The latest to keep, besides the best and the guard's")
+    keep_checkpoints: PositiveInt | None = Field(
+        3, description="The latest to keep, besides the best and the guard's; `null` keeps all"
+    )
     resume: bool = Field(True, description="Off, a run that the folder holds is moved aside, and this one starts over")
     resume_from_path: Location | None = Field(
         None, description="A `global_step_N` of this run, or the path of another run's. Default: the latest"

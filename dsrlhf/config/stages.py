@@ -27,6 +27,7 @@ from dsrlhf.config.sections import (
     ReferenceSettings,
     RewardModelModelSettings,
     Section,
+    SFTDataSettings,
     SupervisedDataSettings,
     TrainerSettings,
     require_groups_divide,
@@ -93,6 +94,20 @@ class StageSettings(Section):
 
     def add_notices(self, notices: list[str]) -> None:
         self._notices += notices
+
+    @property
+    def trains_in_full(self) -> bool:
+        """Whether any role does."""
+        return any(trains and not self.model_of(role).lora_rank for role, trains in self.roles().items())
+
+    @property
+    def starts_as_reference(self) -> bool:
+        """Whether the run has a reference, which is the model that it starts from."""
+        return False
+
+    def model_of(self, role: str) -> ModelSettings:
+        """How that role trains, if it does."""
+        return self.model
 
     def micro_batch_size(self, role: str) -> int | None:
         return self.engine.micro_batch_size
@@ -172,7 +187,7 @@ class SFTSettings(PolicySettings, SupervisedSettings):
     command = "sft"
     data_kind = "sft"
 
-    data: SupervisedDataSettings
+    data: SFTDataSettings
 
 
 class RewardModelSettings(SupervisedSettings):
@@ -197,8 +212,15 @@ class _WithReference(PolicySettings):
 
     @property
     def other_reference(self) -> str | None:
-        """The reference's path, where that is not the starting model."""
-        return self.ref.model.path if self.ref.model.path != self.model.path else None
+        """The reference's path, where that is neither the starting model nor the base under its adapter."""
+        path, model = self.ref.model.path, self.model
+        is_loaded_anyway = path == model.adapter or (path == model.path and not model.merge_reason)
+        return None if is_loaded_anyway else path
+
+    @property
+    def starts_as_reference(self) -> bool:
+        """With an adapter, `model.path` is its base, and so not the starting model."""
+        return self.ref.model.path in (None, self.model.adapter or self.model.path)
 
     @property
     def loads_reference(self) -> bool:
@@ -244,7 +266,7 @@ class PPOSettings(_WithReference):
     def _ppo_defaults(self) -> Self:
         self.actor.optim.default_lr(self.model, lora=1e-5, full=1e-6)
         if self.algorithm.has_critic:
-            lowest_lr = 1e-4 if self.model.lora_rank else 1e-5
+            lowest_lr = 1e-4 if self.model_of("critic").lora_rank else 1e-5
             ppo_choices.choose_critic(self.critic, self.algorithm, self.actor.optim.peak_lr, lowest_lr)
         if self.algorithm.compares_groups and "n" not in self.rollout.model_fields_set:
             self.rollout.n = 8
@@ -256,9 +278,10 @@ class PPOSettings(_WithReference):
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
-        batch, mini_batch = self.data.largest_batch, self.actor.ppo_mini_batch_size
-        if mini_batch and mini_batch > batch:
-            raise ValueError(f"actor.ppo_mini_batch_size={mini_batch} is over data.train_batch_size={batch}. Lower it.")
+        batch = self.data.largest_batch
+        for role, size in (("actor", self.actor.ppo_mini_batch_size), ("critic", self.critic.ppo_mini_batch_size)):
+            if size and size > batch:
+                raise ValueError(f"{role}.ppo_mini_batch_size={size} is over data.train_batch_size={batch}. Lower it.")
         if self.rollout.max_new_tokens >= self.data.max_length:
             raise ValueError(
                 f"rollout.max_new_tokens={self.rollout.max_new_tokens} leaves no room for a prompt in "
@@ -309,6 +332,12 @@ class PPOSettings(_WithReference):
     def notices(self) -> list[str]:
         return [*super().notices(), *ppo_choices.notices(self.actor, self.critic, self.algorithm, self.reward)]
 
+    def model_of(self, role: str) -> ModelSettings:
+        own = self.critic.model
+        if role != "critic" or own.lora_rank is None:
+            return self.model
+        return self.model.model_copy(update={"lora_rank": own.lora_rank, "lora_alpha": own.lora_alpha, "adapter": None})
+
     def micro_batch_size(self, role: str) -> int | None:
         own = {"critic": self.critic.micro_batch_size, "reward": self.reward.micro_batch_size}
         return own.get(role, self.actor.micro_batch_size) or self.engine.micro_batch_size
@@ -318,7 +347,7 @@ class PPOSettings(_WithReference):
 
     @property
     def syncs_adapter(self) -> bool:
-        return self.rollout.syncs_adapter(self.model.lora_rank)
+        return self.rollout.syncs_adapter(self.model.lora_rank) and not self.model.add_tokens
 
     def user_functions(self) -> dict[str, str]:
         found = {}

@@ -4,6 +4,7 @@ Values stay text until pydantic reads them by their field's type, so that `1e-4`
 `007` or `no` keeps its name.
 """
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ from dsrlhf.errors import InputError
 Flat = dict[str, Any]  # by dotted key
 
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
+
+
+def is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
 def to_yaml(tree: Mapping[str, Any]) -> str:
@@ -71,10 +76,20 @@ def parse_overrides(overrides: Iterable[str]) -> Flat:
         if not equals or not key:
             hint = f"--config {override}" if override.endswith((".yaml", ".yml")) else "key=value, without spaces"
             raise InputError(f"{override!r} is not a setting. Write {hint}.")
+        is_list = text.startswith("[") and not is_jinja(text)
         try:
-            flat[key] = _value(yaml.compose(text)) if text.startswith("[") else None if text in _NULLS else text
+            flat[key] = _value(yaml.compose(text)) if is_list else None if text in _NULLS else text
         except (yaml.YAMLError, RecursionError):
             raise InputError(
                 f"{key}: {text!r:.200} is not a list. Write it as [a,b], in quotes if it has spaces."
             ) from None
     return flat
+
+
+def to_overrides(flat: Mapping[str, Any]) -> list[str]:
+    """The words that `parse_overrides` reads these settings from."""
+
+    def written(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+    return [f"{key}={written(value)}" for key, value in flat.items()]

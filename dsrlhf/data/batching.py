@@ -9,10 +9,15 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from dsrlhf.data.mixture import Mixture
+
 
 @dataclass(frozen=True)
 class BatchOrder:
-    """A function of the seed and the step. Each row comes once per epoch, so an epoch's last batch may be short."""
+    """A function of the seed and the step. Each row comes once per epoch, so an epoch's last batch may be short.
+
+    With a mixture, an epoch is as many of its draws as there are rows.
+    """
 
     rows: int
     batch_size: int
@@ -20,11 +25,14 @@ class BatchOrder:
     shuffle: bool = True
     final_batch_size: int | None = None
     ramp_steps: int = 1  # the first step of that size
+    drop_last: bool = False  # a short batch
+    mixture: Mixture | None = None
 
     @property
     def steps_per_epoch(self) -> int:
         """After any ramp."""
-        return math.ceil(self.rows / (self.final_batch_size or self.batch_size))
+        batches = self.rows / (self.final_batch_size or self.batch_size)
+        return max(math.floor(batches), 1) if self.drop_last else math.ceil(batches)
 
     def size(self, step: int) -> int:
         last = self.final_batch_size or self.batch_size
@@ -38,7 +46,8 @@ class BatchOrder:
         starts = [(0, 0)]
         while len(starts) < self.ramp_steps or starts[-1][1]:
             epoch, end = starts[-1][0], starts[-1][1] + self.size(len(starts))
-            starts.append((epoch, end) if end < self.rows else (epoch + 1, 0))
+            fewest = self.size(len(starts) + 1) if self.drop_last else 1
+            starts.append((epoch, end) if end + fewest <= self.rows else (epoch + 1, 0))
         return starts
 
     def _start(self, step: int) -> tuple[int, int]:
@@ -61,13 +70,17 @@ class BatchOrder:
     def batch(self, step: int) -> list[int]:
         """The row numbers of `step` (from 1)."""
         epoch, start = self._start(step)
+        if self.mixture:
+            return self.mixture.rows(epoch * self.rows + start, min(self.size(step), self.rows - start))
         order = _permutation(self.rows, self.seed, epoch) if self.shuffle else range(self.rows)
         return [int(row) for row in order[start : start + self.size(step)]]
 
     def spare_batches(self, step: int) -> Iterator[list[int]]:
         """Batches of the rows that this step has not, at random. They leave later steps' rows as they are."""
-        others = np.delete(np.arange(self.rows), self.batch(step))
         random = np.random.default_rng([self.seed, step, 1])
+        while self.mixture:
+            yield self.mixture.random_rows(random, self.size(step))
+        others = np.delete(np.arange(self.rows), self.batch(step))
         while True:
             for start in range(0, len(others := random.permutation(others)), self.size(step)):
                 yield others[start : start + self.size(step)].tolist()

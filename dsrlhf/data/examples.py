@@ -11,6 +11,7 @@ from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Conversation, Message, as_context, parse_conversation, parse_reply
 from dsrlhf.data.sequences import training_sequences
 from dsrlhf.data.tokens import Tokens
+from dsrlhf.errors import InputError
 
 Values = dict[str, Any]  # a row, by column
 _SIDES = ("chosen", "rejected")
@@ -18,6 +19,7 @@ _IDENTICAL = "chosen and rejected are identical"
 _CONTINUED = (
     "the prompt ends with an assistant's turn, which the model goes on with. If that is a whole reply, remove it"
 )
+_HEADLESS = "the cut takes the template's start of the reply, so the model goes on with the question. Cut on the left"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ class Kept:
 @dataclass(frozen=True)
 class Dropped:
     reason: str
+    is_overlong: bool = False
+
+    def refuse_if_overlong(self) -> None:
+        if self.is_overlong:
+            raise InputError(
+                f"{self.reason}, and data.overlong=error. Raise that limit, or set data.overlong=drop. For verl's "
+                "keys, that is data.filter_overlong_prompts=True or another data.truncation."
+            )
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Prompt:
     conversation: Conversation
     columns: dict[str, Any]  # those that the rewards read
     reply_start: str = ""  # what it holds of the reply
+    source: str | None = None
 
     @classmethod
     def of(cls, kept: Kept, values: Values, columns: Collection[str]) -> Self:
@@ -50,7 +61,7 @@ def sft_example(values: Values, chat: ChatFormat, limit: int, truncate: bool) ->
     sequences, is_cut, notes = training_sequences(chat, parse_conversation(values, "messages", "assistant"), limit)
     sequences = [tokens for tokens in sequences if tokens.loss_count]
     if not sequences:
-        return Dropped(f"no answer {_within(limit)}" if is_cut else "no assistant turn")
+        return Dropped(f"no answer {_within(limit)}", is_overlong=True) if is_cut else Dropped("no assistant turn")
     return _too_long(limit) if is_cut and not truncate else Kept(sequences, is_cut, notes)
 
 
@@ -63,7 +74,7 @@ def preference_example(values: Values, chat: ChatFormat, limit: int, truncate: b
     chosen, rejected = (chat.encoder.encode(text, most=limit + 1) for text in texts)
     overlong = max(len(chosen), len(rejected)) > limit
     if chosen[:limit] == rejected[:limit]:
-        return Dropped(f"{_IDENTICAL} {_within(limit)}" if overlong else _IDENTICAL)
+        return Dropped(f"{_IDENTICAL} {_within(limit)}" if overlong else _IDENTICAL, overlong)
     if overlong and not truncate:
         return _too_long(limit)
     notes = {note for text, reply in zip(texts, replies, strict=True) for note in _notes(chat, prompt, text, reply)}
@@ -77,30 +88,38 @@ def dpo_example(values: Values, chat: ChatFormat, limit: int, truncate: bool) ->
     replies = [parse_reply(prompt, values, side) for side in _SIDES]
     sides = [training_sequences(chat, context.followed_by(reply), limit) for reply in replies]
     if not all(side.sequences for side in sides):
-        return Dropped(f"no reply {_within(limit)}")
+        return Dropped(f"no reply {_within(limit)}", is_overlong=True)
     if any(len(side.sequences) > 1 for side in sides):
         return Dropped("a side has several replies, and the template rewrites the earlier ones. Make a pair for each")
     chosen, rejected = (side.sequences[0] for side in sides)
     overlong = any(side.is_cut for side in sides)
     if np.array_equal(chosen.ids, rejected.ids):
-        return Dropped(f"{_IDENTICAL} {_within(limit)}") if overlong else _identical(replies)
+        return Dropped(f"{_IDENTICAL} {_within(limit)}", is_overlong=True) if overlong else _identical(replies)
     if overlong and not truncate:
         return _too_long(limit)
     return Kept([chosen, rejected], overlong, sides[0].notes | sides[1].notes)
 
 
-def prompt_example(values: Values, chat: ChatFormat, limit: int) -> Kept | Dropped:
+def prompt_example(values: Values, chat: ChatFormat, limit: int, overlong: str = "drop") -> Kept | Dropped:
     conversation = parse_conversation(values, "prompt", plain_role="user")
     text, reply_start = chat.prompt(conversation)
     ids = chat.encoder.encode(text, most=limit + 1)
     if not ids:
         return Dropped("empty prompt")
-    if len(ids) > limit:
-        return Dropped(f"prompt over {limit} tokens (data.max_prompt_length, or data.max_length less the response)")
+    is_cut = len(ids) > limit
+    if is_cut and overlong in ("drop", "error"):
+        reason = f"prompt over {limit} tokens (data.max_prompt_length, or data.max_length less the response)"
+        return Dropped(reason, is_overlong=True)
+    if is_cut:
+        first = {"left": 0, "middle": limit // 2, "right": limit}[overlong]  # how many tokens stay of its start
+        ids = ids[:first] + chat.encoder.encode(text, most=limit - first, from_end=True)
     notes = _notes(chat, conversation, text, [])
     if conversation.reply_start:
         notes.add(_CONTINUED)
-    return Kept([Tokens.of(ids)], notes=notes, reply_start=reply_start)
+    if is_cut and overlong == "right":
+        notes.add(_HEADLESS)
+        reply_start = ""
+    return Kept([Tokens.of(ids)], is_cut, notes, reply_start)
 
 
 def _notes(chat: ChatFormat, prompt: Conversation, text: str, reply: list[Message]) -> set[str]:
@@ -123,4 +142,4 @@ def _within(limit: int) -> str:
 
 
 def _too_long(limit: int) -> Dropped:
-    return Dropped(f"over {limit} tokens (data.max_length)")
+    return Dropped(f"over {limit} tokens (data.max_length)", is_overlong=True)

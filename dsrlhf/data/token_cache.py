@@ -3,6 +3,7 @@
 A folder has a file for each rank that wrote it, with a chunk for each batch of rows, and an index that is written last.
 """
 
+import copy
 import json
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -22,6 +23,7 @@ from dsrlhf.files import replace_text, sync, writing
 
 T = TypeVar("T")
 Convert = Callable[[Values], Kept | Dropped]
+DATA_SOURCE = "data_source"
 _INDEX = "index.json"
 
 
@@ -43,6 +45,7 @@ class Written:
 
 def tokenise(batch: Batch, convert: Convert, keeps_columns: bool) -> Chunk:
     tally, kept = Tally(), dict[int, Kept]()
+    data_sources = []
     for place, row in enumerate(batch.rows()):
         try:
             result = convert(row.values)
@@ -51,6 +54,7 @@ def tokenise(batch: Batch, convert: Convert, keeps_columns: bool) -> Chunk:
         tally.count(result, row.where)
         if isinstance(result, Kept):
             kept[place] = result
+            data_sources.append(str(row.values.get(DATA_SOURCE) or ""))
 
     sequences = [tokens for example in kept.values() for tokens in example.sequences]
     ids = np.concatenate([np.zeros(0, np.int32), *(tokens.ids for tokens in sequences)])
@@ -64,6 +68,7 @@ def tokenise(batch: Batch, convert: Convert, keeps_columns: bool) -> Chunk:
     places = pa.array(list(kept), pa.int32())
     columns = {"place": places, "ids": nested(ids), "loss_mask": nested(loss_mask.view(np.uint8))}
     columns["reply_start"] = pa.array([example.reply_start for example in kept.values()], pa.string())
+    columns[DATA_SOURCE] = pa.array(data_sources, pa.string())
     sink = pa.BufferOutputStream()
     for data in [pa.record_batch(columns), *([batch.data] if keeps_columns else [])]:
         with pa.ipc.new_stream(sink, data.schema) as stream:
@@ -106,6 +111,7 @@ class _Mapped:
         (data,) = pa.ipc.open_stream(source)
         self.places = data["place"].to_numpy()
         self.columns = pa.ipc.open_stream(source).read_next_batch() if source.tell() < content.size else None
+        self.data_sources = data[DATA_SOURCE]
         self._reply_starts = data["reply_start"]
         self._sequence_starts = data["ids"].offsets.to_numpy()
         self._token_starts = data["ids"].values.offsets.to_numpy()
@@ -144,7 +150,15 @@ class Examples(View[list[Tokens]]):
         self._chunks = index["chunks"]
         self._first_rows = np.array([first_kept for *_, first_kept in self._chunks], np.int64)
         self._mapped: dict[int, _Mapped] = {}
+        self._chosen: NDArray[np.int64] | None = None  # among the kept rows; None is all
         super().__init__(self.tally.kept, self._sequences)
+
+    def only(self, rows: NDArray[np.int64]) -> Self:
+        """Those of all its examples."""
+        fewer = copy.copy(self)
+        fewer._chosen = rows
+        View.__init__(fewer, len(rows), fewer._sequences)
+        return fewer
 
     @classmethod
     def empty(cls) -> Self:
@@ -164,7 +178,14 @@ class Examples(View[list[Tokens]]):
     def origins(self) -> NDArray[np.int64]:
         """Each example's place among all the rows."""
         places = (self._chunk(number).places + chunk[3] for number, chunk in enumerate(self._chunks))
-        return np.concatenate([np.zeros(0, np.int64), *places])
+        every = np.concatenate([np.zeros(0, np.int64), *places])
+        return every if self._chosen is None else every[self._chosen]
+
+    @property
+    def data_sources(self) -> pa.ChunkedArray:
+        """Each example's `data_source`, or an empty text."""
+        every = pa.chunked_array([self._chunk(number).data_sources for number in range(len(self._chunks))], pa.string())
+        return every if self._chosen is None else every.take(self._chosen)
 
     def with_columns(self, make: Callable[[Kept, Values], T]) -> Sequence[T]:
         """For rows that were tokenised with `keeps_columns`."""
@@ -181,6 +202,7 @@ class Examples(View[list[Tokens]]):
         return chunk.sequences(row)
 
     def _locate(self, index: int) -> tuple[_Mapped, int]:
+        index = index if self._chosen is None else int(self._chosen[index])
         number = int(self._first_rows.searchsorted(index, side="right")) - 1
         return self._chunk(number), index - int(self._first_rows[number])
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from dsrlhf.algorithms.schedule import lr_factor
-from dsrlhf.config.sections import OptimSettings
+from dsrlhf.config.sections import ModelSettings, OptimSettings
 from dsrlhf.data.batching import plan_micro_batches
 from dsrlhf.data.prefixes import plan_with_shared_openings
 from dsrlhf.data.tokens import PackedBatch, Tokens
@@ -28,10 +28,11 @@ from dsrlhf.engine.fitting import fit_to_model
 from dsrlhf.engine.flops import FlopCounter
 from dsrlhf.engine.frozen_base import FrozenBase
 from dsrlhf.engine.memory import free_memory, move_from_files
+from dsrlhf.engine.new_tokens import fill_fresh_rows, train_token_rows
 from dsrlhf.engine.optimizer import Optimizer
 from dsrlhf.engine.out_of_memory import forget_interrupted_pass, is_out_of_memory
 from dsrlhf.engine.setup import EngineSetup
-from dsrlhf.engine.untrained_tokens import train_untrained_tokens
+from dsrlhf.engine.starting_adapter import keep_as_reference, load_adapter
 from dsrlhf.errors import Diverged, DsrlhfError
 from dsrlhf.models.fused_layers import FusedLayers
 from dsrlhf.models.lora import add_lora
@@ -95,14 +96,14 @@ class Engine(Generic[N]):
         self.setup, self.world, self._optim = setup, setup.world, optim
         with setup.sharded_loading(optim):
             self.network = network = load(setup.dtype)
+        fill_fresh_rows(network)
         network.model.requires_grad_(optim is not None)
         training = setup.model if optim else None
         self.activations = Activations(network, setup) if training else None
         device = self.world.device
         fused = FusedLayers(network.model, device, setup.dtype) if setup.engine.fuses_layers(device.type) else None
         if training and training.lora_rank:
-            add_lora(network, training, setup.dtype, setup.seed)
-            self.notes += train_untrained_tokens(network, targets, self.world, training.train_token_rows)
+            self._add_adapter(training, targets)
         self.borrowed = base.lend_to(network, setup) if base and isinstance(network, Scorer) else 0.0
         if setup.zero_stage < 3:
             move_from_files(network.model, self.world.device, base.weights.values() if base else ())
@@ -122,6 +123,16 @@ class Engine(Generic[N]):
         self.notes += fit_to_model(network, setup, training, fused, has_whole_blocks, self._attempt)
         self._flop_counter = FlopCounter(network)
         self.flops = 0.0  # of all updates so far, over all ranks
+
+    def _add_adapter(self, training: ModelSettings, targets: Collection[int]) -> None:
+        network, setup = self.network, self.setup
+        adapter = network.source.adapter if training.adapter else None
+        add_lora(network, training, setup.dtype, setup.seed, adapter)
+        self.notes += train_token_rows(network, targets, adapter, self.world, training.train_token_rows)
+        if adapter:
+            load_adapter(network, adapter)
+        if adapter and network.source.adapter_is_reference and not isinstance(network, Scorer):
+            keep_as_reference(network, adapter, self.world.device)
 
     @property
     def optimizer(self) -> Optimizer:
@@ -224,7 +235,15 @@ class Engine(Generic[N]):
         """Move to the schedule's rate for `step` (from 1), times `factor`, and return it."""
         optim = self._optim
         assert optim is not None, "a frozen engine has no learning rate"
-        scheduled = lr_factor(step, total_steps, optim.schedule, optim.warmup_ratio, optim.min_lr_ratio)
+        scheduled = lr_factor(
+            step,
+            total_steps,
+            optim.schedule,
+            optim.warmup_ratio,
+            optim.min_lr_ratio,
+            optim.warmup_steps,
+            optim.warmup_from_zero,
+        )
         lr = optim.peak_lr * scheduled * factor
         for group in self._ds.optimizer.param_groups:
             group["lr"] = lr

@@ -19,9 +19,10 @@ MOMENTS: tuple[Part, ...] = ("exp_avg", "exp_avg_sq")
 
 class Optimizer:
     def __init__(self, trainable: Sequence[nn.Parameter], optim: OptimSettings, setup: EngineSetup) -> None:
+        vector_decay = optim.weight_decay if optim.decay_vectors else 0.0
         groups = [
             {"params": [p for p in trainable if len(full_shape(p)) > 1], "weight_decay": optim.weight_decay},
-            {"params": [p for p in trainable if len(full_shape(p)) <= 1], "weight_decay": 0.0},
+            {"params": [p for p in trainable if len(full_shape(p)) <= 1], "weight_decay": vector_decay},
         ]
         # Fused, it makes one pass over the state and no temporary of its size.
         self.adamw = torch.optim.AdamW(groups, lr=optim.peak_lr, betas=optim.betas, eps=optim.eps, fused=True)

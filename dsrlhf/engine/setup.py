@@ -42,7 +42,8 @@ class EngineSetup:
         with _as_input_error():
             settings.require_ranks(world.size)
         config = read_deepspeed_json(settings.engine, settings)
-        setup = cls._on_hardware(settings.engine, config, world, settings.model, settings.trainer.seed)
+        setup = cls._on_hardware(settings.engine, config, world, settings.trains_in_full)
+        setup = replace(setup, model=settings.model, seed=settings.trainer.seed)
         setup._require_accepted(settings.engine, settings.optimizers()[0])
         return setup
 
@@ -52,24 +53,24 @@ class EngineSetup:
         sizes = {"engine.sequence_parallel_size": engine.sequence_parallel_size, **(groups or {})}
         with _as_input_error():
             require_groups_divide(sizes, world.size)
-        setup = cls._on_hardware(engine, read_deepspeed_json(engine), world, model=None, seed=0)
+        setup = cls._on_hardware(engine, read_deepspeed_json(engine), world, trains_in_full=False)
         setup._require_accepted(engine, optim=None)
         return setup.for_role("reward", engine)  # the one role that these commands' engine.param_offload can name
 
     @classmethod
-    def _on_hardware(
-        cls, engine: EngineSettings, config: dict[str, Any], world: World, model: ModelSettings | None, seed: int
-    ) -> Self:
+    def _on_hardware(cls, engine: EngineSettings, config: dict[str, Any], world: World, trains_in_full: bool) -> Self:
         bf16 = config.get("bf16", {}).get("enabled", {"bf16": True, "fp32": False}.get(engine.dtype))
         if bf16 is None:
             bf16 = all(world.gather(_has_fast_bf16(world.device)))
-        config = for_ranks(config, engine, world.size, bf16, trains_in_full=bool(model and not model.lora_rank))
+        config = for_ranks(config, engine, world.size, bf16, trains_in_full)
         dtype = torch.bfloat16 if bf16 else torch.float32
         device_name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else ""
         peak = engine.peak_tflops * 1e12 if engine.peak_tflops else peak_flops(device_name, dtype)
         group = _sequence_group(world, engine.sequence_parallel_size)
         budget = engine.token_budget(world.device.type)
-        return cls(world, dtype, budget, config, model, seed, engine, peak_flops=peak, sequence_group=group)
+        return cls(
+            world, dtype, budget, config, model=None, seed=0, engine=engine, peak_flops=peak, sequence_group=group
+        )
 
     def _require_accepted(self, engine: EngineSettings, optim: OptimSettings | None) -> None:
         try:

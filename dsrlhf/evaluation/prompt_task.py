@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from dsrlhf.config.eval_section import EvalSettings
 from dsrlhf.data.conversations import CONVERSATION_COLUMNS, Message, Question, parse_conversation, with_variable_columns
 from dsrlhf.data.importing import direct
+from dsrlhf.data.importing.cells import Choices
 from dsrlhf.data.importing.sources import find_sources, shown
 from dsrlhf.data.tables import Row, column_names, read_rows
 from dsrlhf.errors import InputError
@@ -31,9 +32,11 @@ class PromptTask:
         self.name = ", ".join(map(shown, sources))
         with TemporaryDirectory() as scratch:
             files = [source for source in sources if isinstance(source, Path)]
-            if files != sources or not all(direct.is_ready(file, "prompt", programs.columns) for file in files):
+            if files != sources or not all(
+                direct.is_ready(file, Choices("prompt"), programs.columns) for file in files
+            ):
                 files = [Path(scratch, "prompts.parquet")]
-                self.notes.append(direct.convert(sources, "prompt", files[0])[0])
+                self.notes.append(direct.convert(sources, Choices("prompt"), files[0])[0])
             for file in files:
                 programs.check_columns(self.name, column_names(file))
             columns = {"prompt", "data_source", *CONVERSATION_COLUMNS, *variables, *programs.columns}

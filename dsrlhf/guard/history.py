@@ -77,6 +77,10 @@ class History:
                 self._steps[name].append(step)
                 self._values[name].append(value)
 
+    @property
+    def names(self) -> list[str]:
+        return [name for name, values in self._values.items() if values]
+
     def has(self, name: str) -> bool:
         """Whether the latest step has a finite value of it."""
         return math.isfinite(self.row.get(name, math.nan))

@@ -11,6 +11,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from dsrlhf.config.adapter import PREFIX, TOKEN_ROWS, Adapter
 from dsrlhf.config.sections import ModelSettings
 from dsrlhf.errors import InputError, first_line, nearest
 from dsrlhf.models.network import Network
@@ -19,21 +20,26 @@ from dsrlhf.models.token_rows import ROWS, rows_of, switch_token_rows
 _ADAPTER = "default"
 
 
-def add_lora(network: Network, settings: ModelSettings, dtype: torch.dtype, seed: int) -> None:
-    """Freeze the model but for its adapters and its scalar head."""
+def add_lora(
+    network: Network, settings: ModelSettings, dtype: torch.dtype, seed: int, adapter: Adapter | None = None
+) -> None:
+    """Freeze the model but for its adapters and its scalar head. With `adapter`, on the layers that it has."""
     linear = {
         name: module
         for prefix, block in network.blocks.items()
         for name, module in block.named_modules(prefix=prefix)
         if isinstance(module, nn.Linear | Conv1D) and not name.endswith(".router")  # Llama 4's is linear in name only
     }
+    for layer in adapter.layers if adapter else ():
+        if layer not in linear:
+            raise InputError(f"model.adapter={settings.adapter} is for another model: {network.source} has no {layer}.")
     kinds = sorted({name.rpartition(".")[2] for name in linear})
     for target in settings.lora_targets:
         if not any(name.endswith(f".{target}") for name in linear):
             hint = f"Did you mean {nearest(target, kinds)}? It has: {', '.join(kinds)}." if kinds else ""
             raise InputError(f"model.lora_targets: {network.source} has no linear layer named {target}. {hint}")
     endings = tuple(f".{target}" for target in settings.lora_targets or kinds)
-    targets = [name for name in linear if name.endswith(endings)]
+    targets = adapter.layers if adapter else [name for name in linear if name.endswith(endings)]
 
     config = LoraConfig(
         r=settings.lora_rank,
@@ -60,7 +66,9 @@ def add_lora(network: Network, settings: ModelSettings, dtype: torch.dtype, seed
 
 
 @contextmanager
-def adapters_off(network: Network) -> Iterator[None]:
+def as_reference(network: Network) -> Iterator[None]:
+    """Without what it has learnt: with no adapter, or with the one that it started from."""
+    hooks = [layer.register_forward_hook(adapter.add) for layer, adapter in network.starting_adapter.items()]
     layers = [module for module in network.model.modules() if isinstance(module, LoraLayer)]
     for layer in layers:
         layer.enable_adapters(False)
@@ -68,6 +76,8 @@ def adapters_off(network: Network) -> Iterator[None]:
     try:
         yield
     finally:
+        for hook in hooks:
+            hook.remove()
         switch_token_rows(network.model, on=True)
         for layer in layers:
             layer.enable_adapters(True)
@@ -89,8 +99,8 @@ def plain_name(name: str) -> str:
 
 def saved_adapter_name(name: str) -> str:
     """A trained parameter's name in peft's adapter file."""
-    name = name.replace(f".{ROWS}", ".token_adapter.trainable_tokens_delta")
-    return "base_model.model." + name.replace(f".{_ADAPTER}.", ".")
+    name = name.replace(f".{ROWS}", TOKEN_ROWS)
+    return PREFIX + name.replace(f".{_ADAPTER}.", ".")
 
 
 def merged_weight(model: nn.Module, name: str, weight: Tensor) -> Tensor:

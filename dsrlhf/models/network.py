@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.models.attention import PACKED, packed_inputs
+from dsrlhf.models.fixed_adapter import FixedAdapter
 from dsrlhf.models.router_loss import RouterLoss
 from dsrlhf.models.sequence_parallel import SequenceGroup
 from dsrlhf.models.source import ModelSource
@@ -43,6 +44,8 @@ class Network:
         self.is_fused = False  # its norms, rotary positions and gated MLPs
         self.heads_to_train: list[str] = []  # modules that LoRA leaves trainable
         self.lora: Any = None  # peft's config, once adapters are added
+        # By layer, the adapter that training began with, where that is the reference.
+        self.starting_adapter: dict[nn.Module, FixedAdapter] = {}
         self.sequence_group: SequenceGroup | None = None
         self.router_loss: RouterLoss | None = None
         # Some models hand this argument to their backbone without naming it.

@@ -1,5 +1,6 @@
 """A model as a user names it (a model or run folder, a hub name, an adapter or a checkpoint), as one plain model."""
 
+import copy
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,18 +8,24 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from peft import PeftModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from transformers import GenerationConfig
+from transformers import AutoModelForSequenceClassification, GenerationConfig
 
-from dsrlhf.config.syntax import read_yaml
+from dsrlhf.config.adapter import CONFIG, Adapter, is_adapter_folder, is_adapter_on_hub
+from dsrlhf.config.sections import RewardModelModelSettings
+from dsrlhf.config.syntax import Flat, read_yaml
 from dsrlhf.config.template_variables import KEY, typed
 from dsrlhf.data.fingerprint import model_fingerprint
 from dsrlhf.errors import InputError, first_line
-from dsrlhf.models.lora import round_without_bias
+from dsrlhf.models.merging import merge_adapter
 from dsrlhf.models.policy import load_language_model
+from dsrlhf.models.scorer import Scorer, prepare_tokenizer
 from dsrlhf.models.source import ModelSource
+from dsrlhf.models.token_rows import fill_with_mean
+
+START = "start"  # in a run folder: the base with the starting adapter merged in, where that could not go on training
+_WEIGHTS = "model-00001.safetensors"  # of a checkpoint of full fine-tuning
 
 
 @dataclass(frozen=True)
@@ -26,23 +33,31 @@ class SavedModel:
     name: str  # as given
     base: ModelSource
     changes: Path | None = None  # a folder with an adapter, or with a checkpoint's weights
+    is_scorer: bool = False
 
     @classmethod
     def find(cls, name: str, trust_remote_code: bool = False, variables: Mapping[str, Any] | None = None) -> Self:
-        """No weights load yet. Its template gets the variables of the run that made it, and over those `variables`."""
-        given = Path(name).expanduser()
-        within = (given / inner for inner in ("", "final", "adapter", "actor", "model"))
-        marks = ("config.json", "adapter_config.json", "model-00001.safetensors")
-        folder = next((path for path in within if any((path / mark).is_file() for mark in marks)), None)
-        if folder is None and given.exists():
-            raise InputError(f"{name} holds no model. Name a final/, adapter/ or checkpoints/global_step_N/ folder.")
-        if folder is None or (folder / "config.json").is_file():
-            found = cls(name, ModelSource("MODEL", str(folder or name), trust_remote_code))
+        """A language model. Its template gets the variables of the run that made it, and over those `variables`."""
+        found = cls.of_any_kind(name, trust_remote_code)
+        if found.is_scorer:
+            raise InputError(f"{name} is a reward model or a critic, and writes no replies. Name a language model.")
+        found.base.template_variables |= dict(variables or {})
+        return found
+
+    @classmethod
+    def of_any_kind(cls, name: str, trust_remote_code: bool = False, base: str | None = None) -> Self:
+        """No weights load yet. `base` replaces the model that an adapter or a checkpoint says it was trained from."""
+        folder = _model_folder(name)
+        if folder and (is_adapter_folder(str(folder)) or (folder / _WEIGHTS).is_file()):
+            source, is_scorer = _base_of(folder, trust_remote_code, base)
+            found = cls(name, source, folder, is_scorer)
         else:
-            found = cls(name, _base_of(folder, trust_remote_code), folder)
-        found.base.template_variables = (_variables_of_run(folder) if folder else {}) | dict(variables or {})
-        if found.base.is_classifier:
-            raise InputError(f"{name} is a reward model, and writes no replies. Name a language model.")
+            source = ModelSource("MODEL", str(folder or name), trust_remote_code)
+            found = cls(name, source, is_scorer=source.is_classifier)
+        stored = _stored_settings(run_of(folder) if folder else None)
+        source.template_variables = {
+            key.removeprefix(f"{KEY}."): typed(value) for key, value in stored.items() if key.startswith(f"{KEY}.")
+        }
         return found
 
     @property
@@ -51,55 +66,95 @@ class SavedModel:
         return [*map(model_fingerprint, weights), self.base.chat.identity]
 
     def load(self, dtype: torch.dtype) -> Any:
-        """On the CPU. Changes are applied in fp32."""
-        if not self.changes:
-            return load_language_model(self.base, dtype)
-        model = load_language_model(self.base, torch.float32)
+        """On the CPU."""
+        model = self._load_base(dtype)
+        if self.base.fresh_rows:
+            fill_with_mean(model, self.base.fresh_rows)
         try:
-            if (self.changes / "adapter_config.json").is_file():
-                model = PeftModel.from_pretrained(model, str(self.changes), torch_device="cpu").merge_and_unload()
-                for parameter in model.parameters() if dtype == torch.bfloat16 else ():
-                    parameter.data = round_without_bias(parameter.data)
-            else:
+            if self.changes and (self.changes / CONFIG).is_file():
+                model = merge_adapter(model, Adapter.read(str(self.changes)), dtype)
+            elif self.changes:
                 _load_trained(model, self.changes)
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise InputError(f"{self.changes} is damaged, or not for {self.base.path}: {first_line(error)}") from None
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(dtype)  # buffers, such as rotary frequencies, stay in fp32
         return model
 
-    def save(self, folder: Path, dtype: torch.dtype) -> None:
+    def _load_base(self, dtype: torch.dtype) -> Any:
+        if not self.is_scorer:
+            return load_language_model(self.base, dtype)
+        if not self.changes:
+            return Scorer.trained(self.base, dtype).model
+        prepare_tokenizer(self.base)
+        if not Path(self.base.path).is_file():
+            return Scorer.to_train(self.base, dtype, seed=0).model
+        config = copy.deepcopy(self.base.config)  # it had no weights to start from
+        config.num_labels = 1
+        config.pad_token_id = self.base.chat.tokenizer.pad_token_id
+        trust = self.base.trust_remote_code
+        return AutoModelForSequenceClassification.from_config(config, dtype=dtype, trust_remote_code=trust)
+
+    def save(self, folder: Path, dtype: torch.dtype, config: Mapping[str, Any] | None = None) -> None:
+        """`config` has further entries for its config.json."""
         model = self.load(dtype)
-        model.generation_config = GenerationConfig(eos_token_id=self.base.chat.stop_ids)
+        model.config.update(dict(config or {}))
+        generation = None if self.is_scorer else model.generation_config
+        if generation:
+            # transformers loads generation configs that it refuses to save, such as a temperature without do_sample.
+            model.generation_config = GenerationConfig()
         model.save_pretrained(folder)
         self.base.chat.tokenizer.save_pretrained(folder)
+        if generation:
+            generation.eos_token_id = self.base.chat.stop_ids or None
+            generation.to_json_file(folder / "generation_config.json")
 
 
-def _variables_of_run(folder: Path) -> dict[str, Any]:
-    run = next((parent for parent in folder.resolve().parents[:3] if (parent / "status.json").is_file()), None)
-    settings = read_yaml(run / "config.yaml") if run and (run / "config.yaml").is_file() else {}
-    return {key.removeprefix(f"{KEY}."): typed(value) for key, value in settings.items() if key.startswith(f"{KEY}.")}
+def run_of(folder: Path) -> Path | None:
+    """The run folder that it is, or lies in."""
+    places = (folder.resolve(), *folder.resolve().parents[:3])
+    return next((place for place in places if (place / "status.json").is_file()), None)
 
 
-def _base_of(folder: Path, trust_remote_code: bool) -> ModelSource:
-    run_config = folder.resolve().parent.parent.parent / "config.yaml"
-    is_checkpoint = (folder.resolve().parent / "checkpoint.json").is_file() and run_config.is_file()
-    settings = read_yaml(run_config) if is_checkpoint else {}
-    path = settings.get("model.path")
-    if (file := folder / "adapter_config.json").is_file():
-        try:
-            adapter = json.loads(file.read_bytes())
-        except ValueError as error:
-            raise InputError(f"{file} is not valid JSON: {error}.") from None
-        if adapter.get("task_type") == "SEQ_CLS":
-            raise InputError(f"{folder} is a reward model or a critic, and writes no replies. Name a language model.")
-        if not (folder / "adapter_model.safetensors").is_file():
-            raise InputError(f"{folder} has no adapter_model.safetensors. Save the adapter in that format.")
-        path = adapter.get("base_model_name_or_path")
+def _model_folder(name: str) -> Path | None:
+    """None for a model on the hub."""
+    given = Path(name).expanduser()
+    if is_adapter_on_hub(name):
+        return Adapter.read(name).folder
+    for folder in (given / inner for inner in ("", "final", "adapter", "actor", "model")):
+        if any((folder / mark).is_file() for mark in ("config.json", CONFIG, _WEIGHTS)):
+            return folder
+    if given.exists():
+        raise InputError(f"{name} holds no model. Name a final/, adapter/ or checkpoints/global_step_N/ folder.")
+    return None
+
+
+def _stored_settings(run: Path | None) -> Flat:
+    return read_yaml(run / "config.yaml") if run and (run / "config.yaml").is_file() else {}
+
+
+def _base_of(folder: Path, trust_remote_code: bool, base: str | None) -> tuple[ModelSource, bool]:
+    """With whether the changes make it a scorer. A checkpoint has no tokenizer, so its run's settings rebuild that."""
+    manifest = folder.resolve().parent / "checkpoint.json"
+    run = run_of(folder) if manifest.is_file() or folder.resolve().name == "adapter" else None
+    stored = _stored_settings(run)
+    adapter = Adapter.read(str(folder)) if (folder / CONFIG).is_file() else None
+    merged_start = str(run / START) if run and (run / START).is_dir() else None
+    path = base or merged_start or (adapter.base if adapter else stored.get("model.path"))
     if not path:
         raise InputError(f"{folder} does not say what model it was trained from. Keep it in its run folder.")
-    tokenizer = str(folder) if (folder / "tokenizer_config.json").is_file() else None
-    return ModelSource(f"{folder}'s base", path, trust_remote_code, settings.get("model.chat_template"), tokenizer)
+
+    kept = ("max_position_embeddings", *(("chat_template", "add_tokens", "tokenizer") if manifest.is_file() else ()))
+    given = {name: stored[f"model.{name}"] for name in kept if stored.get(f"model.{name}")}
+    settings = RewardModelModelSettings(path=path, trust_remote_code=trust_remote_code, **given)
+    with_tokenizer = adapter if adapter and adapter.tokenizer else None
+    if not (with_tokenizer or merged_start) and stored.get("model.adapter"):
+        with_tokenizer = Adapter.read(stored["model.adapter"])
+    source = ModelSource.of_settings(settings, {}, with_tokenizer)
+    source.key = f"{folder}'s base"
+    if adapter:
+        source.make_room_for(adapter)
+        return source, adapter.is_scorer
+    is_reward_model = manifest.is_file() and json.loads(manifest.read_bytes())["stage"] == "rm"
+    return source, is_reward_model or folder.name == "critic"
 
 
 def _load_trained(model: Any, folder: Path) -> None:

@@ -1,19 +1,22 @@
 """A model on the hub or on disk: its config, its tokenizer and, when asked for, its weights."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from json import JSONDecodeError
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any
+from typing import Any, Self
 
 import torch
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from dsrlhf.config.adapter import Adapter
+from dsrlhf.config.sections import ModelSettings
+from dsrlhf.config.syntax import is_jinja
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.errors import InputError, first_line
 from dsrlhf.models.tied_head import has_own_head, untie
@@ -42,40 +45,103 @@ class ModelSource:
         """`path` may be a config file, with the tokenizer beside it unless `tokenizer` says where else."""
         self.key = key  # the setting that names it, for messages
         self.path = self.weights = path
-        self._tokenizer = tokenizer or (str(Path(path).parent) if Path(path).is_file() else path)
+        self._folder = str(Path(path).parent) if Path(path).is_file() else path
+        self._tokenizer_path = tokenizer or self._folder
         self.trust_remote_code = trust_remote_code
         self._chat_template = chat_template
         self.template_variables = dict(template_variables or {})
-        self.config_changes: dict[str, Any] = {}  # where the weights have shown its config.json to be wrong
+        self.config_changes: dict[str, Any] = {}  # where its config.json is wrong, or a setting overrules it
+        self.added_tokens: list[str] = []  # those of model.add_tokens
+        self.fresh_rows: set[int] = set()  # of the embedding: the checkpoint has nothing for their tokens
+        self.adapter: Adapter | None = None  # to go on training
+        self.adapter_is_reference = False  # as it is at the start
         with self._loading("config"):
             self.config: Any = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code, **_attention(None))
         if getattr(self.config, "quantization_config", None):
             raise InputError(f"{self} is quantised. Use a checkpoint with ordinary floating-point weights.")
+        self._stored_rows = self.embedding_rows
+
+    @classmethod
+    def of_settings(
+        cls, model: ModelSettings, variables: Mapping[str, Any], adapter: Adapter | None = None, path: str | None = None
+    ) -> Self:
+        """The model that a run trains, with the tokens of the adapter that goes on it. `path` replaces model.path."""
+        tokenizer = (adapter and adapter.tokenizer) or getattr(model, "tokenizer", None)
+        source = cls(
+            "model.path", path or model.path, model.trust_remote_code, model.chat_template, tokenizer, variables
+        )
+        if adapter:
+            source.make_room_for(adapter)
+        source.apply(model)
+        return source
+
+    def apply(self, model: ModelSettings) -> None:
+        """The settings that change the model itself. Call it before `chat` is first used."""
+        if model.max_position_embeddings:
+            self._set_context_length(model.max_position_embeddings)
+        if model.add_tokens:
+            self._add_tokens(model.add_tokens)
+
+    def _set_context_length(self, tokens: int) -> None:
+        if not getattr(self.config, "rope_parameters", None):
+            raise InputError(
+                f"{self} has no rotary positions, so its context is fixed. Remove model.max_position_embeddings."
+            )
+        self.config.max_position_embeddings = self.config_changes["max_position_embeddings"] = tokens
+
+    def _add_tokens(self, tokens: Sequence[str]) -> None:
+        known = len(self._tokenizer)
+        self._tokenizer.add_tokens(list(tokens), special_tokens=True)
+        self.added_tokens = list(tokens)
+        self.fresh_rows.update(range(known, len(self._tokenizer)))
+        self._resize(max(self.embedding_rows, len(self._tokenizer)))
+
+    def make_room_for(self, adapter: Adapter) -> None:
+        self._resize(adapter.embedding_rows or max(self.embedding_rows, max(adapter.token_ids(), default=0) + 1))
+
+    def _resize(self, rows: int) -> None:
+        self.config.get_text_config().vocab_size = rows
+        self.fresh_rows.update(range(self._stored_rows, rows))
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """For a program that builds the model from its folder, and is then sent all the weights."""
+        return self.config_changes | ({"vocab_size": self.embedding_rows} if self.is_resized else {})
+
+    @property
+    def is_resized(self) -> bool:
+        return self.embedding_rows != self._stored_rows
 
     def __str__(self) -> str:
         return f"{self.key}={self.path}"
 
     @cached_property
-    def chat(self) -> ChatFormat:
+    def _tokenizer(self) -> Any:
         with self._loading("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self._tokenizer, trust_remote_code=self.trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(self._tokenizer_path, trust_remote_code=self.trust_remote_code)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise InputError(f"{self} has no tokenizer. Save one into {self._tokenizer}.")
+            raise InputError(f"{self} has no tokenizer. Save one into {self._tokenizer_path}.")
+        return tokenizer
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        tokenizer, template = self._tokenizer, self._chat_template
         try:
-            if self._chat_template:
-                tokenizer.chat_template = Path(self._chat_template).read_text(encoding="utf-8-sig")
+            if template:
+                tokenizer.chat_template = template if is_jinja(template) else Path(template).read_text("utf-8-sig")
             return ChatFormat(tokenizer, self._eos_ids(), self.embedding_rows, self.template_variables)
         except (InputError, UnicodeDecodeError) as error:
-            culprit = f"model.chat_template={self._chat_template}" if self._chat_template else self
+            culprit = f"model.chat_template={template:.200}" if template else self
             raise InputError(f"{culprit}: {error}") from None
 
     def _eos_ids(self) -> list[int]:
-        try:
-            eos = GenerationConfig.from_pretrained(self._tokenizer).eos_token_id
-        except OSError as error:  # the file is optional
-            if isinstance(error.__context__, JSONDecodeError):
-                raise InputError("its generation_config.json, which names the stop tokens, is damaged.") from None
-            eos = getattr(self.config.get_text_config(), "eos_token_id", None)
+        eos = getattr(self.config.get_text_config(), "eos_token_id", None)
+        for folder in dict.fromkeys((self._folder, self._tokenizer_path)):
+            try:
+                eos = GenerationConfig.from_pretrained(folder).eos_token_id
+            except OSError as error:  # the file is optional
+                if isinstance(error.__context__, JSONDecodeError):
+                    raise InputError("its generation_config.json, which names the stop tokens, is damaged.") from None
         return [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
 
     @property
@@ -110,7 +176,10 @@ class ModelSource:
         return min(wanted, self.context_length or wanted)
 
     def load(self, auto_class: Any, dtype: torch.dtype) -> tuple[Any, set[str]]:
-        """The model in evaluation mode, and the names of the parameters that the checkpoint lacks."""
+        """The model in evaluation mode, and the names of the parameters that the checkpoint lacks.
+
+        Its `fresh_rows` are still to be filled.
+        """
         # Only eager attention caps attention scores as Gemma 2 defines it.
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         with self._loading("weights"):
@@ -122,8 +191,8 @@ class ModelSource:
                 **_attention("eager" if capped else None),
                 **self.config_changes,
             )
-        if not self.config_changes and has_own_head(model, self.weights):
-            self.config_changes = {"tie_word_embeddings": False}
+        if "tie_word_embeddings" not in self.config_changes and has_own_head(model, self.weights):
+            self.config_changes["tie_word_embeddings"] = False
             untie(self.config)
             del model
             return self.load(auto_class, dtype)
@@ -131,9 +200,12 @@ class ModelSource:
             raise InputError(f"{self}: the weights do not fit the config: {next(iter(report['error_msgs']))}")
         parameters = dict(model.named_parameters(remove_duplicate=False))
         loaded = {id(parameter) for name, parameter in parameters.items() if name not in report["missing_keys"]}
+        missing = {name for name, parameter in parameters.items() if id(parameter) not in loaded}
+        if self.is_resized:
+            model.resize_token_embeddings(self.embedding_rows, mean_resizing=False)
         # Evaluation mode is for good: dropout would make the gradient depend on how a batch is split, and PPO's
         # first probability ratio differ from 1.
-        return model.eval(), {name for name, parameter in parameters.items() if id(parameter) not in loaded}
+        return model.eval(), missing
 
     @contextmanager
     def _loading(self, part: str) -> Iterator[None]:

@@ -28,6 +28,19 @@ def vocabulary_layers(model: Any) -> list[nn.Module]:
 
 
 @torch.no_grad()
+def fill_with_mean(model: Any, ids: Collection[int]) -> None:
+    """Those rows become the mean of the rows before them. The weights must be gathered.
+
+    A new token is then never likelier than an average one, so the model writes what it wrote before (Hewitt, 2021).
+    """
+    for layer in vocabulary_layers(model):
+        for table in layer.parameters(recurse=False):
+            known = table[: min(ids)]
+            total = torch.stack([part.sum(0, dtype=torch.float32) for part in known.split(_ROWS_AT_ONCE)]).sum(0)
+            table[sorted(ids)] = (total / len(known)).to(table.dtype)
+
+
+@torch.no_grad()
 def untrained_among(model: Any, ids: Collection[int]) -> list[int]:
     """Those whose row is all but zero, the mean row, or another token's. The weights must be gathered."""
     found: set[int] = set()
@@ -53,9 +66,10 @@ def _is_untrained(weight: Tensor, ids: Tensor) -> Tensor:
 @torch.no_grad()
 def add_token_rows(model: Any, ids: list[int], device: torch.device) -> list[int] | dict[str, list[int]]:
     """The weights must be gathered. Returns `trainable_token_indices` for peft, which saves such rows alike."""
-    embedding, head = vocabulary_layers(model)
-    copies = {layer.weight: nn.Parameter(layer.weight[ids].clone()) for layer in (embedding, head)}  # type: ignore[index]
-    for layer in (embedding, head):
+    layers = vocabulary_layers(model)  # a scorer has no head among them
+    embedding = layers[0]
+    copies = {layer.weight: nn.Parameter(layer.weight[ids].clone()) for layer in layers}  # type: ignore[index]
+    for layer in layers:
         layer.register_parameter(ROWS, copies[layer.weight])
         vars(layer).update(token_ids=torch.tensor(ids, device=device), token_rows_on=True)
     slots = torch.full((len(embedding.get_parameter("weight")),), -1, device=device)
@@ -63,12 +77,23 @@ def add_token_rows(model: Any, ids: list[int], device: torch.device) -> list[int
     embedding.forward = partial(_embed, embedding, embedding.forward, slots)
     if len(copies) == 1:
         return ids
-    return {name: ids for name, layer in model.named_modules() if layer is embedding or layer is head}
+    return {name: ids for name, layer in model.named_modules() if layer in layers}
 
 
 def rows_of(layer: nn.Module) -> TokenRows | None:
-    """None if it has none, or if they are switched off."""
-    return TokenRows(vars(layer)["token_ids"], getattr(layer, ROWS)) if vars(layer).get("token_rows_on") else None
+    """None if it has none. Switched off, it has those of `keep_starting_rows`, or none."""
+    state = vars(layer)
+    return (
+        TokenRows(state["token_ids"], getattr(layer, ROWS))
+        if state.get("token_rows_on")
+        else state.get("starting_rows")
+    )
+
+
+def keep_starting_rows(model: Any, device: torch.device) -> None:
+    for layer in vocabulary_layers(model):
+        if rows := rows_of(layer):
+            vars(layer)["starting_rows"] = TokenRows(rows.ids, rows.values.detach().to(device, copy=True))
 
 
 def switch_token_rows(model: Any, on: bool) -> None:

@@ -139,7 +139,7 @@ def _roles(
 ) -> dict[str, Role]:
     config, model = read_deepspeed_json(settings.engine, settings), settings.model
     size = 2 if config.get("bf16", {}).get("enabled", settings.engine.dtype != "fp32") else 4
-    config = for_ranks(config, settings.engine, machine.ranks, size == 2, trains_in_full=not model.lora_rank)
+    config = for_ranks(config, settings.engine, machine.ranks, size == 2, settings.trains_in_full)
     lender = model.path if model.lora_rank else settings.model_paths().get("ref.model.path", model.path)
     roles: dict[str, Role] = {}
 
@@ -149,8 +149,9 @@ def _roles(
             with_offload(config, name, settings.engine)["zero_optimization"],
             settings.roles().get(name, False),
         )
+        own = settings.model_of(name)
         found = Role(
-            shape, trains, generates, model, settings.engine, zero, machine.ranks, machine.device, size, name == "actor"
+            shape, trains, generates, own, settings.engine, zero, machine.ranks, machine.device, size, name == "actor"
         )
         if name not in ("reward", "critic") or generates:
             return found

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from dsrlhf.config.adapter import settle_adapter
 from dsrlhf.config.loading import build_settings, flatten, read_config
 from dsrlhf.config.recipe import load_recipe, recipe_name
 from dsrlhf.config.stages import STAGES, StageSettings
@@ -22,6 +23,7 @@ def of_stage(stage: str, config: Path | None, overrides: Sequence[str]) -> tuple
     if stage == "ppo" and not any(_NAMES_REWARD.search(key) for flat in layers for key in flat):
         layers.append({"reward.model": UNTRAINED})
     settings = build_settings(kind, *layers)
+    settle_adapter(settings.model, ask_hub=False)
     return settings, partial(_plan, kind, flatten(settings, given_only=True), {UNTRAINED: settings.model.path}, {})
 
 

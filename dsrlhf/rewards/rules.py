@@ -67,13 +67,16 @@ class RuleReward:
 
     def _mark(self, sample: Sample) -> Scores:
         rule, answer = self.rule_for(sample.columns), answer_of(sample)
-        scores = Scores([self._score(rule, sample, answer)])
+        score = self._score(rule, sample, answer)
+        source = str(sample.columns.get("data_source"))
+        is_signed = any(fnmatchcase(source, pattern) for pattern in self._options.signed_sources)
+        scores = Scores([2 * score - 1 if is_signed else score])
         if rule == "gsm8k":
             scores.components["format"] = [float(_marked_number(answer) is not None)]
         if rule == "math":
             scores.components["format"] = [float(answer.is_marked)]
         if self._part.value == "auto":
-            scores.components[f"source/{sample.columns['data_source']}"] = [scores.total[0]]
+            scores.components[f"source/{source}"] = [scores.total[0]]
         return scores
 
     def _score(self, rule: str, sample: Sample, answer: Answer) -> float:

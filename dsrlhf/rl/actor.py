@@ -6,13 +6,12 @@ from functools import cached_property, partial
 
 from torch import Tensor
 
-from dsrlhf.algorithms.advantages import masked_mean
 from dsrlhf.algorithms.kl import kl_loss
-from dsrlhf.algorithms.losses import importance_weights
 from dsrlhf.config.ppo_sections import ActorSettings
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.engine.engine import Engine
 from dsrlhf.models.policy import Policy
+from dsrlhf.rl.correction import Correction
 from dsrlhf.rl.log_probs import check_sampler
 from dsrlhf.rl.metrics import update_metrics
 from dsrlhf.rl.mini_batches import MiniBatch, MiniBatches
@@ -30,7 +29,7 @@ class Actor:
     engine: Engine[Policy]
     settings: ActorSettings
     temperature: float
-    importance_cap: float
+    correction: Correction
     clip_kl: bool | None
     warmup_steps: int  # the critic's, after which the actor's schedule begins
     mini_batches: MiniBatches
@@ -47,61 +46,64 @@ class Actor:
         rollout, log_probs, run = experience.rollout, experience.log_probs, self.run
         # The forward pass of a step's only update sees the old weights, and so gives the old log-probs exactly.
         is_only_update = self.mini_batches.is_one_update(rollout)
+        divisor = self.correction.divisor(log_probs, rollout.mask)
         updates = []
         with run.updating("actor", self.engine):
             lr = self.engine.set_lr(step - self.warmup_steps, run.total_steps - self.warmup_steps, lr_factor)
             run.record({"actor/lr": lr})
             for mini in self.mini_batches.of(rollout, step):
-                loss = partial(self._loss, experience, mini, kl_coef, is_only_update)
+                loss = partial(self._loss, experience, mini, kl_coef, divisor, is_only_update)
                 with self._user_loss.checked() if self._user_loss else nullcontext():
                     updates.append(self.engine.update(mini.sequences, loss, keep="old" if is_only_update else None))
         if (old := updates[0].kept) is not None:
             log_probs = replace(log_probs, old=old)
             check_sampler(self.check_gap, log_probs, rollout)
-        run.record(update_metrics("actor", updates) | self._importance_metrics(log_probs, rollout.mask))
+        run.record(update_metrics("actor", updates) | self.correction.metrics(log_probs, rollout.mask))
         return log_probs
 
     def _loss(
-        self, experience: Experience, mini: MiniBatch, kl_coef: float, is_only_update: bool, packed: PackedBatch
+        self,
+        experience: Experience,
+        mini: MiniBatch,
+        kl_coef: float,
+        importance_divisor: float,
+        is_only_update: bool,
+        packed: PackedBatch,
     ) -> Loss:
-        settings, known = self.settings, experience.log_probs
+        settings, known, correction = self.settings, experience.log_probs, self.correction
         log_probs, entropy = self.engine.network.log_probs(packed, self.temperature, with_entropy=True)
+        sampler = mini.select(known.sampler, packed)
+        old = log_probs.detach() if is_only_update else mini.select(known.old, packed)
         inputs = LossInputs(
             log_probs=log_probs,
-            old_log_probs=log_probs.detach() if is_only_update else mini.select(known.old, packed),
+            old_log_probs=sampler if correction.bypasses else old,
             ref_log_probs=mini.select(known.reference, packed),
             advantages=mini.select(experience.advantages, packed),
             counts=packed.loss_counts,
         )
-        weights = packed.select(mini.weights)
+        gap = (log_probs.detach() if correction.bypasses else old) - sampler
+        weights = packed.select(mini.weights) * correction.accepted(gap, inputs.counts)
         losses, metrics = self._policy_loss(inputs)
-        losses = losses * importance_weights(
-            inputs.old_log_probs, mini.select(known.sampler, packed), self.importance_cap
-        )
+        losses = losses * correction.weights(gap, inputs.counts) / importance_divisor
         metrics |= {"pg_loss": weights * losses, "entropy": entropy, "ppo_kl": inputs.old_log_probs - log_probs}
         if settings.use_kl_loss:
             kl = kl_loss(log_probs, inputs.ref_log_probs, settings.kl_loss_type, self.clip_kl)
             losses = losses + kl_coef * kl
             metrics["kl_loss"] = weights * kl
         if is_only_update:
-            metrics["old"] = inputs.old_log_probs
+            metrics["old"] = old
         return weights * (losses - settings.entropy_coeff * entropy), metrics
 
     def _policy_loss(self, inputs: LossInputs) -> Loss:
         settings = self.settings
         if self._user_loss:
             return self._user_loss(inputs), {}
-        clips = {
+        options = {
             "clip_low": settings.clip_ratio_low or settings.clip_ratio,
             "clip_high": settings.clip_ratio_high or settings.clip_ratio,
             "dual_clip": settings.clip_ratio_c,
+            "tau_pos": settings.tau_pos,
+            "tau_neg": settings.tau_neg,
         }
-        losses, clipped = call_by_name(settings.loss.function, vars(inputs) | clips)
+        losses, clipped = call_by_name(settings.loss.function, vars(inputs) | options)
         return losses, {"pg_clipfrac": clipped}
-
-    def _importance_metrics(self, log_probs: LogProbs, mask: Tensor) -> dict[str, float]:
-        weights = importance_weights(log_probs.old, log_probs.sampler, self.importance_cap)
-        return {
-            "rollout/importance_weight": masked_mean(weights, mask).item(),
-            "rollout/importance_clipfrac": masked_mean((weights == self.importance_cap).float(), mask).item(),
-        }

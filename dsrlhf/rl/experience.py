@@ -1,9 +1,12 @@
 """From rewards and values to advantages. Every rank has the whole rollout, so a group is never split."""
 
+import torch
 from torch import Tensor
 
 from dsrlhf.algorithms.advantages import length_adaptive_lam, whiten
 from dsrlhf.config.algorithm_section import AlgorithmSettings
+from dsrlhf.errors import InputError
+from dsrlhf.rewards.reward import Scores
 from dsrlhf.rl.types import Experience, LogProbs, Rollout
 from dsrlhf.rl.user_functions import user_advantages
 from dsrlhf.runs.run import Run
@@ -22,6 +25,11 @@ def make_experience(
     tensors = {"rewards": rewards, "mask": mask, "groups": rollout.groups}
     if values is not None:
         tensors["values"] = values
+    if rollout.greedy:
+        tensors["greedy_scores"] = torch.tensor(rollout.greedy.total)
+    if "part_scores" in estimator.needs:
+        tensors["part_scores"] = _part_scores(rollout.scores, algorithm.gdpo_parts)
+        tensors["part_weights"] = torch.tensor(algorithm.gdpo_weights or [1.0] * len(algorithm.gdpo_parts))
     with run.timed("adv"):
         if isinstance(estimator, UserFunction):
             advantages = run.world.on_main(lambda: user_advantages(estimator, tensors))  # ranks agree even if it draws
@@ -34,3 +42,15 @@ def make_experience(
         if algorithm.normalize_advantages:
             advantages = whiten(advantages, mask)
     return Experience(rollout, log_probs, advantages)
+
+
+def _part_scores(scores: Scores, names: list[str]) -> Tensor:
+    """[parts, episodes]"""
+    complete = {name: values for name, values in scores.components.items() if None not in values}
+    for name in names:
+        if name not in complete:
+            raise InputError(
+                f"algorithm.gdpo_parts names {name}, which the reward does not give for every response. "
+                f"Choose among: {', '.join(complete)}."
+            )
+    return torch.tensor([complete[name] for name in names])

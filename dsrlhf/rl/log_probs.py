@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.engine.engine import Engine
-from dsrlhf.models.lora import adapters_off
+from dsrlhf.models.lora import as_reference
 from dsrlhf.models.policy import Policy
 from dsrlhf.rl.kl_control import KLCoefs
 from dsrlhf.rl.mini_batches import MiniBatches
@@ -26,6 +26,7 @@ class LogProbPasses:
     reference: Engine[Policy] | None  # None where it is the actor without its adapter
     starts_as_reference: bool  # whether the actor does
     loss_reads_reference: bool
+    update_needs_old: bool  # all the old log-probs, before its first micro-batch
     kl_sample_size: int  # episodes; 0 is all
     first_actor_step: int  # the first in which the actor is updated
     mini_batches: MiniBatches  # the actor's
@@ -55,7 +56,7 @@ class LogProbPasses:
 
     def _samplers_will_do(self, rollout: Rollout, step: int, has_kl_penalty: bool) -> bool:
         """Until the actor's update, which then has the actor's own from its forward pass, and checks the gap."""
-        if step < self.first_actor_step or not self.mini_batches.is_one_update(rollout):
+        if self.update_needs_old or step < self.first_actor_step or not self.mini_batches.is_one_update(rollout):
             return False
         if has_kl_penalty and not self.sampler_is_exact:
             return False  # the sampler's rounding would act as a penalty on length
@@ -77,7 +78,7 @@ class LogProbPasses:
 
     def _of_reference(self, rollout: Rollout, rows: Tensor) -> Tensor:
         sequences = [tokens for tokens, is_chosen in zip(rollout.sequences, rows.tolist(), strict=True) if is_chosen]
-        with nullcontext() if self.reference else adapters_off(self.actor.network):
+        with nullcontext() if self.reference else as_reference(self.actor.network):
             found = self._infer(self.reference or self.actor, sequences)
         reference = torch.zeros(rollout.mask.shape)
         reference[rows, : found.shape[1]] = found

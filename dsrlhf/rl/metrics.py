@@ -1,6 +1,7 @@
 """What a step and a validation log of their episodes. docs/runs.md names each metric."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dsrlhf.algorithms.advantages import masked_mean
+from dsrlhf.data.row_sources import MOST_SOURCES, source_metric
 from dsrlhf.engine.engine import Update
 from dsrlhf.engine.world import World
 from dsrlhf.rewards.hacking import hacking_signals
@@ -17,13 +19,14 @@ from dsrlhf.rewards.reward import Scores
 from dsrlhf.rl.types import Episode, LogProbs, Rollout
 
 
-def response_rows(rollout: Rollout) -> list[dict[str, Any]]:
-    """For rollouts/ and validation/."""
+def response_rows(rollout: Rollout, advantages: Tensor | None = None) -> list[dict[str, Any]]:
+    """For rollouts/ and validation/. `advantages` are those of the episodes that are trained on."""
     kept = set(rollout.kept or ())
     rows = []
     for index, (episode, group) in enumerate(zip(rollout.episodes, rollout.groups.tolist(), strict=True)):
         row = {
             "group": group,
+            "source": episode.prompt.source or "",
             "prompt": episode.prompt.conversation.last_user_text,
             "response": episode.turns[-1].text,
             "finish_reason": episode.finish_reason,
@@ -35,7 +38,18 @@ def response_rows(rollout: Rollout) -> list[dict[str, Any]]:
         if kept:
             row["kept"] = index in kept
         rows.append(row)
+    if advantages is not None:
+        means = advantages.sum(1) / rollout.to_train_on().mask.sum(1)
+        for index, mean in zip(rollout.kept or range(len(rows)), means.tolist(), strict=True):
+            rows[index]["advantage"] = mean
     return rows
+
+
+def source_scores(prefix: str, rollout: Rollout) -> dict[str, float]:
+    scores = defaultdict(list)
+    for episode, score in zip(rollout.episodes, rollout.scores.total, strict=True):
+        scores[episode.prompt.source].append(score)
+    return {source_metric(prefix, source, "score"): fmean(values) for source, values in scores.items()}
 
 
 def score_metrics(rollout: Rollout, world: World) -> dict[str, float]:
@@ -87,7 +101,8 @@ def validation_metrics(rollout: Rollout) -> dict[str, float]:
         if scores:
             metrics[name] = fmean(scores.total)
             metrics |= _standard_error(f"{name}_stderr", scores, rollout.groups)
-    return metrics
+    by_source = source_scores("val/", rollout)
+    return metrics | by_source if 1 < len(by_source) <= MOST_SOURCES else metrics
 
 
 def _said(episode: Episode) -> list[int]:

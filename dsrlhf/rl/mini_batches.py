@@ -29,6 +29,7 @@ class MiniBatches:
     epochs: int
     aggregation: str  # actor.loss_agg_mode
     seed: int
+    norm: float = 1.0  # for `seq-mean-token-sum-norm`
 
     def is_one_update(self, rollout: Rollout) -> bool:
         """Then that update's forward pass sees the weights from before the step, and no other pass need do so."""
@@ -42,5 +43,5 @@ class MiniBatches:
             order = torch.from_numpy(random.permutation(count)) if epoch else torch.arange(count)
             for groups in order.split(self.size or count):
                 rows = torch.isin(rollout.groups, groups).nonzero()[:, 0].tolist()
-                weights = aggregation_weights(rollout.mask[rows], self.aggregation)
+                weights = aggregation_weights(rollout.mask[rows], self.aggregation, self.norm)
                 yield MiniBatch(rows, [sequences[row] for row in rows], weights)

@@ -35,10 +35,9 @@ def load_roles(settings: PPOSettings, models: ModelLoader, programs: Programs) -
     rewards = Assembly(settings.reward_parts(), programs, trust, settings.output_dir)
     critic_source = None
     if critic_path := settings.model_paths().get("critic.model.path"):
-        critic_source = ModelSource("critic.model.path", critic_path, trust)
+        critic_source = models.reader_of_tokens("critic.model.path", critic_path)
         if critic_source.is_classifier:
             require_reward_model(critic_source)
-        models.require_same_tokens(critic_source)
     reference_source = models.reference_source(settings.other_reference)
 
     actor = models.policy(models.source.chat.stop_ids[:1], settings.actor.optim, "actor")

@@ -13,6 +13,7 @@ from dsrlhf.engine.engine import Engine
 from dsrlhf.errors import InputError
 from dsrlhf.rewards.programs import Programs
 from dsrlhf.rl.actor import Actor
+from dsrlhf.rl.correction import Correction
 from dsrlhf.rl.critic import Critic
 from dsrlhf.rl.kl_control import KLControl
 from dsrlhf.rl.log_probs import LogProbPasses
@@ -39,6 +40,7 @@ class Prompts:
     val: Sequence[Prompt]
     order: BatchOrder
     total_steps: int
+    by_source: bool  # whether training has metrics for each source
 
 
 @dataclass(frozen=True)
@@ -83,20 +85,23 @@ def build_parts(settings: PPOSettings, prompts: Prompts, models: ModelLoader, pr
     )
     has_judge = any(part.kind == "judge" for part in settings.reward_parts())
     scoring = Scoring(roles.reward, roles.independent_reward, settings.reward.ramp_steps, has_judge, run)
-    mini_batches = MiniBatches(actor.ppo_mini_batch_size, actor.ppo_epochs, str(actor.loss_agg_mode), seed)
+    norm = actor.loss_scale_factor or rollout.max_new_tokens
+    mini_batches = MiniBatches(actor.ppo_mini_batch_size, actor.ppo_epochs, str(actor.loss_agg_mode), seed, norm)
     check_gap = GapCheck(rollout.temperature, dtype, rollout.max_logprob_gap)
     critic = None
     if roles.critic:
-        own_batches = replace(mini_batches, epochs=settings.critic.ppo_epochs or actor.ppo_epochs)
+        size = settings.critic.ppo_mini_batch_size or actor.ppo_mini_batch_size
+        own_batches = replace(mini_batches, size=size, epochs=settings.critic.ppo_epochs or actor.ppo_epochs)
         critic = Critic(roles.critic, settings.critic, algorithm.gamma, own_batches, run)
     return Parts(
-        source=OnDemandSource(prompts.train, prompts.order, generator, scoring, rollout, algorithm.filter_groups, run),
+        source=OnDemandSource(prompts.train, prompts.order, generator, scoring, rollout, algorithm, run),
         kl=KLControl(algorithm, actor, prompts.total_steps),
         log_probs=LogProbPasses(
             actor=roles.actor,
             reference=roles.reference,
-            starts_as_reference=not settings.other_reference,
+            starts_as_reference=settings.starts_as_reference,
             loss_reads_reference=bool(actor.use_kl_loss) or "ref_log_probs" in actor.loss.needs,
+            update_needs_old=rollout.normalize_importance,
             kl_sample_size=algorithm.kl_sample_size,
             first_actor_step=warmup + 1,
             mini_batches=mini_batches,
@@ -111,7 +116,7 @@ def build_parts(settings: PPOSettings, prompts: Prompts, models: ModelLoader, pr
             engine=roles.actor,
             settings=actor,
             temperature=rollout.temperature,
-            importance_cap=rollout.importance_cap,
+            correction=Correction(rollout, loss_has_ratio="old_log_probs" in actor.loss.needs),
             clip_kl=algorithm.clip_kl,
             warmup_steps=warmup,
             mini_batches=mini_batches,

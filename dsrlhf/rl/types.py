@@ -78,6 +78,7 @@ class Rollout:
     steady: Scores | None = None  # the same under fixed weights, where the reward's weights move
     independent: Scores | None = None  # of `reward.validation.*`
     kept: list[int] | None = None  # the rows to train on, under dynamic sampling
+    greedy: Scores | None = None  # of each episode's prompt's greedy response, for an estimator that needs them
 
     @property
     def sequences(self) -> list[Tokens]:
@@ -113,11 +114,15 @@ class Rollout:
     def of_rows(self, rows: Sequence[int]) -> "Rollout":
         steady = self.steady.of_rows(rows) if self.steady else None
         independent = self.independent.of_rows(rows) if self.independent else None
-        return Rollout([self.episodes[row] for row in rows], self.scores.of_rows(rows), steady, independent)
+        greedy = self.greedy.of_rows(rows) if self.greedy else None
+        episodes = [self.episodes[row] for row in rows]
+        return Rollout(episodes, self.scores.of_rows(rows), steady, independent, greedy=greedy)
 
     def followed_by(self, other: "Rollout") -> "Rollout":
         steady = Scores.joined([self.steady, other.steady]) if self.steady and other.steady else None
-        return Rollout(self.episodes + other.episodes, Scores.joined([self.scores, other.scores]), steady)
+        greedy = Scores.joined([self.greedy, other.greedy]) if self.greedy and other.greedy else None
+        scores = Scores.joined([self.scores, other.scores])
+        return Rollout(self.episodes + other.episodes, scores, steady, greedy=greedy)
 
     def to_train_on(self) -> "Rollout":
         return self if self.kept is None else self.of_rows(self.kept)

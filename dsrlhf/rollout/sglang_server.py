@@ -16,8 +16,10 @@ class SGLangServer:
     def __init__(self, url: str, source: ModelSource, options: SamplerSetup) -> None:
         self._source, self._settings = source, options.rollout
         command = f"{SGLANG_ADMIN_KEY}=KEY python -m sglang.launch_server --model-path {shlex.quote(source.path)}"
-        if source.config_changes:
-            command += f" --json-model-override-args {shlex.quote(json.dumps(source.config_changes))}"
+        if source.overrides:
+            command += f" --json-model-override-args {shlex.quote(json.dumps(source.overrides))}"
+        if source.is_resized:
+            command += " --load-format dummy"
         if options.adapter_rank:
             command += f" --enable-lora --max-lora-rank {options.adapter_rank} --lora-target-modules all"
         self.client = Client(url, options.rollout, command)

@@ -38,9 +38,9 @@ def connect_servers(
     """Collective. It needs no weights, so a server that cannot serve the run is refused before any are loaded."""
     if rollout.name not in SERVERS:
         return []
-    options = SamplerSetup(
-        rollout, source.length_limit(max_length), lora_rank if rollout.syncs_adapter(lora_rank) else 0
-    )
+    has_token_rows = source.added_tokens or (source.adapter and source.adapter.token_ids())
+    sends_adapter = rollout.syncs_adapter(lora_rank) and not has_token_rows
+    options = SamplerSetup(rollout, source.length_limit(max_length), lora_rank if sends_adapter else 0)
     kind: Callable[..., Server] = VLLMServer if rollout.name == "vllm-server" else SGLangServer
     servers = [kind(url, source, options) for url in rollout.url]
     connect_all(servers, world)

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import fields
+from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import torch
@@ -45,8 +46,9 @@ class VLLMSampler:
 
             if setup.world.device.type == "cpu":
                 keep_weights_unpacked()
-            with _undoing_side_effects(setup.world.device):
-                self._llm = vllm.LLM(**_engine_arguments(policy, setup, options))
+            with _undoing_side_effects(setup.world.device), TemporaryDirectory(prefix="dsrlhf-") as folder:
+                policy.source.chat.tokenizer.save_pretrained(folder)  # it may have more tokens than the model's own
+                self._llm = vllm.LLM(**_engine_arguments(policy, setup, options), tokenizer=folder)
         except (ImportError, ValueError, RuntimeError, AssertionError) as error:
             cause = _cause(error)
             fix = _fix_for(cause, handover.is_adapter)
@@ -155,7 +157,7 @@ def _engine_arguments(policy: Policy, setup: EngineSetup, options: SamplerSetup)
         "model": source.path,
         "load_format": "auto" if rank else "dummy",  # the first sync brings every weight
         "dtype": setup.dtype,
-        "hf_overrides": source.config_changes,
+        "hf_overrides": source.overrides,
         "trust_remote_code": source.trust_remote_code,
         "skip_tokenizer_init": not rollout.stop,  # it looks for stop strings in text
         "generation_config": "vllm",  # not the checkpoint's

@@ -17,8 +17,8 @@ class VLLMServer:
         self._source, self._settings = source, options.rollout
         self._rank, self._max_length = options.adapter_rank, options.max_length
         command = f"VLLM_SERVER_DEV_MODE=1 vllm serve {shlex.quote(source.path)} --logprobs-mode processed_logprobs"
-        if source.config_changes:
-            command += f" --hf-overrides {shlex.quote(json.dumps(source.config_changes))}"
+        if source.overrides:
+            command += f" --hf-overrides {shlex.quote(json.dumps(source.overrides))}"
         if self._rank:
             room = next((rank for rank in _LORA_RANKS if rank >= self._rank), self._rank)
             command = f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 {command} --enable-lora --max-lora-rank {room}"

@@ -24,7 +24,7 @@ Responses = Literal["rollouts", "validation"]
 TRACKING = ".tracking"  # each tracker's run id, and how far it has been told
 _LOGS = ("config.yaml", "metrics.jsonl", "events.jsonl")
 _EXPORTS = ("final", "adapter")
-_CONTENTS = ("checkpoints", *_LOGS, "prepared", "rollouts", "validation", "eval", *_EXPORTS, "status.json")
+_CONTENTS = ("checkpoints", *_LOGS, "start", "prepared", "rollouts", "validation", "eval", *_EXPORTS, "status.json")
 
 
 def responses_file(folder: Path, kind: Responses, step: str, attempt: int) -> Path:
@@ -126,7 +126,7 @@ class RunFolder:
     def _clear(self, keep: bool) -> Path | None:
         names = (TRACKING, "tensorboard", *_CONTENTS[:-1])
         if not keep:
-            for name in (TRACKING, "checkpoints"):
+            for name in (TRACKING, "checkpoints", "start"):
                 remove_folder(self.path / name)
             for file in (self.journal.metrics_file, self.journal.events_file):
                 file.unlink(missing_ok=True)

@@ -53,7 +53,8 @@ class Loop:
         self._start(total_steps)
         if evaluate and run.step == 0 and not run.ending:
             self._first_evaluation = evaluate(0, False)
-        if run.step == 0 and self._settings.data.val_files and not run.ending:
+        validates_first = self._settings.data.val_files and self._settings.trainer.val_before_train
+        if run.step == 0 and validates_first and not run.ending:
             run.record_start(self._validate(validate, 0))
         with run.training(total_steps), run.signals.held():
             self._obey_callbacks()
@@ -165,7 +166,7 @@ class Loop:
 
         def prune() -> None:
             saved = self._checkpoints.steps()
-            latest = saved[-self._settings.trainer.keep_checkpoints :]
+            latest = saved[-(self._settings.trainer.keep_checkpoints or len(saved)) :]
             self._checkpoints.remove(set(saved) - set(latest) - self._guard.needed(saved))
 
         with run.timed("save_checkpoint"):

@@ -34,7 +34,12 @@ class ModelLoader:
         """The model at ref.model.path or, without one, at model.path."""
         if not path:
             return self.source
-        source = ModelSource("ref.model.path", path, self.settings.model.trust_remote_code)
+        return self.reader_of_tokens("ref.model.path", path)
+
+    def reader_of_tokens(self, key: str, path: str) -> ModelSource:
+        """Another model that is given the trained one's ids. It gets the same new tokens and context length."""
+        source = ModelSource(key, path, self.settings.model.trust_remote_code)
+        source.apply(self.settings.model)
         self.require_same_tokens(source)
         return source
 
@@ -67,7 +72,8 @@ class ModelLoader:
     ) -> Engine[N]:
         settings = self.settings
         budget, size = settings.token_budget(role, self.setup.world.device.type), settings.micro_batch_size(role)
-        setup = replace(self.setup.for_role(role, settings.engine), token_budget=budget, micro_batch_size=size)
+        setup = self.setup.for_role(role, settings.engine)
+        setup = replace(setup, token_budget=budget, micro_batch_size=size, model=settings.model_of(role))
         engine = Engine(setup, load, optim, base, targets)
         self.at_end(engine.close)
         if engine.borrowed > 0.5:

@@ -29,6 +29,16 @@ _FIXED = (
     "data.final_batch_size",
     "data.batch_ramp_steps",
     "data.shuffle",
+    "data.drop_last",
+    "data.train_weights",
+    "data.max_train_rows",
+    "data.prompt_key",
+    "data.messages_key",
+    "data.response_key",
+    "data.tools_key",
+    "model.add_tokens",
+    "critic.model.lora_rank",
+    "critic.model.lora_alpha",
 )
 # These change how the work is split, saved or reported, and not what is trained.
 _INCIDENTAL = (
@@ -40,6 +50,7 @@ _INCIDENTAL = (
     "teacher.cache_dir",
     "data.cache_dir",
     "trainer.save_freq",
+    "trainer.val_before_train",
     "trainer.keep_checkpoints",
     "trainer.logger",
     "trainer.project_name",
@@ -192,7 +203,14 @@ def chosen_checkpoint(settings: StageSettings, inputs: Mapping[str, str]) -> tup
     for key in _changed_inputs(manifest.inputs, inputs):
         if not _is_mendable(key):
             raise InputError(f"{label} was trained with other contents of {key}. Use the same, or start a new run.")
-    stored = {"model.train_token_rows": False} | manifest.fixed_settings  # format version 1 had no such setting
+    # A setting that is newer than the checkpoint was off.
+    stored = {
+        "model.train_token_rows": False,
+        "data.drop_last": False,
+        "data.train_weights": [],
+        "model.add_tokens": [],
+    }
+    stored |= manifest.fixed_settings
     for key in _differing(stored, fixed_settings(settings)):
         raise InputError(f"{label} was trained with {key}={stored.get(key)}. Set that to resume.")
     return path, manifest.step

@@ -193,6 +193,10 @@ class Run:
         self.world.on_main(lambda: self.folder.write_responses(kind, step, rows, self.attempt))
         self._tracking.log_responses(kind, step, self.attempt, rows)
 
+    def add_advantages(self, step: int, rows: list[dict[str, Any]]) -> None:
+        """Writes the step's rollouts again. They were saved before the advantages, in case the step diverged."""
+        self.world.on_main(lambda: self.folder.write_responses("rollouts", step, rows, self.attempt))
+
     def save_margins(self, margins: list[float]) -> None:
         """A reward model's, on the validation pairs. They are of the step under way, or of the start."""
         rows = [{"margin": margin} for margin in margins]

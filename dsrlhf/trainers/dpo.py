@@ -9,7 +9,7 @@ from dsrlhf.config.stages import DPOSettings
 from dsrlhf.data.examples import dpo_example
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.engine.export import export
-from dsrlhf.models.lora import adapters_off
+from dsrlhf.models.lora import as_reference
 from dsrlhf.trainers.dpo_reference import computed_once, pair_log_probs
 from dsrlhf.trainers.evaluating import evaluator_for
 from dsrlhf.trainers.stage import Stage
@@ -19,8 +19,10 @@ HEADLINE = {"train/loss": "loss", "val/loss": "val loss", "val/accuracy": "val a
 
 
 def train(settings: DPOSettings, stage: Stage) -> None:
-    load = partial(stage.examples, make=dpo_example, limit=stage.length_limit(), truncate=settings.data.truncates)
+    truncate = settings.data.overlong == "truncate"
+    load = partial(stage.data.examples, make=dpo_example, limit=stage.length_limit(), truncate=truncate)
     train_set, val_set = load("data.train_files"), load("data.val_files")
+    val_sources = stage.data.sources("data.val_files", val_set)
     known = computed_once(settings, stage, train_set, val_set) if settings.loads_reference else None
     engine = stage.models.policy(train_set.targets, settings.optim)
     policy = engine.network
@@ -29,7 +31,7 @@ def train(settings: DPOSettings, stage: Stage) -> None:
         """[pairs, 2]"""
         if known:
             return known[validating][rows]
-        with stage.run.timed("ref"), adapters_off(policy):
+        with stage.run.timed("ref"), as_reference(policy):
             return pair_log_probs(engine, [(val_set if validating else train_set)[row] for row in rows])
 
     def loss_and_figures(log_probs: Tensor, ref_log_probs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -46,7 +48,8 @@ def train(settings: DPOSettings, stage: Stage) -> None:
     def validate() -> dict[str, float]:
         assert val_reference is not None
         loss, figures = loss_and_figures(pair_log_probs(engine, val_set), val_reference)
-        return {f"val/{name}": values.double().mean().item() for name, values in ({"loss": loss} | figures).items()}
+        means = {f"val/{name}": values.double().mean().item() for name, values in ({"loss": loss} | figures).items()}
+        return means | val_sources.means("val/", "accuracy", figures["accuracy"].tolist())
 
     evaluator = evaluator_for(settings.eval, stage, engine)
     fit(stage, engine, train_set, loss_fn, "pair", validate, reference, evaluator=evaluator)

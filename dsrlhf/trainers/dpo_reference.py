@@ -14,6 +14,7 @@ from dsrlhf.algorithms.losses import sequence_sums
 from dsrlhf.config.stages import DPOSettings
 from dsrlhf.data.fingerprint import model_fingerprint
 from dsrlhf.data.tables import write_table
+from dsrlhf.data.token_cache import Examples
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.memory import free_memory
@@ -34,11 +35,13 @@ def pair_log_probs(engine: Engine[Policy], pairs: Pairs) -> Tensor:
     return engine.infer([tokens for pair in pairs for tokens in pair], of_replies, per="sequence").view(-1, 2)
 
 
-def computed_once(settings: DPOSettings, stage: Stage, train_set: Pairs, val_set: Pairs) -> list[Tensor]:
+def computed_once(settings: DPOSettings, stage: Stage, train_set: Examples, val_set: Pairs) -> list[Tensor]:
     """[pairs, 2] for each set; NaN for the training pairs that this run never reaches."""
     source, run = stage.models.reference_source(settings.other_reference), stage.run
-    order, total_steps = stage.batch_order(len(train_set), quiet=True)
-    reached = [row for step in range(1, order.total_steps(total_steps, 1) + 1) for row in order.batch(step)]
+    order, total_steps = stage.data.batch_order(train_set, quiet=True)
+    one_epoch_has_all = not (order.mixture or order.drop_last)
+    last_step = order.total_steps(total_steps, 1) if one_epoch_has_all else total_steps
+    reached = list(dict.fromkeys(row for step in range(1, last_step + 1) for row in order.batch(step)))
     identity = [model_fingerprint(source.path), str(stage.setup.dtype)]
     tables = [torch.full((len(pairs), 2), torch.nan) for pairs in (train_set, val_set)]
     with stage.briefly() as brief:

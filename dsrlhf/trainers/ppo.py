@@ -20,7 +20,9 @@ HEADLINE = {
 
 def train(settings: PPOSettings, stage: Stage) -> None:
     run = stage.run
-    prompts = load_prompts(stage, settings.rollout.max_new_tokens, settings.data.max_prompt_length)
+    prompts = load_prompts(
+        stage, settings.rollout.max_new_tokens, settings.data.max_prompt_length, settings.data.overlong
+    )
     rl = build_parts(settings, prompts, stage.models, stage.inputs.programs, run)
     loop = Loop(run, rl.engines, len(prompts.train), rl.state)
 
@@ -39,11 +41,14 @@ def train(settings: PPOSettings, stage: Stage) -> None:
         rewards = rl.rewards(rollout, log_probs, kl_coefs.penalty)
         run.record(metrics.score_metrics(sampled, run.world) | metrics.batch_metrics(rollout, rewards))
         run.record(metrics.kl_metrics(log_probs, rollout.mask) | kl_coefs.metrics)
+        if prompts.by_source:
+            run.record(metrics.source_scores("", sampled))
         loop.stop_point()
 
         # Fit the critic, and estimate advantages from the values that it had before.
         values = rl.critic.update(rollout, rewards, step, guard.critic_lr) if rl.critic else None
         experience = make_experience(rollout, log_probs, rewards, values, settings.algorithm, run)
+        run.add_advantages(step, metrics.response_rows(sampled, experience.advantages))
 
         # Optimise the surrogate.
         if step > settings.trainer.critic_warmup:

@@ -3,13 +3,16 @@
 import importlib.util
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from dsrlhf.config.adapter import Adapter, settle_adapter
 from dsrlhf.config.model_paths import check_model_folder
 from dsrlhf.config.stages import PolicySettings, PPOSettings, StageSettings
+from dsrlhf.data.data_files import Split
 from dsrlhf.data.fingerprint import callable_fingerprint, fingerprint, function_fingerprint, model_fingerprint
-from dsrlhf.data.importing.direct import check_source, is_ready
+from dsrlhf.data.importing.direct import check_source, is_ready, stage_choices
 from dsrlhf.data.importing.sources import Source, find_sources, sources_fingerprint
 from dsrlhf.data.tables import column_names, count_rows
 from dsrlhf.errors import InputError
@@ -22,12 +25,17 @@ from dsrlhf.runs.folder import RunFolder
 
 @dataclass(frozen=True)
 class Inputs:
-    files: dict[str, list[Source]]  # by key: data.train_files, and data.val_files if set
+    entries: dict[str, list[list[Source]]]  # by key (data.train_files, and data.val_files if set): each entry's files
     function: FunctionReward | None  # reward.function
     programs: Programs = field(default_factory=Programs)
     to_convert: Collection[str] = ()  # the keys whose files are not all Parquet in the stage's schema
     task: Task | None = None  # the evaluation's
     notes: Sequence[str] = ()  # which files were taken from folders and globs
+    adapter: Adapter | None = None  # the one that the run starts from
+
+    @property
+    def files(self) -> dict[str, list[Source]]:
+        return {key: list(chain(*entries)) for key, entries in self.entries.items()}
 
 
 def check_inputs(
@@ -37,27 +45,38 @@ def check_inputs(
 ) -> Inputs:
     """`still_to_come` are the model folders that earlier stages of a pipeline will write."""
     notes: list[str] = []
-    files = {"data.train_files": find_sources(settings.data.train_files, "data.train_files", "train", notes.append)}
+
+    def find(patterns: Sequence[str], key: str, split: Split) -> list[list[Source]]:
+        return [find_sources([pattern], key, split, notes.append) for pattern in patterns]
+
+    entries = {"data.train_files": find(settings.data.train_files, "data.train_files", "train")}
     if settings.data.val_files:
-        files["data.val_files"] = find_sources(settings.data.val_files, "data.val_files", "validation", notes.append)
+        entries["data.val_files"] = find(settings.data.val_files, "data.val_files", "validation")
     parts = [*settings.reward_parts(), *settings.eval_parts()]
     programs, task = Programs.load(parts, callables), None
     check_parts(part for part in parts if part.value not in still_to_come)
     if isinstance(settings, PolicySettings) and settings.eval_parts():
         task = load_task(settings.eval, programs.of(settings.eval_parts()), settings.data.chat_template_kwargs)
-    to_convert = {key for key, sources in files.items() if not _are_ready(key, sources, settings, programs)}
+    to_convert = {key for key, found in entries.items() if not _are_ready(key, list(chain(*found)), settings, programs)}
+    adapter = settle_adapter(settings.model, ask_hub=settings.model.path not in still_to_come)
+    if adapter and adapter.is_scorer and settings.stage != "rm":
+        raise InputError(
+            f"{settings.model.adapter} is a reward model's or a critic's adapter. Name a language model's."
+        )
     _check_models(settings, still_to_come)
     _check_extras(settings)
-    function = programs.by_key.get("reward.function")
-    return Inputs(files, function if isinstance(function, FunctionReward) else None, programs, to_convert, task, notes)
+    found = programs.by_key.get("reward.function")
+    function = found if isinstance(found, FunctionReward) else None
+    return Inputs(entries, function, programs, to_convert, task, notes, adapter)
 
 
 def _are_ready(key: str, sources: Sequence[Source], settings: StageSettings, programs: Programs) -> bool:
     """Whether the stage can read them as they are. Raises for a local file that it could not convert either."""
     local, claimed = [s for s in sources if isinstance(s, Path)], programs.of(settings.reward_parts()).columns
-    others = [file for file in local if not is_ready(file, settings.data_kind, claimed)]
+    choices = stage_choices(settings.data_kind, settings.data.named_columns)
+    others = [file for file in local if not is_ready(file, choices, claimed)]
     for file in others:
-        check_source(file, settings.data_kind)
+        check_source(file, choices)
     if others or local != sources:
         return False
     if not count_rows(local):
@@ -73,8 +92,8 @@ def _check_models(settings: StageSettings, still_to_come: Collection[str]) -> No
     for key, path in settings.model_paths().items():
         if key not in rewards and path not in still_to_come:
             check_model_folder(key, path, config_will_do=key == "model.path" and settings.stage == "rm")
-    template = settings.model.chat_template
-    if template and not Path(template).is_file():
+    template = settings.model.template_file
+    if template and not template.is_file():
         raise InputError(f"model.chat_template: there is no file {template}.")
 
 
@@ -95,8 +114,10 @@ def check_pipeline(stages: Sequence[StageSettings]) -> list[Inputs]:
 def run_folder(settings: StageSettings, inputs: Inputs) -> RunFolder:
     digests = {key: sources_fingerprint(sources) for key, sources in inputs.files.items()}
     digests |= {key: model_fingerprint(path) for key, path in settings.model_paths().items()}
-    if settings.model.chat_template:
-        digests["model.chat_template"] = fingerprint([Path(settings.model.chat_template)])
+    if inputs.adapter:
+        digests["model.adapter"] = model_fingerprint(str(inputs.adapter.folder))
+    if template := settings.model.template_file:
+        digests["model.chat_template"] = fingerprint([template])
     for part in settings.reward_parts():
         if isinstance(program := inputs.programs.by_key.get(part.key), FunctionReward) and program.callable is not None:
             digests[part.key] = callable_fingerprint(program.callable)

@@ -33,9 +33,10 @@ def train(settings: RewardModelSettings, stage: Stage) -> None:
     source, seed, weight = stage.source, settings.trainer.seed, settings.teacher.weight or 0.0
     require_classifier_class(source)
     prepare_tokenizer(source)
-    limit, truncate = stage.length_limit(), settings.data.truncates
-    load = partial(stage.examples, make=preference_example, limit=limit, truncate=truncate)
+    limit, truncate = stage.length_limit(), settings.data.overlong == "truncate"
+    load = partial(stage.data.examples, make=preference_example, limit=limit, truncate=truncate)
     train_set, val_set = load("data.train_files"), load("data.val_files")
+    val_sources = stage.data.sources("data.val_files", val_set)
     train_targets = val_targets = None
     if margins := teacher_margins(settings, stage):
         train_targets, val_targets = (
@@ -72,7 +73,9 @@ def train(settings: RewardModelSettings, stage: Stage) -> None:
         chosen, rejected = latest[0].double().T
         stage.run.save_margins((chosen - rejected).tolist())
         loss = pair_loss(chosen, rejected, val_targets).mean().item()
-        return {"val/loss": loss} | _ranking_metrics(chosen - rejected, val_targets, longer)
+        is_right = ((chosen - rejected).sign() + 1) / 2  # a tie is half right
+        by_source = val_sources.means("val/", "accuracy", is_right.tolist())
+        return {"val/loss": loss} | _ranking_metrics(chosen - rejected, val_targets, longer) | by_source
 
     fit(stage, engine, train_set, loss_fn, "pair", validate, train_targets)
 

@@ -43,8 +43,8 @@ def teacher_margins(settings: RewardModelSettings, stage: Stage) -> list[Margins
         free_memory()
         return margins
     if settings.teacher.weight is not None:
-        return [_stored_margins(stage.files(key), needed=key == _KEYS[0]) for key in _KEYS]
-    if all(set(_SCORES) <= set(column_names(file)) for file in stage.files(_KEYS[0])):
+        return [_stored_margins(stage.data.files(key), needed=key == _KEYS[0]) for key in _KEYS]
+    if all(set(_SCORES) <= set(column_names(file)) for file in stage.data.files(_KEYS[0])):
         stage.run.console.say("The pairs' scores are not used. To distil them, set teacher.weight.")
     return None
 
@@ -85,13 +85,15 @@ class _Teacher:
         options = part.options.model_dump(
             include=set(RewardOptions.model_fields) - {part.kind, "timeout_seconds", "concurrency"}
         )
+        if not part.options.signed_sources:
+            del options["signed_sources"]  # so that caches from before that setting keep their names
         name = hashlib.sha256(json.dumps([identity, options]).encode()).hexdigest()[:16]
         self._folder = Path(settings.teacher.cache_dir or settings.output_dir / "teacher") / name
         self._reward: Reward | None = None
 
     def margins(self) -> list[Margins]:
         world, say = self._stage.run.world, self._stage.run.console.say
-        keys = [world.on_main(partial(self._sample_keys, key, self._stage.files(key))) for key in _KEYS]
+        keys = [world.on_main(partial(self._sample_keys, key, self._stage.data.files(key))) for key in _KEYS]
         wanted, first, place = np.unique(np.concatenate(keys), return_index=True, return_inverse=True)
         scores = world.on_main(lambda: self._cached(wanted))
         to_score = np.zeros(len(place), bool)
@@ -128,7 +130,7 @@ class _Teacher:
     def _samples(self, key: str) -> Iterator[Sample]:
         columns = self._stage.inputs.programs.columns
         for row in read_rows(
-            self._stage.files(key), {*REQUIRED_COLUMNS["preference"], *CONVERSATION_COLUMNS, *columns}
+            self._stage.data.files(key), {*REQUIRED_COLUMNS["preference"], *CONVERSATION_COLUMNS, *columns}
         ):
             yield from pair_samples(row.values, columns)
 

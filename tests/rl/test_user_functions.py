@@ -149,7 +149,7 @@ def test_a_mended_function_resumes_and_a_finished_run_is_not_taken_for_another(p
 
 
 def test_an_unknown_name_lists_the_choices(ppo):
-    assert "vanilla, gspo, cispo, or name your own as FILE.py:NAME" in running.refusal("ppo", ppo | {LOSS: "ppo"})
+    assert "dppo_tv, dppo_kl, or name your own as FILE.py:NAME" in running.refusal("ppo", ppo | {LOSS: "ppo"})
 
 
 def test_an_entry_in_the_table_is_all_that_a_new_estimator_needs(ppo, out):

@@ -24,6 +24,8 @@ HEALTHY = {
     (1, "qwen3-moe-full"): (FULL | {"model.path": "qwen3_moe"}, ["repacked_experts"]),
     (1, "own-head-lora"): ({"model.path": "own_head"}, None),
     (1, "token-rows"): ({"model.path": "unused_rows"}, None),
+    (1, "new-tokens"): ({"model.add_tokens": "[<a>,<b>]", "rollout.stop": "<b>"}, None),
+    (2, "tp2-new-tokens"): (TP2 | {"model.path": "llama", "model.add_tokens": "[<a>,<b>]"}, None),
     (1, "bf16-lora"): (BF16, None),
     (1, "truncated"): (truncating.SETTINGS, None),
     (2, "tp2-truncated"): (truncating.SETTINGS | TP2 | {"engine.sequence_parallel_size": 2}, None),

@@ -29,6 +29,11 @@ class Choices:
     labels: Sequence[str] = ()
     min_gap: float = 0.0
     preset: str = "auto"
+    from_settings: bool = False  # the mapping, and not from --map
+
+    def as_given(self, name: str) -> str:
+        """How the user named that field's column."""
+        return f"data.{name}_key={self.mapping[name]}" if self.from_settings else f"--map {name}={self.mapping[name]}"
 
 
 class Cells:

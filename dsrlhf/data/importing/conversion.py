@@ -59,9 +59,9 @@ def opened(source: Source, reading: Reading, layouts: Layouts) -> tuple[list[Cel
         raise InputError(f"{name}, row {first[0][0]}: {first[0][2]}. Its next rows are no better. Check its format.")
     columns = list(dict.fromkeys(column for cells in head for column in cells.values))
     has = f"It has: {', '.join(column[:40] for column in columns[:30])}."
-    for field, column in choices.mapping.items() if head else ():
+    for field in choices.mapping if head else ():
         if not any(field in cells for cells in head):
-            raise InputError(f"--map {field}={column}: {name} has no such column. {has}")
+            raise InputError(f"{choices.as_given(field)}: {name} has no such column. {has}")
     layouts.study(head)
     if head and not any(map(layouts.layout_of, head)):
         missing = ", ".join(n for n in REQUIRED_COLUMNS[choices.kind] if n not in columns)
@@ -140,9 +140,9 @@ class Conversion:
         layouts.pairs.ballot.check(name)
 
     def _describe(self, cells: Cells, name: str) -> None:
-        mapping = self.layouts.choices.mapping
-        for field in mapping.keys() & cells.fields.keys() - cells.read:
-            raise InputError(f"--map {field}={mapping[field]} does nothing for {self.kind} data in {name}. Remove it.")
+        choices = self.layouts.choices
+        for field in choices.mapping.keys() & cells.fields.keys() - cells.read:
+            raise InputError(f"{choices.as_given(field)} does nothing for {self.kind} data in {name}. Remove it.")
         taken = ", ".join(column if column == field else f"{column} as {field}" for column, field in cells.used.items())
         rest = ", ".join(list(cells.rest())[:20])
         self.notes[f"Columns: {taken}" + f"; only carried over: {rest}" * bool(rest)] = None

@@ -1,4 +1,4 @@
-"""The settings that verl's users bring, and the native key for each. docs/verl.md is written from this table."""
+"""The names from verl, and from articles about it, that the native commands take. docs/verl.md lists them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -146,8 +146,8 @@ critic.optim.lr critic.ppo_epochs critic.vf_coef algorithm.adv_estimator algorit
 algorithm.normalize_advantages algorithm.norm_adv_by_std_in_grpo algorithm.use_kl_in_reward algorithm.kl_penalty
 algorithm.clip_kl algorithm.kl_ctrl.type algorithm.kl_ctrl.kl_coef algorithm.kl_ctrl.target_kl algorithm.kl_ctrl.horizon
 algorithm.filter_groups.enable algorithm.filter_groups.max_num_gen_batches trainer.total_epochs trainer.critic_warmup
-trainer.resume_from_path trainer.logger trainer.project_name trainer.experiment_name trainer.n_gpus_per_node
-trainer.nnodes""".split()
+trainer.val_before_train trainer.resume_from_path trainer.logger trainer.project_name trainer.experiment_name
+trainer.n_gpus_per_node trainer.nnodes""".split()
 
 # Where a command line that leaves a key out would train something else than in verl: verl's value for it.
 VERL_DEFAULTS = {
@@ -176,10 +176,9 @@ NEAREST = {
     "target_modules": "model.lora_targets",
     "actor.grad_clip": "actor.optim.clip_grad",
     "critic.grad_clip": "critic.optim.clip_grad",
-    "filter_overlong_prompts": "data.max_prompt_length",
-    "data.truncation": "data.max_prompt_length",
+    "filter_overlong_prompts": "data.overlong",
+    "data.truncation": "data.overlong",
     "total_training_steps": "trainer.max_steps",
-    "val_before_train": "trainer.val_freq",
     "max_actor_ckpt_to_keep": "trainer.keep_checkpoints",
     "val_kwargs.temperature": "rollout.val_temperature",
     "val_kwargs.top_p": "rollout.val_top_p",

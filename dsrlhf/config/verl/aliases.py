@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from dsrlhf.config.verl_table import ALIASES, VERL_DEFAULTS, A, Alias, Notice
+from dsrlhf.config.verl.alias_table import ALIASES, VERL_DEFAULTS, A, Alias, Notice
 from dsrlhf.errors import InputError
 
 
@@ -88,4 +88,8 @@ class Translation:
             for key, theirs in VERL_DEFAULTS.items()
             if resolved[key] != theirs and key not in idle and self.flat.keys().isdisjoint({key, implied.get(key)})
         ]
-        return [f"These defaults are not verl's: {', '.join(differing)}."] if differing else []
+        return (
+            [f"These defaults are not verl's: {', '.join(differing)}. `dsrlhf verl ppo` has verl's."]
+            if differing
+            else []
+        )

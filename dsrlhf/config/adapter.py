@@ -1,0 +1,199 @@
+"""A peft adapter as far as its files show without torch, and how a run starts from it."""
+
+import json
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError, safe_open
+
+from dsrlhf.config.model_paths import is_hub_name
+from dsrlhf.config.sections import ModelSettings
+from dsrlhf.errors import InputError, first_line
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+PREFIX = "base_model.model."  # of each tensor's name in that file
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+
+# Options under which it still computes as plain LoRA does. Any other that is on, known or not, is left to peft.
+_PLAIN_OPTIONS = """auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config exclude_modules
+fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha lora_dropout megatron_core
+modules_to_save peft_type peft_version qalora_group_size r revision target_modules task_type trainable_token_indices
+use_rslora""".split()
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights
+_IN_A_BLOCK = re.compile(r"\.\d+\.")
+_LORA_MATRIX = re.compile(r"(.+)\.lora_[AB]\.weight")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    config: dict[str, Any]
+    shapes: dict[str, list[int]]  # by tensor, without PREFIX
+
+    @classmethod
+    def read(cls, name: str) -> Self:
+        """From a folder, or from the hub."""
+        folder = Path(name) if Path(name).exists() or not is_hub_name(name) else _download(name)
+        if not (folder / CONFIG).is_file():
+            inner = [path.parent for pattern in ("*", "*/*") for path in folder.glob(f"{pattern}/{CONFIG}")]
+            hint = f"Did you mean {min(inner)}?" if inner else f"The current folder is {Path.cwd()}."
+            raise InputError(f"{name} is no peft adapter: it has no {CONFIG}. {hint}")
+        if not (folder / WEIGHTS).is_file():
+            raise InputError(f"{name} has no {WEIGHTS}. Save the adapter in that format.")
+        try:
+            config = dict(json.loads((folder / CONFIG).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{folder / CONFIG} is not valid JSON: {error}.") from None
+        try:
+            with safe_open(folder / WEIGHTS, "numpy") as file:
+                shapes = {key.removeprefix(PREFIX): file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise InputError(f"{folder / WEIGHTS} is damaged: {first_line(error)}") from None
+        return cls(folder, config, shapes)
+
+    @property
+    def base(self) -> str | None:
+        return self.config.get("base_model_name_or_path") or None
+
+    @property
+    def is_scorer(self) -> bool:
+        return self.config.get("task_type") == "SEQ_CLS"
+
+    @property
+    def tokenizer(self) -> str | None:
+        return str(self.folder) if (self.folder / "tokenizer_config.json").is_file() else None
+
+    @property
+    def rank(self) -> int:
+        return int(self.config["r"])
+
+    @property
+    def alpha(self) -> float:
+        """The one that gives its scale when divided by the rank. rsLoRA divides by the rank's root."""
+        return float(self.config["lora_alpha"]) * (math.sqrt(self.rank) if self.config.get("use_rslora") else 1)
+
+    @property
+    def layers(self) -> list[str]:
+        return sorted({match[1] for name in self.shapes if (match := _LORA_MATRIX.fullmatch(name))})
+
+    @property
+    def kinds(self) -> list[str]:
+        return sorted({layer.rpartition(".")[2] for layer in self.layers})
+
+    def token_ids(self, layer: str | None = None) -> list[int]:
+        """Those whose rows it holds for that layer, in the order of the rows. Without a layer, for any."""
+        given = self.config.get("trainable_token_indices") or []
+        if isinstance(given, list):
+            return given
+        return [token for name, ids in given.items() if layer is None or layer.endswith(name) for token in ids]
+
+    @property
+    def embedding_rows(self) -> int | None:
+        """Where it holds a whole embedding or output head, which may have been resized."""
+        whole = [
+            shape[0]
+            for name, shape in self._other_tensors().items()
+            if len(shape) == 2 and not _IN_A_BLOCK.search(name)
+        ]
+        return max(whole) if whole and not (self.is_scorer and self._has_only_a_head) else None
+
+    def _other_tensors(self) -> dict[str, list[int]]:
+        return {name: shape for name, shape in self.shapes.items() if ".lora_" not in name and TOKEN_ROWS not in name}
+
+    @property
+    def _has_only_a_head(self) -> bool:
+        return all(re.search("score|classifier|pooler", name) for name in self._other_tensors())
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it cannot go on training as it is."""
+        config = self.config
+        if config.get("peft_type") != "LORA":
+            return f"it is of the type {config.get('peft_type')}"
+        if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+            return f"it was started with {config['init_lora_weights']}"
+        if options := [name for name, value in config.items() if value and name not in _PLAIN_OPTIONS]:
+            return f"it has {options[0]}"
+        others = [] if self.is_scorer and self._has_only_a_head else list(self._other_tensors())
+        others += [name for name in self.shapes if ".lora_" in name and not _is_plain_matrix(name)]
+        return f"it holds {others[0]}" if others else None
+
+
+def _is_plain_matrix(name: str) -> bool:
+    return bool(_LORA_MATRIX.fullmatch(name) and _IN_A_BLOCK.search(name)) and ".experts." not in name
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    wanted = [CONFIG, WEIGHTS, "tokenizer*", "*_tokens*.json", "chat_template.*", "vocab.*", "merges.txt"]
+    try:
+        return Path(snapshot_download(name, allow_patterns=wanted))
+    except OSError as error:
+        raise InputError(f"There is no folder {name} in {Path.cwd()}, and the hub says: {first_line(error)}") from None
+
+
+def is_adapter_folder(path: str) -> bool:
+    """Some tools save the base's config.json beside an adapter, so the weights decide."""
+    folder = Path(path)
+    has_model = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    return (folder / CONFIG).is_file() and not has_model
+
+
+def is_adapter_on_hub(name: str) -> bool:
+    """The network is asked only about a name that is not in the cache."""
+    if Path(name).exists() or "/" not in name or not is_hub_name(name):
+        return False
+    from huggingface_hub import file_exists, try_to_load_from_cache
+
+    for file, answer in ((CONFIG, True), ("config.json", False)):
+        if isinstance(try_to_load_from_cache(name, file), str):
+            return answer
+    with suppress(Exception):  # of the hub's client or its network library; loading the model then reports it
+        return file_exists(name, CONFIG)
+    return False
+
+
+def settle_adapter(model: ModelSettings, ask_hub: bool = True) -> Adapter | None:
+    """Reads the adapter that the settings name, if any, and completes them from it.
+
+    `model.path` becomes its base. Where it goes on training, the LoRA settings become its own; else it is merged.
+    """
+    path_is_adapter = model.path == model.adapter or is_adapter_folder(model.path)
+    if path_is_adapter or (ask_hub and is_adapter_on_hub(model.path)):
+        if model.adapter not in (None, model.path):
+            raise InputError("model.path and model.adapter name two adapters. Merge the first with `dsrlhf export`.")
+        adapter = Adapter.read(model.path)
+        if not adapter.base or not (Path(adapter.base).exists() or is_hub_name(adapter.base)):
+            raise InputError(
+                f"{model.path} was trained on {adapter.base or 'a model that it does not name'}, which is not here. "
+                f"Set model.path to that model, and model.adapter={model.path}."
+            )
+        model.adapter = model.path
+        model.path = adapter.base
+    elif model.adapter:
+        adapter = Adapter.read(model.adapter)
+    else:
+        return None
+    if reason := adapter.obstacle or _asks_for_another(model, adapter):
+        model.merge_adapter_first(reason)
+        return adapter
+    model.lora_rank = adapter.rank
+    model.lora_alpha = adapter.alpha
+    model.lora_targets = adapter.kinds
+    return adapter
+
+
+def _asks_for_another(model: ModelSettings, adapter: Adapter) -> str | None:
+    if "lora_rank" in model.model_fields_set and model.lora_rank != adapter.rank:
+        return f"its rank is {adapter.rank}, and model.lora_rank={model.lora_rank}"
+    if model.lora_alpha and not math.isclose(model.lora_alpha, adapter.alpha):
+        return f"its alpha is {adapter.alpha:g}, and model.lora_alpha={model.lora_alpha:g}"
+    if model.lora_targets and sorted(model.lora_targets) != adapter.kinds:
+        return f"it adapts {', '.join(adapter.kinds)}, and model.lora_targets names others"
+    return None

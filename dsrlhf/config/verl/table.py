@@ -1,0 +1,513 @@
+"""Every key of verl 0.6.1 to 0.9.1, as one of three kinds. docs/verl.md is written from this table.
+
+A name with `*` stands for many keys. Where several fit, the first applies.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+A = "actor_rollout_ref."
+CORRECTIONS = (f"{A}actor.policy_loss.rollout_correction", "algorithm.rollout_correction")
+OVERLONG_BUFFERS = (
+    "reward.reward_kwargs.overlong_buffer_cfg",
+    "reward_model.reward_kwargs.overlong_buffer_cfg",
+    "reward_model.overlong_buffer",
+)
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """It decides a native setting."""
+
+    native: str
+    default: Any = None  # verl's
+
+
+@dataclass(frozen=True)
+class Idle:
+    """It cannot change what is learnt here."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Lacking:
+    """It would change what is learnt, and dsrlhf has nothing for it."""
+
+    what: str
+    harmless: tuple[Any, ...] = ()  # verl's default, and values that mean the same. `null` always is
+
+
+Rule = Mapped | Idle | Lacking
+Table = dict[str, Rule]
+
+_MACHINERY = Idle("Ray, FSDP, Megatron and their like: DeepSpeed runs in their place")
+_MEMORY = Idle("Memory and speed: dsrlhf sizes its own micro-batches, and its gradient does not depend on them")
+_SAMPLER = Idle("The sampler's engine: it is vLLM where that is installed and there is a GPU, else the built-in one")
+_OUTPUT = Idle("Logging, profiling and the layout of checkpoints: the run folder has its own")
+_CHANCE = Idle("The order of random draws")
+_IMAGES = Idle("Images, video and audio, which text does not use")
+_DEPENDENT = Idle("Read only under a key that stops the run")
+_UNREAD = Idle("verl itself overwrites it, or does not read it")
+_TOOLS = "tools and multi-turn episodes"
+
+
+def _each(prefixes: str | tuple[str, ...], table: Mapping[str, Rule]) -> Table:
+    prefixes = (prefixes,) if isinstance(prefixes, str) else prefixes
+    return {f"{prefix}.{key}": rule for prefix in prefixes for key, rule in table.items()}
+
+
+def _idle(rule: Idle, keys: str) -> Table:
+    return dict.fromkeys(keys.split(), rule)
+
+
+def _optim(native: str, lr: float) -> Table:
+    schedule = "other learning-rate schedules"
+    return {
+        "lr": Mapped(f"{native}.lr", lr),
+        "betas": Mapped(f"{native}.betas", [0.9, 0.999]),
+        "eps": Mapped(f"{native}.eps"),
+        "override_optimizer_config.eps": Mapped(f"{native}.eps"),
+        "weight_decay": Mapped(f"{native}.weight_decay", 0.01),
+        "clip_grad": Mapped(f"{native}.clip_grad", 1.0),
+        "lr_warmup_steps": Mapped(f"{native}.warmup_steps", -1),
+        "lr_warmup_steps_ratio": Mapped(f"{native}.warmup_ratio", 0.0),
+        "lr_scheduler_type": Mapped(f"{native}.schedule", "constant"),
+        "warmup_style": Mapped(f"{native}.schedule"),
+        "lr_decay_style": Mapped(f"{native}.schedule"),
+        "min_lr_ratio": Mapped(f"{native}.min_lr_ratio", 0.0),
+        "min_lr": Mapped(f"{native}.min_lr_ratio"),
+        **dict.fromkeys(("optimizer", "name"), Lacking("optimizers other than AdamW", ("AdamW", "adamw", "adam"))),
+        "optimizer_impl": Lacking("optimizers other than AdamW", ("torch.optim",)),
+        "num_cycles": Lacking(schedule, (0.5,)),
+        "zero_indexed_step": Lacking(schedule, (True,)),
+        "lr_decay_steps": Lacking(schedule),
+        "lr_decay_ratio": Lacking(schedule, (1.0,)),
+        "decay_type": Lacking(schedule, ("linear",)),
+        "init_lr_ratio": Lacking(schedule, (0.1,)),
+        **dict.fromkeys(("lr_warmup_init", "lr_start", "lr_min", "min_lr_factor"), Lacking(schedule, (0,))),
+        **dict.fromkeys(("weight_decay_incr_style", "wd_incr_style"), Lacking("a moving weight decay", ("constant",))),
+        **_idle(_UNREAD, "total_training_steps"),
+        **_idle(_DEPENDENT, "muon_* lr_wsd_*"),
+        **_idle(
+            _MACHINERY,
+            """*_dtype master_weights store_param_remainders use_checkpoint_opt_param_scheduler
+            use_layer_wise_distributed_optimizer *use_precision_aware_optimizer override_optimizer_config.foreach
+            override_optimizer_config.fused override_optimizer_config.*offload* override_optimizer_config.overlap_*""",
+        ),
+        "override_optimizer_config*": Lacking("further options for the optimizer"),
+    }
+
+
+def _lora(native: str) -> Table:
+    return {
+        "lora_rank": Mapped(f"{native}.lora_rank", 0),
+        "lora_alpha": Mapped(f"{native}.lora_alpha", 16),
+        "lora.rank": Mapped(f"{native}.lora_rank", 0),
+        "lora.alpha": Mapped(f"{native}.lora_alpha", 32),
+        "exclude_modules": Lacking("a list of layers not to adapt; name those to adapt", ([], ".*visual.*")),
+        "lora.exclude_modules": Lacking("a list of layers not to adapt; name those to adapt", ([],)),
+        "lora.type": Lacking("adapters other than LoRA", ("lora",)),
+        "lora.dropout": Lacking("dropout", (0,)),
+        "lora.adapter_path": Lacking("Megatron's adapter files; convert it, and set lora_adapter_path"),
+        "lora.target_modules": Lacking(
+            "Megatron's layer names; set target_modules", (["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"],)
+        ),
+        "lora.lora_A_init_method": Lacking("other starts for an adapter", ("xavier", "kaiming")),
+        "lora.lora_B_init_method": Lacking("other starts for an adapter", ("zero",)),
+        **_idle(_DEPENDENT, "lora.dropout_position"),
+        **_idle(_MACHINERY, "lora.a2a_experimental lora.dtype lora.freeze_*"),
+    }
+
+
+_ANY_MODEL: Table = {
+    "hf_config_path": Lacking("a config from another folder; save it beside the weights"),
+    "external_lib": Lacking("importing a package first; use model.trust_remote_code"),
+    "mtp.enable_train": Lacking("multi-token prediction", (False,)),
+    **_idle(_DEPENDENT, "mtp.*"),
+    **_idle(
+        _MEMORY,
+        """use_shm use_remove_padding use_liger use_fused_kernels fused_kernel_options.*
+        override_config.*attn_implementation override_config._experts_implementation""",
+    ),
+    **_idle(_UNREAD, "enable_activation_offloading"),
+    **dict.fromkeys(("override_config.*dropout", "override_config.*pdrop"), Lacking("dropout", (0,))),
+    "override_config.*": Lacking("this change to a model's config; edit its config.json", (False,)),
+}
+
+_POLICY: Table = {
+    "path": Mapped("model.path", "~/models/deepseek-llm-7b-chat"),
+    "tokenizer_path": Mapped("model.path"),
+    "trust_remote_code": Mapped("model.trust_remote_code", False),
+    "custom_chat_template": Mapped("model.chat_template"),
+    "override_config.max_position_embeddings": Mapped("model.max_position_embeddings"),
+    "enable_gradient_checkpointing": Mapped("model.gradient_checkpointing", True),
+    "enable_activation_offload": Mapped("engine.activation_offload", False),
+    "tiled_mlp.enabled": Mapped("engine.mlp_tile_tokens", False),
+    "tiled_mlp.num_shards": Mapped("engine.mlp_tile_tokens", 4),
+    "target_modules": Mapped("model.lora_targets", "all-linear"),
+    "lora_adapter_path": Mapped("model.adapter"),
+    **_lora("model"),
+    **_ANY_MODEL,
+}
+
+_DATA: Table = {
+    "train_max_samples": Mapped("data.max_train_rows", -1),
+    "val_max_samples": Mapped("data.max_val_rows", -1),
+    "truncation": Mapped("data.overlong", "error"),
+    "apply_chat_template_kwargs.*": Mapped("data.chat_template_kwargs.*"),
+    "custom_cls.path": Lacking("data set classes of your own; write their rows to a file"),
+    **_idle(_DEPENDENT, "custom_cls.name"),
+    **_idle(_MEMORY, "use_shm val_batch_size"),
+}
+
+_TRAINER: Table = {
+    "total_training_steps": Mapped("trainer.max_steps"),
+    "logger": Mapped("trainer.logger", ["console", "wandb"]),
+    "save_freq": Mapped("trainer.save_freq", -1),
+    "test_freq": Mapped("trainer.val_freq", -1),
+    "resume_mode": Mapped("trainer.resume", "auto"),
+    "resume_from_path": Mapped("trainer.resume_from_path"),
+    "default_local_dir": Mapped("trainer.output_dir", "checkpoints/${trainer.project_name}/${trainer.experiment_name}"),
+    "nnodes": Mapped("trainer.nnodes", 1),
+    **_idle(_MACHINERY, "device"),
+    **_idle(_MEMORY, "balance_batch"),
+    **_idle(_OUTPUT, "default_hdfs_dir"),
+}
+
+_EVERYWHERE: Table = {
+    "*.qat.enable": Lacking("quantisation-aware training", (False,)),
+    "*.router_replay.mode": Lacking("replaying the sampler's choice of experts", ("disabled",)),
+    **_idle(_DEPENDENT, "*.qat *.qat.* *.router_replay.*"),
+    **_idle(_OUTPUT, "*profiler.* *npu_profile.* *checkpoint.* hydra.*"),
+    **_idle(_MACHINERY, "*_target_ *@* *.strategy *nccl_timeout *.load_weight"),
+    **_idle(_MACHINERY, "*.fsdp_config.* *.fsdp.* *.megatron.* *.veomni.* *.torchtitan.*"),
+    **_idle(
+        _MEMORY,
+        """*micro_batch_size *micro_batch_size_per_gpu *max_token_len_per_gpu *use_dynamic_bsz *use_remove_padding
+        *use_torch_compile *use_fused_kernels *.entropy_checkpointing *.entropy_from_logits_* *.pad_to_length
+        *.ulysses_sequence_parallel_size""",
+    ),
+}
+
+_ACTOR: Table = {
+    "ppo_mini_batch_size": Mapped("actor.ppo_mini_batch_size", 256),
+    "ppo_epochs": Mapped("actor.ppo_epochs", 1),
+    "grad_clip": Mapped("actor.optim.clip_grad", 1.0),
+    "clip_ratio": Mapped("actor.clip_ratio_low", 0.2),
+    "clip_ratio_low": Mapped("actor.clip_ratio_low", 0.2),
+    "clip_ratio_high": Mapped("actor.clip_ratio_high", 0.2),
+    "clip_ratio_c": Mapped("actor.clip_ratio_c", 3.0),
+    "tau_pos": Mapped("actor.tau_pos", 1.0),
+    "tau_neg": Mapped("actor.tau_neg", 1.05),
+    "policy_loss.loss_mode": Mapped("actor.loss_mode", "vanilla"),
+    "loss_agg_mode": Mapped("actor.loss_agg_mode", "token-mean"),
+    "loss_scale_factor": Mapped("actor.loss_scale_factor"),
+    "entropy_coeff": Mapped("actor.entropy_coeff", 0),
+    "use_kl_loss": Mapped("actor.use_kl_loss", False),
+    "kl_loss_coef": Mapped("actor.kl_loss_coef", 0.001),
+    "kl_loss_type": Mapped("actor.kl_loss_type", "low_var_kl"),
+    "ulysses_sequence_parallel_size": Mapped("engine.sequence_parallel_size", 1),
+    "fsdp_config.ulysses_sequence_parallel_size": Mapped("engine.sequence_parallel_size", 1),
+    "fsdp_config.dtype": Mapped("engine.dtype", "bfloat16"),
+    "fsdp_config.mixed_precision.param_dtype": Mapped("engine.dtype"),
+    "fsdp_config.param_offload": Mapped("engine.param_offload", False),
+    "fsdp_config.optimizer_offload": Mapped("engine.optimizer_offload", False),
+    "fsdp_config.offload_policy": Mapped("engine.param_offload", False),
+    **_each("optim", _optim("actor.optim", lr=1e-6)),
+    **_idle(_DEPENDENT, "policy_loss.clip_cov_* policy_loss.kl_cov_ratio policy_loss.ppo_kl_coef policy_loss.dro_beta"),
+    **_idle(_DEPENDENT, "calculate_sum_pi_squared"),
+    **_idle(_UNREAD, "rollout_n policy_loss.tau_*"),
+    **_idle(_CHANCE, "shuffle data_loader_seed"),
+    **_idle(_MEMORY, "use_prefix_grouper"),
+    **_idle(_OUTPUT, "calculate_entropy"),
+    **_idle(_IMAGES, "freeze_vision_tower"),
+}
+
+_CRITIC: Table = {
+    "model.path": Mapped("critic.model.path"),
+    "ppo_mini_batch_size": Mapped("critic.ppo_mini_batch_size"),
+    "ppo_epochs": Mapped("critic.ppo_epochs"),
+    "grad_clip": Mapped("critic.optim.clip_grad", 1.0),
+    "cliprange_value": Mapped("critic.cliprange_value", 0.5),
+    "loss_agg_mode": Mapped("actor.loss_agg_mode"),
+    "loss_scale_factor": Mapped("actor.loss_scale_factor"),
+    "model.target_modules": Mapped("model.lora_targets", "all-linear"),
+    "model.override_config.max_position_embeddings": Mapped("model.max_position_embeddings"),
+    "model.lora_adapter_path": Lacking("an adapter for the critic; merge it with `dsrlhf export`"),
+    **_each(
+        ("fsdp", "model.fsdp_config"),
+        {
+            "param_offload": Mapped("engine.param_offload", False),
+            "optimizer_offload": Mapped("engine.optimizer_offload", False),
+        },
+    ),
+    **_each("optim", _optim("critic.optim", lr=1e-5)),
+    **_each("model", _lora("critic.model") | _ANY_MODEL),
+    **_idle(_UNREAD, "rollout_n model.tokenizer_path model.custom_chat_template model.lora.merge"),
+    **_idle(_MACHINERY, "enable model.trust_remote_code"),
+    **_idle(_CHANCE, "shuffle data_loader_seed"),
+    **_idle(_MEMORY, "model.enable_gradient_checkpointing model.enable_activation_offload model.tiled_mlp.*"),
+}
+
+_ROLLOUT: Table = {
+    "n": Mapped("rollout.n", 1),
+    "temperature": Mapped("rollout.temperature", 1.0),
+    "top_p": Mapped("rollout.top_p", 1),
+    "top_k": Mapped("rollout.top_k", -1),
+    "response_length": Mapped("rollout.max_new_tokens", "${data.max_response_length}"),
+    "prompt_length": Mapped("data.max_prompt_length", "${data.max_prompt_length}"),
+    "max_model_len": Mapped("data.max_length"),
+    "val_kwargs.n": Mapped("rollout.val_n", 1),
+    "val_kwargs.temperature": Mapped("rollout.val_temperature", 0),
+    "val_kwargs.do_sample": Mapped("rollout.val_temperature", False),
+    "val_kwargs.top_p": Mapped("rollout.val_top_p", 1.0),
+    "val_kwargs.top_k": Mapped("rollout.val_top_k", -1),
+    "tensor_model_parallel_size": Mapped("rollout.tensor_model_parallel_size", 2),
+    "gpu_memory_utilization": Mapped("rollout.gpu_memory_utilization", 0.5),
+    "max_num_batched_tokens": Mapped("rollout.max_num_batched_tokens", 8192),
+    "max_num_seqs": Mapped("rollout.max_num_seqs", 256),
+    "enforce_eager": Mapped("rollout.enforce_eager", False),
+    "do_sample": Lacking("training on greedy responses", (True,)),
+    "ignore_eos": Lacking("responses that go on past their end", (False,)),
+    "over_sample_rate": Lacking("dropping the slowest responses", (0,)),
+    "enable_rollout_routing_replay": Lacking("replaying the sampler's choice of experts", (False,)),
+    "skip_rollout": Lacking("training on stored responses", (False,)),
+    "multi_turn.enable": Lacking(_TOOLS, (False,)),
+    **dict.fromkeys(("multi_turn.*_path", "agent.agent_loop_config_path"), Lacking(_TOOLS)),
+    "agent.default_agent_loop": Lacking(_TOOLS, ("single_turn_agent",)),
+    **_idle(_DEPENDENT, "multi_turn.* skip_dump_dir"),
+    **_idle(_OUTPUT, "trace.* prometheus.* disable_log_stats moe_load_balance_metrics_interval"),
+    **_idle(_CHANCE, "seed full_determinism"),
+    **_idle(
+        _SAMPLER,
+        """name mode dtype nnodes n_gpus_per_node cudagraph_capture_sizes free_cache_engine data_parallel_size
+        expert_parallel_size pipeline_model_parallel_size enable_chunked_prefill enable_prefix_caching logprobs_mode
+        scheduling_policy load_format layered_summon multi_stage_wake_up engine_kwargs engine_kwargs.* mtp
+        router_config_path calculate_log_probs agent.num_workers agent.custom_async_server.* checkpoint_engine.*
+        skip_tokenizer_init update_weights_bucket_megabytes disaggregation.* quantization quantization_config_file
+        layer_name_map.* enable_sleep_mode server.* sglang_engine_mode""",
+    ),
+    **_idle(_IMAGES, "limit_images"),
+}
+
+_CORRECTION: Table = {
+    "rollout_is": Mapped("rollout.importance_level"),
+    "rollout_is_threshold": Mapped("rollout.importance_cap", 2.0),
+    "rollout_is_batch_normalize": Mapped("rollout.normalize_importance", False),
+    "rollout_rs": Mapped("rollout.reject"),
+    "rollout_rs_threshold": Mapped("rollout.reject"),
+    "rollout_rs_threshold_lower": Mapped("rollout.reject"),
+    "rollout_token_veto_threshold": Mapped("rollout.reject"),
+    "bypass_mode": Mapped("rollout.bypass_old_log_probs", False),
+    "loss_type": Mapped("actor.loss_mode", "ppo_clip"),
+    "use_policy_gradient": Mapped("actor.loss_mode", False),
+}
+
+_ALGORITHM: Table = {
+    "adv_estimator": Mapped("algorithm.adv_estimator", "gae"),
+    "gamma": Mapped("algorithm.gamma", 1.0),
+    "lam": Mapped("algorithm.lam", 1.0),
+    "norm_adv_by_std_in_grpo": Mapped("algorithm.norm_adv_by_std_in_grpo", True),
+    "gdpo_reward_keys": Mapped("algorithm.gdpo_parts"),
+    "gdpo_reward_weights": Mapped("algorithm.gdpo_weights"),
+    "use_kl_in_reward": Mapped("algorithm.use_kl_in_reward", False),
+    "kl_penalty": Mapped("algorithm.kl_penalty", "kl"),
+    "kl_ctrl.type": Mapped("algorithm.kl_ctrl.type", "fixed"),
+    "kl_ctrl.kl_coef": Mapped("algorithm.kl_ctrl.kl_coef", 0.001),
+    "kl_ctrl.horizon": Mapped("algorithm.kl_ctrl.horizon", 10000),
+    "kl_ctrl.target_kl": Mapped("algorithm.kl_ctrl.target_kl", 0.1),
+    "filter_groups.enable": Mapped("algorithm.filter_groups.enable", False),
+    "filter_groups.metric": Mapped("algorithm.filter_groups.enable", "reward"),
+    "filter_groups.max_num_gen_batches": Mapped("algorithm.filter_groups.max_num_gen_batches", 0),
+    "use_pf_ppo": Lacking("PF-PPO's resampling", (False,)),
+    **_idle(_DEPENDENT, "pf_ppo.*"),
+    **_idle(_MEMORY, "filter_groups.max_inflight_gen_batches"),
+}
+
+_OWN_MANAGER = Lacking("reward managers of your own; write a reward function")
+_REWARD: Table = {
+    **_each(
+        ("reward.custom_reward_function", "custom_reward_function"),
+        {
+            "path": Mapped("reward.function"),
+            "name": Mapped("reward.function", "compute_score"),
+            "reward_kwargs.*": Lacking("further arguments for the function; give them as its defaults"),
+        },
+    ),
+    **dict.fromkeys(("reward.reward_model.enable", "reward_model.enable"), Mapped("reward.model", False)),
+    **dict.fromkeys(("reward.reward_model.model_path", "reward_model.model.path"), Mapped("reward.model")),
+    "reward_model.model.trust_remote_code": Mapped("model.trust_remote_code", False),
+    "reward_model.model.fsdp_config.param_offload": Mapped("engine.param_offload", False),
+    **dict.fromkeys(
+        ("reward.reward_manager.name", "reward_manager.name", "reward_model.reward_manager"),
+        Mapped("reward.overlong_buffer", "naive"),
+    ),
+    **_each(
+        OVERLONG_BUFFERS,
+        {
+            "enable": Mapped("reward.overlong_buffer", False),
+            "len": Mapped("reward.overlong_buffer"),
+            "penalty_factor": Mapped("reward.overlong_penalty", 1.0),
+            "log": _OUTPUT,
+        },
+    ),
+    **_each(("reward", "reward_model"), {"reward_kwargs.max_resp_len": Mapped("rollout.max_new_tokens")}),
+    **dict.fromkeys(("*reward_manager.module.path", "reward_model.reward_loop_module_path"), _OWN_MANAGER),
+    "*sandbox_fusion.url": Lacking("scoring code in a sandbox; call it from a reward function"),
+    "reward_model.max_length": Lacking("a length limit of the reward model's own"),
+    **_idle(
+        _DEPENDENT,
+        """*sandbox_fusion.* *reward_manager.module.name *reward_manager.source reward_model.reward_loop_source
+        reward_model.reward_loop_class_name""",
+    ),
+    **_idle(
+        _MACHINERY,
+        """reward.num_workers reward_model.num_workers *reward_model.enable_resource_pool *reward_model.nnodes
+        *reward_model.n_gpus_per_node *reward_model.rollout.* reward_model.launch_reward_fn_async
+        reward_model.use_reward_loop reward_model.model.input_tokenizer""",
+    ),
+    **_each("reward_model.model", _ANY_MODEL),
+}
+
+_OWN_SAMPLER = Lacking("an order of rows of your own; see data.shuffle and data.train_weights")
+PPO: Table = {
+    **_each(
+        "data",
+        {
+            "train_files": Mapped("data.train_files", "~/data/rlhf/gsm8k/train.parquet"),
+            "val_files": Mapped("data.val_files", "~/data/rlhf/gsm8k/test.parquet"),
+            "train_batch_size": Mapped("data.train_batch_size", 1024),
+            "gen_batch_size": Mapped("data.train_batch_size"),
+            "max_prompt_length": Mapped("data.max_prompt_length", 512),
+            "max_response_length": Mapped("rollout.max_new_tokens", 512),
+            "filter_overlong_prompts": Mapped("data.overlong", False),
+            "prompt_key": Mapped("data.prompt_key", "prompt"),
+            "shuffle": Mapped("data.shuffle", True),
+            "seed": Mapped("trainer.seed"),
+            "trust_remote_code": Mapped("model.trust_remote_code", False),
+            "reward_fn_key": Lacking("another column than data_source to choose the rule by", ("data_source",)),
+            "sampler.class_path": _OWN_SAMPLER,
+            "datagen.path": Lacking("generating prompts while training"),
+            **dict.fromkeys(("tool_config_path", "function_tool_path"), Lacking(_TOOLS)),
+            **_DATA,
+            **_idle(_DEPENDENT, "sampler.class_name datagen.name"),
+            **_idle(_UNREAD, "tokenizer"),
+            **_idle(_CHANCE, "validation_shuffle"),
+            **_idle(_MACHINERY, "return_raw_chat return_raw_input_ids return_full_prompt"),
+            **_idle(_MEMORY, "dataloader_num_workers filter_overlong_prompts_workers"),
+            **_idle(_IMAGES, "image_* video_key audio_key mm_processor_kwargs* return_multi_modal_inputs"),
+        },
+    ),
+    f"{A}model.lora.merge": Mapped("rollout.merge_lora", False),
+    **_each(f"{A}model", _POLICY),
+    **_each(f"{A}actor", _ACTOR),
+    f"{A}ref.model.path": Mapped("ref.model.path"),
+    f"{A}ref.fsdp_config.param_offload": Mapped("engine.param_offload", False),
+    **_each(f"{A}ref", _idle(_UNREAD, "model rollout_n optim.*")),
+    **_each(f"{A}rollout", _ROLLOUT),
+    **_each("critic", _CRITIC),
+    **_each("algorithm", _ALGORITHM),
+    **_each(CORRECTIONS, _CORRECTION),
+    **_REWARD,
+    **_each(
+        "trainer",
+        {
+            "total_epochs": Mapped("trainer.total_epochs", 30),
+            "project_name": Mapped("trainer.project_name", "verl_examples"),
+            "experiment_name": Mapped("trainer.experiment_name", "gsm8k"),
+            "n_gpus_per_node": Mapped("trainer.n_gpus_per_node", 8),
+            "critic_warmup": Mapped("trainer.critic_warmup", 0),
+            "val_before_train": Mapped("trainer.val_before_train", True),
+            "max_actor_ckpt_to_keep": Mapped("trainer.keep_checkpoints"),
+            "val_only": Lacking("validating without training here; use `dsrlhf eval`", (False,)),
+            "v1.trainer_mode": Lacking("generating while training", ("sync",)),
+            "v1.sampler.custom_sampler.path": _OWN_SAMPLER,
+            **_TRAINER,
+            **_idle(_DEPENDENT, "v1.*"),
+            **_idle(_MACHINERY, "use_v1 use_legacy_worker_impl ray_wait_register_center_timeout esi_redundant_time"),
+            **_idle(
+                _OUTPUT,
+                """log_val_generations rollout_data_dir validation_data_dir max_critic_ckpt_to_keep profile_*
+                del_local_ckpt_after_load checkpoint_callback_class""",
+            ),
+        },
+    ),
+    "distillation.enabled": Lacking("on-policy distillation", (False,)),
+    "skip.*.enable": Lacking("training on stored responses", (False,)),
+    **_idle(_DEPENDENT, "distillation.* skip.*"),
+    **_idle(_MACHINERY, f"{A}hybrid_engine model_engine ray_kwargs.* ray_init.* transfer_queue.*"),
+    **_EVERYWHERE,
+}
+
+SFT: Table = {
+    **_each(
+        "data",
+        {
+            "train_files": Mapped("data.train_files", "~/data/gsm8k/train.parquet"),
+            "val_files": Mapped("data.val_files"),
+            "train_batch_size": Mapped("data.train_batch_size", 256),
+            "max_length": Mapped("data.max_length", 1024),
+            **dict.fromkeys(("messages_key", "multiturn.messages_key"), Mapped("data.messages_key", "messages")),
+            **dict.fromkeys(("tools_key", "multiturn.tools_key"), Mapped("data.tools_key", "tools")),
+            "multiturn.enable": Mapped("data.messages_key", False),
+            "prompt_key": Mapped("data.prompt_key", "question"),
+            "prompt_dict_keys": Mapped("data.prompt_key"),
+            "response_key": Mapped("data.response_key", "answer"),
+            "response_dict_keys": Mapped("data.response_key"),
+            "enable_thinking_default": Mapped("data.chat_template_kwargs.enable_thinking", "none"),
+            "*enable_thinking_key": Lacking("another name for that column; rename it", ("enable_thinking",)),
+            **_DATA,
+            **_idle(_UNREAD, "chat_template balance_dp_token"),
+            **_idle(_MEMORY, "pad_mode num_workers"),
+            **_idle(_OUTPUT, "ignore_input_ids_mismatch"),
+        },
+    ),
+    "model.partial_pretrain": Mapped("model.path"),
+    "model.lora.merge": _UNREAD,
+    **_each("model", _POLICY),
+    "optim.lr_scheduler": Mapped("optim.schedule"),
+    "optim.warmup_steps_ratio": Mapped("optim.warmup_ratio"),
+    **_each("optim", _optim("optim", lr=1e-3)),
+    "engine.dtype": Mapped("engine.dtype", "bfloat16"),
+    **dict.fromkeys(("engine.param_offload", "engine.offload_policy"), Mapped("engine.param_offload", False)),
+    "engine.optimizer_offload": Mapped("engine.optimizer_offload", False),
+    "model.fsdp_config.cpu_offload": Mapped("engine.param_offload", False),
+    **dict.fromkeys(
+        ("engine.ulysses_sequence_parallel_size", "ulysses_sequence_parallel_size"),
+        Mapped("engine.sequence_parallel_size", 1),
+    ),
+    **_each(
+        "trainer",
+        {
+            "total_epochs": Mapped("trainer.total_epochs", 4),
+            "project_name": Mapped("trainer.project_name", "gsm8k-sft"),
+            "experiment_name": Mapped("trainer.experiment_name", "test"),
+            "n_gpus_per_node": Mapped("trainer.n_gpus_per_node", 1),
+            "seed": Mapped("trainer.seed", 1),
+            "max_ckpt_to_keep": Mapped("trainer.keep_checkpoints"),
+            **_TRAINER,
+            **_idle(_OUTPUT, "profile_interval"),
+        },
+    ),
+    **_EVERYWHERE,
+    **_idle(_MACHINERY, "engine optim model engine.*"),
+}
+
+# Where fsdp_sft_trainer, which verl had until 0.7, differs from sft_trainer. It names its model partial_pretrain.
+FSDP_SFT_DEFAULTS = {
+    "optim.lr": 1e-5,
+    "optim.betas": [0.9, 0.95],
+    "optim.lr_warmup_steps_ratio": 0.1,
+    "optim.lr_scheduler": "cosine",
+    "data.val_files": "~/data/gsm8k/test.parquet",
+    "trainer.n_gpus_per_node": 8,
+}
+
+TABLES = {"ppo": PPO, "sft": SFT}
+
+
+def rule_for(table: Table, key: str) -> Rule | None:
+    return table.get(key) or next((rule for name, rule in table.items() if fnmatchcase(key, name)), None)

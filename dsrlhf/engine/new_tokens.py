@@ -1,0 +1,60 @@
+"""Tokens that a model has no embeddings of its own for. Both functions are collective, before DeepSpeed wraps it."""
+
+from collections.abc import Collection
+
+from deepspeed import zero
+from torch import nn
+
+from dsrlhf.config.adapter import Adapter
+from dsrlhf.engine.world import World
+from dsrlhf.errors import InputError
+from dsrlhf.models.network import Network
+from dsrlhf.models.token_rows import add_token_rows, fill_with_mean, untrained_among, vocabulary_layers
+
+_NAMED = 8
+
+
+def fill_fresh_rows(network: Network) -> None:
+    if network.source.fresh_rows:
+        with zero.GatheredParameters(_tables(network), modifier_rank=0):
+            fill_with_mean(network.model, network.source.fresh_rows)
+
+
+def train_token_rows(
+    network: Network, targets: Collection[int], adapter: Adapter | None, world: World, finds_untrained: bool
+) -> list[str]:
+    """Under LoRA: those of model.add_tokens, the starting adapter's, and untrained ones among `targets`.
+
+    Returns what to tell the user.
+    """
+    tokenizer, model = network.source.chat.tokenizer, network.model
+    ids = {*tokenizer.convert_tokens_to_ids(network.source.added_tokens), *(adapter.token_ids() if adapter else ())}
+    candidates = tokenizer.added_tokens_decoder.keys() & set(targets) - ids
+    if not (ids or candidates):
+        return []
+    if max(ids, default=0) >= len(tokenizer):
+        raise InputError("model.adapter has rows for tokens that it has no tokenizer for. Repeat its model.add_tokens.")
+    can_train = network.head is not None or model.get_output_embeddings() is None
+    if ids and not can_train:
+        raise InputError(f"The output head of {network.source} cannot train by the row. Set model.lora_rank=0.")
+
+    notes = []
+    with zero.GatheredParameters(_tables(network)):
+        if untrained := world.on_main(lambda: untrained_among(model, candidates) if candidates else []):
+            more = f" and {len(untrained) - _NAMED} more" if len(untrained) > _NAMED else ""
+            names = ", ".join(tokenizer.convert_ids_to_tokens(untrained[:_NAMED]))
+            found = f"The embeddings of {names}{more} are untrained"
+            if finds_untrained and can_train:
+                ids.update(untrained)
+                notes.append(f"{found}, so their rows train beside the adapter.")
+            else:
+                fix = "model.lora_rank=0" if finds_untrained else "model.train_token_rows=true in a new run"
+                notes.append(f"Warning: {found}, and LoRA cannot teach the model to write such a token. Set {fix}.")
+        if ids:
+            network.lora.trainable_token_indices = add_token_rows(model, sorted(ids), world.device)
+    return notes
+
+
+def _tables(network: Network) -> list[nn.Parameter]:
+    layers = vocabulary_layers(network.model)
+    return list(dict.fromkeys(table for layer in layers for table in layer.parameters(recurse=False)))

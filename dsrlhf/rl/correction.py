@@ -1,0 +1,69 @@
+"""What the gap between the sampler and the trainer does to each token's weight in the actor's loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dsrlhf.algorithms.losses import sequence_sums
+from dsrlhf.algorithms.rollout_correction import bounded_weights, importance_ratios, within_bounds
+from dsrlhf.config.rollout_section import RolloutSettings
+from dsrlhf.rl.types import LogProbs
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Tensors are as in algorithms/rollout_correction.py."""
+
+    settings: RolloutSettings
+    loss_has_ratio: bool  # whether the policy loss reads the old log-probs
+
+    @property
+    def bypasses(self) -> bool:
+        return self.settings.bypass_old_log_probs
+
+    @property
+    def _has_weights(self) -> bool:
+        """Against the sampler's log-probs, the loss's own ratio is the correction."""
+        return bool(self.settings.importance_cap) and not (self.bypasses and self.loss_has_ratio)
+
+    def weights(self, log_ratio: Tensor, counts: Sequence[int]) -> Tensor:
+        settings = self.settings
+        if not self._has_weights:
+            return torch.ones_like(log_ratio)
+        ratios = importance_ratios(log_ratio, counts, settings.importance_level)
+        return bounded_weights(ratios, settings.importance_cap, settings.importance_floor)
+
+    def accepted(self, log_ratio: Tensor, counts: Sequence[int]) -> Tensor:
+        accepted = torch.ones_like(log_ratio, dtype=torch.bool)
+        for statistic, low, high in self.settings.rejection_bounds():
+            accepted &= within_bounds(log_ratio, counts, statistic, low, high)
+        return accepted
+
+    def divisor(self, log_probs: LogProbs, mask: Tensor) -> float:
+        """Of the weights. It is taken over the whole rollout, so no split of that changes it."""
+        if not self.settings.normalize_importance:
+            return 1.0
+        log_ratio, counts = _end_to_end(log_probs, mask)
+        weights = self.weights(log_ratio, counts)
+        if self.settings.importance_level == "sequence":
+            weights = sequence_sums(weights, counts) / mask.sum(1)
+        mean = weights.mean().item()
+        return mean if mean > 1e-8 else 1.0
+
+    def metrics(self, log_probs: LogProbs, mask: Tensor) -> dict[str, float]:
+        log_ratio, counts = _end_to_end(log_probs, mask)
+        weights = self.weights(log_ratio, counts)
+        is_bounded = weights != importance_ratios(log_ratio, counts, self.settings.importance_level)
+        metrics = {
+            "rollout/importance_weight": weights.mean().item(),
+            "rollout/importance_clipfrac": is_bounded.float().mean().item() if self._has_weights else 0.0,
+        }
+        if self.settings.reject:
+            metrics["rollout/rejected_share"] = 1 - self.accepted(log_ratio, counts).float().mean().item()
+        return metrics
+
+
+def _end_to_end(log_probs: LogProbs, mask: Tensor) -> tuple[Tensor, list[int]]:
+    return (log_probs.old - log_probs.sampler)[mask], mask.sum(1).tolist()

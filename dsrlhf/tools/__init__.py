@@ -1,0 +1,1 @@
+"""What a command does outside a run."""
