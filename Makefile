@@ -12,7 +12,7 @@ CPU_TORCH := torch==2.13.0+cpu
 DSRLHF := $(if $(GPUS),$(BIN)/deepspeed --num_gpus $(GPUS) --module dsrlhf,$(BIN)/dsrlhf)
 PIPELINE = $(DSRLHF) pipeline --recipe "$(RECIPE)" --out "$(OUT)"
 
-.PHONY: setup demo data sft rm ppo pipeline templates test test-all test-kills test-vllm test-gpu peers bench bench-gpu lint constraints constraints-gpu
+.PHONY: setup demo data sft rm ppo pipeline templates test-peers test test-all test-kills test-vllm test-gpu peers bench bench-gpu lint constraints constraints-gpu
 
 setup: $(INSTALLED)
 
@@ -39,7 +39,7 @@ pipeline: $(INSTALLED)
 
 # Tiny models gain nothing from threads, so two test processes take one core each.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/vllm
-test: $(INSTALLED) templates
+test: $(INSTALLED) test-peers
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-all: test
@@ -68,9 +68,14 @@ test-gpu:
 # Each TRL lies in a folder of its own, over the same torch, transformers and peft as dsrlhf's.
 .peers/trl-%:
 	$(PYTHON) -m pip install --quiet --no-deps --target $@ trl==$*
-# The tests read the real chat templates in TRL's wheel.
-templates: PYTHON = $(BIN)/python
+.peers/verl-%:
+	$(PYTHON) -m pip install --quiet --no-deps --target $@ verl==$*
+.peers/hydra-%:
+	$(PYTHON) -m pip install --quiet --target $@ hydra-core==$*
+# What the tests compare with: the chat templates in TRL's wheel, verl's configs and formulas, and Hydra's parser.
+templates test-peers: PYTHON = $(BIN)/python
 templates: $(INSTALLED) .peers/trl-1.20.0
+test-peers: templates .peers/verl-0.9.1 .peers/verl-0.7.0 .peers/hydra-1.3.8
 
 peers: .peers/trl-1.12.0 .peers/trl-1.20.0
 
