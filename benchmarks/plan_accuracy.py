@@ -7,7 +7,7 @@ On two ranks: deepspeed --num_gpus 2 --no_local_rank benchmarks/plan_accuracy.py
 import gc
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -57,7 +57,9 @@ def write_rows(model: str, folder: Path) -> None:
     write_table(folder / "ppo.parquet", [{"prompt": turn("user", [], LENGTH - NEW_TOKENS - 4)} for _ in range(ROWS)])
 
 
-def compare(model: str, overrides: Sequence[str], folder: Path) -> dict[str, dict[str, tuple[float, float]]]:
+def compare(
+    model: str, overrides: Sequence[str], folder: Path, cases: Mapping[str, tuple[str, list[str]]] = CASES
+) -> dict[str, dict[str, tuple[float, float]]]:
     """By case and phase: planned and measured bytes."""
     world, results = start(10), {}
     world.on_main(lambda: write_rows(model, folder))
@@ -70,7 +72,7 @@ def compare(model: str, overrides: Sequence[str], folder: Path) -> dict[str, dic
         f"rollout.max_new_tokens={NEW_TOKENS}",
         "rollout.name=builtin",
     ]
-    for name, (stage, own) in CASES.items():
+    for name, (stage, own) in cases.items():
         words = [*shared, *own, *(ppo if stage == "ppo" else []), *overrides, f"trainer.output_dir={folder / name}"]
         settings = load_settings(STAGES[stage], None, [*words, f"data.train_files={folder}/{stage}.parquet"])
         planned = estimate(settings, Machine(world.size, free_bytes(world.device), world.device.type)).phases

@@ -106,6 +106,7 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
         "mlp_only_layers": [0],
         "index_num_heads": 2,
     },
+    "minicpm3": {"scale_emb": 1, "dim_model_base": 64},  # or it always samples the same reply
     "dory": {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "glm_moe_dsa": {"indexer_types": ["full", "shared"]},
     "minimax_m3_vl_text": {

@@ -17,15 +17,17 @@ from dsrlhf.errors import InputError, first_line
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."  # of each tensor's name in that file
+BASE_QUANTIZATION = "dsrlhf_base_quantization"  # in that file's metadata
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 # Options under which it still computes as plain LoRA does. Any other that is on, known or not, is left to peft.
 _PLAIN_OPTIONS = """auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config exclude_modules
 fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform lora_alpha lora_dropout megatron_core
-modules_to_save peft_type peft_version qalora_group_size r revision target_modules task_type trainable_token_indices
-use_rslora""".split()
+modules_to_save peft_type peft_version qalora_group_size r revision target_modules target_parameters task_type
+trainable_token_indices use_rslora""".split()
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
+_NOT_OF_THE_TEXT = re.compile(r"\.experts\.\d|vision|visual|audio")  # or of experts that are fused when loaded
 _LORA_MATRIX = re.compile(r"(.+)\.lora_[AB]\.weight")
 
 
@@ -34,6 +36,7 @@ class Adapter:
     folder: Path
     config: dict[str, Any]
     shapes: dict[str, list[int]]  # by tensor, without PREFIX
+    quantization: str | None  # of the base that it was fitted to, where dsrlhf did that
 
     @classmethod
     def read(cls, name: str) -> Self:
@@ -52,9 +55,10 @@ class Adapter:
         try:
             with safe_open(folder / WEIGHTS, "numpy") as file:
                 shapes = {key.removeprefix(PREFIX): file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+                quantization = (file.metadata() or {}).get(BASE_QUANTIZATION)
         except SafetensorError as error:
             raise InputError(f"{folder / WEIGHTS} is damaged: {first_line(error)}") from None
-        return cls(folder, config, shapes)
+        return cls(folder, config, shapes, quantization)
 
     @property
     def base(self) -> str | None:
@@ -79,11 +83,18 @@ class Adapter:
 
     @property
     def layers(self) -> list[str]:
-        return sorted({match[1] for name in self.shapes if (match := _LORA_MATRIX.fullmatch(name))})
+        """The linear ones."""
+        adapted = {match[1] for name in self.shapes if (match := _LORA_MATRIX.fullmatch(name))}
+        fused = tuple(target.rpartition(".")[0] for target in self.expert_targets)
+        return sorted(layer for layer in adapted if not layer.replace(".base_layer", "").endswith(fused))
+
+    @property
+    def expert_targets(self) -> list[str]:
+        return list(self.config.get("target_parameters") or ())
 
     @property
     def kinds(self) -> list[str]:
-        return sorted({layer.rpartition(".")[2] for layer in self.layers})
+        return sorted({layer.rpartition(".")[2] for layer in (*self.layers, *self.expert_targets)})
 
     def token_ids(self, layer: str | None = None) -> list[int]:
         """Those whose rows it holds for that layer, in the order of the rows. Without a layer, for any."""
@@ -119,13 +130,15 @@ class Adapter:
             return f"it was started with {config['init_lora_weights']}"
         if options := [name for name, value in config.items() if value and name not in _PLAIN_OPTIONS]:
             return f"it has {options[0]}"
+        if not all("experts." in target for target in self.expert_targets):
+            return "it adapts weights other than layers and experts"
         others = [] if self.is_scorer and self._has_only_a_head else list(self._other_tensors())
         others += [name for name in self.shapes if ".lora_" in name and not _is_plain_matrix(name)]
         return f"it holds {others[0]}" if others else None
 
 
 def _is_plain_matrix(name: str) -> bool:
-    return bool(_LORA_MATRIX.fullmatch(name) and _IN_A_BLOCK.search(name)) and ".experts." not in name
+    return bool(_LORA_MATRIX.fullmatch(name) and _IN_A_BLOCK.search(name)) and not _NOT_OF_THE_TEXT.search(name)
 
 
 def _download(name: str) -> Path:
@@ -143,6 +156,13 @@ def is_adapter_folder(path: str) -> bool:
     folder = Path(path)
     has_model = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
     return (folder / CONFIG).is_file() and not has_model
+
+
+def adapter_beside_4bit_merge(path: str) -> str | None:
+    """If `path` is the final/ of a run that quantised its base, that run's adapter."""
+    beside = Path(path).resolve().parent / "adapter"
+    is_merge = Path(path).resolve().name == "final" and (beside / WEIGHTS).is_file()
+    return str(beside) if is_merge and Adapter.read(str(beside)).quantization else None
 
 
 def is_adapter_on_hub(name: str) -> bool:
@@ -164,6 +184,9 @@ def settle_adapter(model: ModelSettings, ask_hub: bool = True) -> Adapter | None
 
     `model.path` becomes its base. Where it goes on training, the LoRA settings become its own; else it is merged.
     """
+    if model.quantization and not model.adapter:
+        # Quantised again, merged weights would return to the codes that they came from, and so forget their training.
+        model.path = adapter_beside_4bit_merge(model.path) or model.path
     path_is_adapter = model.path == model.adapter or is_adapter_folder(model.path)
     if path_is_adapter or (ask_hub and is_adapter_on_hub(model.path)):
         if model.adapter not in (None, model.path):
@@ -181,8 +204,15 @@ def settle_adapter(model: ModelSettings, ask_hub: bool = True) -> Adapter | None
     else:
         return None
     if reason := adapter.obstacle or _asks_for_another(model, adapter):
+        if model.quantization and adapter.quantization:
+            raise InputError(
+                f"{model.adapter} cannot go on training: {reason}. Merged and quantised again, it would be lost. "
+                "Use its LoRA settings, or remove model.quantization."
+            )
         model.merge_adapter_first(reason)
         return adapter
+    if "quantization" not in model.model_fields_set and adapter.quantization:
+        model.quantization = "nf4"
     model.lora_rank = adapter.rank
     model.lora_alpha = adapter.alpha
     model.lora_targets = adapter.kinds

@@ -13,6 +13,9 @@ T = TypeVar("T")
 def former_defaults(settings: StageSettings, version: int) -> Flat:
     """Those of that version that are not today's."""
     former: Flat = {}
+    if version >= 3:
+        return former
+    former |= {"model.lora_experts": False, "model.language_model_only": True}
     if version >= 2:
         return former
     former |= {"model.train_token_rows": False, "model.gradient_checkpointing": True, "engine.fused_layers": False}

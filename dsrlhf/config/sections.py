@@ -115,6 +115,13 @@ class ModelSettings(Section):
     lora_rank: LoraRank = Field(32, description="0 means full fine-tuning")
     lora_alpha: PositiveFloat | None = Field(None, description="Adapters are scaled by alpha / rank. Default: the rank")
     lora_targets: Locations = Field([], description="Layer names to adapt. Default: every linear layer in the blocks")
+    lora_experts: bool = Field(True, description="Adapt fused experts too, each with matrices of that rank")
+    quantization: Literal["nf4"] | None = Field(
+        None, description="`nf4`: a [4-bit frozen base](models.md#qlora) under LoRA"
+    )
+    language_model_only: bool = Field(
+        False, description="Of a multimodal checkpoint, load and export only that, where transformers has its class"
+    )
     add_tokens: Annotated[list[Name], BeforeValidator(as_list), Field(max_length=4096)] = Field(
         [], description="[New special tokens](models.md#new-tokens), whose embeddings train under LoRA too"
     )
@@ -164,6 +171,8 @@ class ModelSettings(Section):
     def _lora_keys_need_lora(self) -> Self:
         if self.lora_rank == 0 and (self.lora_alpha or self.lora_targets):
             raise ValueError("model.lora_alpha and model.lora_targets do nothing with model.lora_rank=0. Remove them.")
+        if self.lora_rank == 0 and self.quantization:
+            raise ValueError("model.quantization is for frozen weights, and model.lora_rank=0 trains them. Remove one.")
         return self
 
 
@@ -183,8 +192,8 @@ class RewardModelModelSettings(ModelSettings):
         if self.is_config_alone:
             if (self.lora_rank and "lora_rank" in self.model_fields_set) or self.lora_alpha or self.lora_targets:
                 raise ValueError("A model that starts from a config has no weights to adapt. Set model.lora_rank=0.")
-            if self.adapter:
-                raise ValueError("A model that starts from a config has no weights to adapt. Remove model.adapter.")
+            for key in self.changed("adapter", "quantization"):
+                raise ValueError(f"A model that starts from a config has no weights to adapt. Remove model.{key}.")
             self.lora_rank = 0
         return self
 

@@ -34,7 +34,7 @@ from dsrlhf.config.sections import (
 )
 from dsrlhf.user_code import UserFunction
 
-DEFAULTS_VERSION = 2  # former_defaults.py has the earlier ones
+DEFAULTS_VERSION = 3  # former_defaults.py has the earlier ones
 
 
 class StageSettings(Section):
@@ -104,6 +104,10 @@ class StageSettings(Section):
     def starts_as_reference(self) -> bool:
         """Whether the run has a reference, which is the model that it starts from."""
         return False
+
+    def quantizes(self, role: str) -> bool:
+        """A teacher and an evaluation's judge keep their precision, and so does a critic that trains in full."""
+        return bool(self.model.quantization and self.model_of(role).lora_rank) and role not in ("teacher", "eval")
 
     def model_of(self, role: str) -> ModelSettings:
         """How that role trains, if it does."""
@@ -347,7 +351,9 @@ class PPOSettings(_WithReference):
 
     @property
     def syncs_adapter(self) -> bool:
-        return self.rollout.syncs_adapter(self.model.lora_rank) and not self.model.add_tokens
+        return self.rollout.syncs_adapter(self.model.lora_rank) and not (
+            self.model.add_tokens or self.model.quantization
+        )
 
     def user_functions(self) -> dict[str, str]:
         found = {}

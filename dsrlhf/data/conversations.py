@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from dsrlhf.config.template_variables import typed
 from dsrlhf.data.limits import parse_json
+from dsrlhf.data.media import TEXT_ONLY, medium_in
 from dsrlhf.data.thinking import REASONING_KEYS
 from dsrlhf.errors import InputError
 
@@ -137,6 +138,8 @@ def _message(turn: Any, column: str) -> Message:
     if calls := _json_field(message.pop("tool_calls", None) or [], "tool_calls"):
         message["tool_calls"] = [_tool_call(call) for call in calls]
         message.setdefault("content", "")
+    if medium := medium_in(message.get("content")):
+        raise InputError(f"a turn in `{column}` has {medium}. {TEXT_ONLY}")
     if not isinstance(message.get("content"), str):
         raise InputError(f"a turn's `content` in `{column}` must be text, but is {message.get('content')!r:.60}.")
     return message

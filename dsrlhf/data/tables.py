@@ -97,16 +97,6 @@ def is_own(file: Path) -> bool:
     return _VERSION_KEY in (_open(file).schema_arrow.metadata or {})
 
 
-def check_table(file: Path, kind: str) -> None:
-    """Refuse a file that is not of this schema, from its footer alone."""
-    found = column_names(file)
-    if missing := [name for name in REQUIRED_COLUMNS[kind] if name not in found]:
-        raise InputError(
-            f"{file} lacks the column {', '.join(missing)}. It has: {', '.join(found)}. "
-            f"This stage reads {kind} data, with the columns {', '.join(REQUIRED_COLUMNS[kind])}."
-        )
-
-
 def count_rows(files: Sequence[Path]) -> int:
     return sum(_open(file).metadata.num_rows for file in files)
 

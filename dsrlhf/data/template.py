@@ -77,15 +77,34 @@ class Template:
                 continue
         return None
 
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some multimodal models' templates print a turn only if its content is a list of typed parts."""
+        question = QUESTION | {"content": MARKER}
+        return not self._prints(question) and self._prints(_in_parts(question))
+
+    def _prints(self, message: Message) -> bool:
+        try:
+            return MARKER in self._apply([message], None, False, self.variables)
+        except InputError:
+            return False
+
     def _render(self, conversation: Conversation, add_generation_prompt: bool, form: CallForm | None) -> str:
         variables = self.variables | conversation.variables
         for name in self._reserved & variables.keys():
             raise InputError(f"chat_template_kwargs.{name} is an argument of transformers', not a variable. Remove it.")
         messages = [_in_form(message, form) for message in conversation.messages] if form else conversation.messages
+        if self._needs_parts:
+            messages = [_in_parts(message) for message in messages]
+        return self._apply(messages, conversation.tools, add_generation_prompt, variables)
+
+    def _apply(
+        self, messages: list[Message], tools: Any, add_generation_prompt: bool, variables: Mapping[str, Any]
+    ) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
-                tools=conversation.tools,
+                tools=tools,
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
                 **variables,
@@ -93,6 +112,10 @@ class Template:
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"the chat template fails: {first_line(error)}") from None
         return text
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
 
 
 def _in_form(message: Message, form: CallForm) -> Message:

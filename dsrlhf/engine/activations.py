@@ -33,6 +33,7 @@ class Activations:
             device=setup.world.device.type,
             size=setup.dtype.itemsize,
             has_entropy=True,
+            quantizes=setup.quantizes,
         )
         count = len(network.blocks) if setup.model.gradient_checkpointing is True else 0
         self._blocks = CheckpointedBlocks(network.blocks.values(), count, setup.engine.activation_offload)

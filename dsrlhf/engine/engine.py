@@ -27,6 +27,7 @@ from dsrlhf.engine.blocks import gather_by_block
 from dsrlhf.engine.fitting import fit_to_model
 from dsrlhf.engine.flops import FlopCounter
 from dsrlhf.engine.frozen_base import FrozenBase
+from dsrlhf.engine.loading import load_network, quantize_frozen
 from dsrlhf.engine.memory import free_memory, move_from_files
 from dsrlhf.engine.new_tokens import fill_fresh_rows, train_token_rows
 from dsrlhf.engine.optimizer import Optimizer
@@ -92,19 +93,20 @@ class Engine(Generic[N]):
 
         `targets` are the tokens that a policy is to learn to write.
         """
-        self.notes: list[str] = []  # for the user: where this model is not run in the usual way
         self.setup, self.world, self._optim = setup, setup.world, optim
-        with setup.sharded_loading(optim):
-            self.network = network = load(setup.dtype)
+        network, self.notes = load_network(load, setup, optim)  # notes: where it is not run in the usual way
+        self.network = network
+        training = setup.model if optim else None
         fill_fresh_rows(network)
         network.model.requires_grad_(optim is not None)
-        training = setup.model if optim else None
+        network.freeze_other_modalities()
         self.activations = Activations(network, setup) if training else None
         device = self.world.device
         fused = FusedLayers(network.model, device, setup.dtype) if setup.engine.fuses_layers(device.type) else None
         if training and training.lora_rank:
             self._add_adapter(training, targets)
         self.borrowed = base.lend_to(network, setup) if base and isinstance(network, Scorer) else 0.0
+        quantize_frozen(network, setup, isinstance(network, Scorer))
         if setup.zero_stage < 3:
             move_from_files(network.model, self.world.device, base.weights.values() if base else ())
         has_whole_blocks = setup.zero_stage < 3 or gather_by_block(network)

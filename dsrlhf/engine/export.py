@@ -4,6 +4,7 @@ Every function here is collective: all ranks call it.
 """
 
 import copy
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -13,24 +14,31 @@ from typing import Any
 from deepspeed import zero
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
+from dsrlhf.config.adapter import BASE_QUANTIZATION
 from dsrlhf.engine.engine import Engine
-from dsrlhf.engine.weight_files import Stream, consume_on_main, save_weights
+from dsrlhf.engine.weight_stream import consume_on_main
 from dsrlhf.files import remove_folder, writing
 from dsrlhf.models import lora
+from dsrlhf.models.model_folder import Stream, write_model
 from dsrlhf.models.network import Network
+from dsrlhf.models.nf4 import is_packed
 from dsrlhf.models.policy import Policy
+from dsrlhf.models.stored_formats import FOUR_BITS
 
 
 def plain_tensors(engine: Engine[Any], merged: bool = True) -> Iterator[tuple[str, Tensor]]:
-    """The state of the plain model, with any adapter merged in or beside it. Only one block at a time is gathered."""
+    """The state of the plain model. Only one block at a time is gathered.
+
+    Unless they are `merged`, the blocks' weights come as they are, packed or not, and LoRA's matrices beside them.
+    """
+    in_blocks = tuple(f"{name}." for name in engine.network.blocks)
     model = engine.network.model
     for names_of in _gathered_groups(engine, lambda _: True):
         for parameter, names in names_of.items():
-            if not merged and lora.is_of_adapted_layer(names[0]):
-                yield lora.plain_name(names[0]), parameter.detach()
+            if not merged and names[0].startswith(in_blocks):
+                yield from ((lora.plain_name(name), parameter.detach()) for name in names)
             elif not lora.is_adapter(names[0]):
                 tensor = lora.merged_weight(model, names[0], parameter)
                 yield from ((lora.plain_name(name), tensor) for name in names)  # tied weights stay one tensor
@@ -74,10 +82,16 @@ def _gathered_groups(
     owners = {parameter: name for name, block in network.blocks.items() for parameter in block.parameters()}
     groups: dict[str, dict[nn.Parameter, list[str]]] = defaultdict(dict)
     for parameter, names in names_of.items():
-        groups[owners.get(parameter, names[0].rpartition(".")[0])][parameter] = names
+        groups[owners.get(parameter) or _group_of(names[0])][parameter] = names
     for group in groups.values():
         with zero.GatheredParameters(list(group)):
             yield group
+
+
+def _group_of(name: str) -> str:
+    """An encoder's numbered layer goes whole, as a checkpoint may store several of its weights as one."""
+    numbered = re.match(r".+?\.\d+\.", name)
+    return numbered[0] if numbered else name.rpartition(".")[0]
 
 
 def export(engine: Engine[Any], folder: Path, merged: bool = True) -> None:
@@ -88,7 +102,10 @@ def export(engine: Engine[Any], folder: Path, merged: bool = True) -> None:
         _publish(folder / "adapter", network, lambda to: save_adapter(network, dict(stream), to))
 
     def final(stream: Stream) -> None:
-        _publish(folder / "final", network, lambda to: _save_model(network, stream, to))
+        is_scorer = not isinstance(network, Policy)
+        _publish(
+            folder / "final", network, lambda to: write_model(network.model, network.source, stream, to, is_scorer)
+        )
 
     if network.lora:
         consume_on_main(world, adapter_tensors(engine), adapter)
@@ -122,17 +139,10 @@ def adapter_config(network: Network) -> Any:
 
 def save_adapter(network: Network, tensors: dict[str, Tensor], folder: Path) -> None:
     adapter_config(network).save_pretrained(folder)
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    save_file(tensors, folder / "adapter_model.safetensors", metadata=adapter_metadata(network))
 
 
-def _save_model(network: Network, stream: Stream, folder: Path) -> None:
-    model = network.model
-    generation = model.generation_config if model.can_generate() else None
-    if generation is not None:
-        # transformers loads generation configs that it refuses to save, such as a temperature without do_sample.
-        model.generation_config = GenerationConfig()
-    model.save_pretrained(folder, state_dict={})  # the config, and any code of the model's own
-    save_weights(stream, folder)
-    if generation is not None:
-        model.generation_config = generation
-        generation.to_json_file(folder / "generation_config.json")
+def adapter_metadata(network: Network) -> dict[str, str]:
+    """peft's config has no place to say that the adapter was fitted to a quantised base."""
+    is_quantised_here = is_packed(network.model) and network.source.stored_format != FOUR_BITS
+    return {"format": "pt"} | ({BASE_QUANTIZATION: "nf4"} if is_quantised_here else {})

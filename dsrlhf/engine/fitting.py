@@ -8,7 +8,14 @@ from dsrlhf.errors import InputError
 from dsrlhf.models.checkpointing import dense_mlps, tile
 from dsrlhf.models.fused_layers import FusedLayers
 from dsrlhf.models.network import ForwardPath, Network
-from dsrlhf.models.path_check import Attempt, add_router_loss, choose_path, fuse_layers, split_sequences
+from dsrlhf.models.path_check import (
+    Attempt,
+    add_router_loss,
+    choose_path,
+    fuse_layers,
+    repeats_a_block,
+    split_sequences,
+)
 from dsrlhf.models.router_loss import RouterLoss
 
 
@@ -25,9 +32,15 @@ def fit_to_model(
     `has_whole_blocks` is false where ZeRO-3 gathers each layer as it is called.
     """
     source, device = network.source, setup.world.device
-    choose_path(network, attempt, device, setup.dtype)
+    choose_path(network, attempt, device, setup.dtype, gathers_each_layer=not has_whole_blocks)
     if network.path is not ForwardPath.PACKED:
         yield f"{source} does not suit packed sequences. It runs with {network.path.value}."
+    elif network.separate_layers:
+        names = ", ".join(kind.__name__ for kind in network.separate_layers.kinds)
+        yield f"In {source}, {names} would carry a state across packed sequences, and so runs on each by itself."
+
+    if training and setup.zero_stage == 3 and has_whole_blocks and repeats_a_block(network, attempt, device):
+        raise InputError(f"{source} runs a block several times, which ZeRO-3 cannot follow. Set engine.zero_stage=2.")
 
     if fused and (obstacle := fuse_layers(network, fused, attempt, device, setup.dtype)):
         yield f"{source} runs with unfused layers, which is slower: {obstacle}."

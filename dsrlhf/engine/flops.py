@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import torch
 
 from dsrlhf.data.tokens import Tokens
-from dsrlhf.models.network import Network, full_shape
+from dsrlhf.models.network import Network
+from dsrlhf.models.nf4 import unpacked_shape
+from dsrlhf.models.shape import size_in
 
 # Dense bf16 TFLOP/s, from the makers' data sheets. The first pattern that matches a device's name applies.
 _PEAKS = {
@@ -31,12 +33,12 @@ class FlopCounter:
 
     def __init__(self, network: Network) -> None:
         config = network.model.config.get_text_config()
-        experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
-        used = getattr(config, "num_experts_per_tok", experts) / experts if experts else 1
+        experts = size_in(config, "num_local_experts", "num_experts", "n_routed_experts")
+        used = size_in(config, "num_experts_per_tok", "top_k_experts", default=experts) / experts if experts else 1
 
         def per_token(parameter: torch.Tensor) -> int:
             # Two operations per weight for the output, two for the input's gradient, two for its own if it trains.
-            shape = full_shape(parameter)
+            shape = unpacked_shape(parameter)
             return (6 if parameter.requires_grad else 4) * math.prod(shape) if len(shape) > 1 else 0
 
         self._per_token = sum(
@@ -45,8 +47,8 @@ class FlopCounter:
             for name, parameter in block.named_parameters()
         )
         self._per_loss_token = per_token(network.head.weight) if network.head else 0
-        heads = getattr(config, "num_attention_heads", 0)
-        width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        heads = size_in(config, "num_attention_heads")
+        width = heads and heads * size_in(config, "head_dim", default=size_in(config, "hidden_size") // heads)
         self._per_attended_pair = 12 * len(network.blocks) * width
         self._share_attended = 0.5 if network.is_causal else 1.0
 

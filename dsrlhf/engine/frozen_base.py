@@ -4,7 +4,6 @@ A scorer takes a weight from the policy only once their values have been compare
 with the scorer's own saved adapter merged in.
 """
 
-import math
 from collections.abc import Iterator
 from functools import cache, partial
 
@@ -16,8 +15,10 @@ from transformers.pytorch_utils import Conv1D
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.models import lora
 from dsrlhf.models.fixed_adapter import FixedAdapter, adapters_beside
-from dsrlhf.models.network import Network, count_weights, full_shape
+from dsrlhf.models.network import Network, backbone_of, count_weights
+from dsrlhf.models.nf4 import packing_of, set_weight, unpacked_shape
 
+_LINEAR = (nn.Linear, Conv1D)
 # Relative. Another device sums an adapter's product in another order, and now and then rounds the other way.
 _MERGE_TOLERANCE = {torch.float32: 1e-6, torch.bfloat16: 1e-4}
 
@@ -34,22 +35,29 @@ class FrozenBase:
         if setup.offloads_weights:
             return 0.0
         adapters, shared = self._adapters(network.source.weights), 0
-        total = count_weights(network.backbone.parameters())
+        total = count_weights(backbone_of(network.model).parameters())
         names = {module: lora.plain_name(f"{name}.")[:-1] for name, module in network.model.named_modules()}
         for name, layer, leaf, own in list(_frozen(network)):
-            if (base := self.weights.get(name)) is None or full_shape(base) != full_shape(own):
+            if (base := self.weights.get(name)) is None or unpacked_shape(base) != unpacked_shape(own):
                 continue
-            adapter = adapters.get(names[layer]) if leaf == "weight" and type(layer) in (nn.Linear, Conv1D) else None
+            adapter = adapters.get(names[layer]) if leaf == "weight" and type(layer) in _LINEAR else None
             with zero.GatheredParameters([base, own]):
-                agrees = self._gives(own.detach().to(base.device), base.detach(), adapter, type(layer) is Conv1D)
+                agrees = self._gives(own, base, adapter, type(layer) is Conv1D)
             if set(setup.world.gather((agrees, adapter is None))) == {(True, adapter is None)}:
-                setattr(layer, leaf, base)
-                shared += math.prod(full_shape(base))
+                set_weight(layer, leaf, base)
+                shared += count_weights([base])
                 if adapter:
                     adapter.attach(layer)
         return shared / total
 
-    def _gives(self, wanted: Tensor, base: Tensor, adapter: FixedAdapter | None, transposed: bool) -> bool:
+    def _gives(self, own: Tensor, lent: Tensor, adapter: FixedAdapter | None, transposed: bool) -> bool:
+        wanted, base, packing = own.detach().to(lent.device), lent.detach(), packing_of(lent)
+        if packing_of(own):
+            return packing_of(own) == packing and adapter is None and _same_bytes(wanted, base)
+        if packing and adapter is None and _same_bytes(packing.pack(wanted), base):
+            return True
+        if packing:
+            base = packing.unpack(base)
         if adapter is None:
             return wanted.equal(base)
         down, up, scale = adapter
@@ -59,9 +67,14 @@ class FrozenBase:
         return bool(error.norm() <= _MERGE_TOLERANCE[self._setup.dtype] * wanted.float().norm())
 
 
+def _same_bytes(one: Tensor, other: Tensor) -> bool:
+    """Read as numbers, packed weights hold NaNs."""
+    return one.view(torch.uint8).equal(other.view(torch.uint8))
+
+
 def _frozen(network: Network) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
     """The backbone's weights that do not train: each one's name without adapters, its layer, and its name there."""
-    for prefix, layer in network.backbone.named_modules():
+    for prefix, layer in backbone_of(network.model).named_modules():
         for leaf, parameter in layer.named_parameters(recurse=False):
             if not parameter.requires_grad:
                 yield lora.plain_name(f"{prefix}.{leaf}"), layer, leaf, parameter

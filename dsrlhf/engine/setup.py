@@ -35,6 +35,7 @@ class EngineSetup:
     peak_flops: float | None = None  # of one device, if known
     sequence_group: SequenceGroup | None = None
     micro_batch_size: int | None = None  # most sequences, or pairs
+    quantizes: bool = False  # this role's frozen weights
 
     @classmethod
     def of(cls, settings: StageSettings, world: World) -> Self:

@@ -8,6 +8,7 @@ from torch import Tensor
 from dsrlhf.config.adapter import PREFIX, TOKEN_ROWS, WEIGHTS, Adapter
 from dsrlhf.errors import InputError
 from dsrlhf.models import lora
+from dsrlhf.models.experts import Experts
 from dsrlhf.models.fixed_adapter import FixedAdapter
 from dsrlhf.models.network import Network, full_shape
 from dsrlhf.models.token_rows import keep_starting_rows, rows_of
@@ -42,4 +43,8 @@ def keep_as_reference(network: Network, adapter: Adapter, device: torch.device) 
         layer = network.model.get_submodule(name)
         scale = adapter.alpha / adapter.rank
         network.starting_adapter[layer] = FixedAdapter(copy_of(layer.lora_A), copy_of(layer.lora_B), scale)
+    for _, experts in Experts.within(network.model):
+        for name in experts.adapted:
+            down, up = (matrix.detach().to(device, copy=True) for matrix in experts.matrices(name) or ())
+            experts.fixed[name] = down, up
     keep_starting_rows(network.model, device)

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from dsrlhf.engine.engine import Engine
-from dsrlhf.engine.export import adapter_config
+from dsrlhf.engine.export import adapter_config, adapter_metadata
 from dsrlhf.engine.optimizer import MOMENTS, Part
 from dsrlhf.errors import InputError
 from dsrlhf.files import writing
@@ -62,7 +62,9 @@ def save_state(engine: Engine[Any], folder: Path) -> list[Path]:
         for name, tensors in mine.items():
             with writing(folder / name):
                 folder.mkdir(parents=True, exist_ok=True)
-                save_file(tensors, folder / name, metadata={"format": "pt", "optimizer_steps": str(steps)})
+                save_file(
+                    tensors, folder / name, metadata=adapter_metadata(engine.network) | {"optimizer_steps": str(steps)}
+                )
                 written.append(folder / name)
                 if name.startswith("adapter"):
                     adapter_config(engine.network).save_pretrained(folder)

@@ -4,6 +4,7 @@ Stock attention would build a mask for the whole row and take time quadratic in 
 """
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from dsrlhf.data.tokens import PackedBatch
@@ -21,6 +22,7 @@ from dsrlhf.models.sequence_parallel import SequenceGroup
 PACKED = "dsrlhf_packed"
 # Up to about this length, torch's CPU attention is faster in fp32 than in bf16: its backward pass by up to six times.
 _SHORT = 256
+_HARMLESS = ("position_ids", "cache_position", "logits_to_keep", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
 _KERNEL_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
 
 
@@ -30,16 +32,24 @@ class Window:
 
     size: int | None
 
+    def __getitem__(self, parts: tuple[slice, ...]) -> "Window":
+        """Gemma 4 cuts its masks to the queries that it needs."""
+        if not isinstance(parts, tuple) or not all(isinstance(part, slice) for part in parts):
+            raise NotImplementedError("reading a mask")
+        return self
+
 
 def packed_inputs(ids: Tensor, positions: Tensor) -> dict[str, Tensor]:
     # Without a mask, transformers would search the positions for boundaries, and wait for a GPU to tell it.
     return {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
 
 
-def _describe_mask(*, local_size: int | None = None, config: Any = None, **_: Any) -> Window:
+def _describe_mask(*, local_size: int | None = None, config: Any = None, use_vmap: bool = False, **_: Any) -> Window:
     # Taking the window from the mask covers the models that do not pass it to their attention function.
     if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
         raise NotImplementedError("chunked attention")
+    if use_vmap:  # which transformers sets for a model that adds rules of its own to the mask
+        raise NotImplementedError("a mask that is more than a window")
     return Window(local_size)
 
 
@@ -55,14 +65,17 @@ def packed_attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """Returns [1, tokens, heads, head size]. What it cannot do raises, and the start-up check then falls back."""
-    if s_aux is not None:
-        raise NotImplementedError("attention sinks")
+    refuse_other_tensors(options)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     attention = partial(_within_sequences, batch=packed_batch, scale=scale, window=attention_mask.size, cap=softcap)
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    if s_aux is not None:
+        # Each head's sink rides on its queries, as a further coordinate, wherever the heads are sent.
+        query = torch.cat([query, (s_aux / scale).to(query.dtype).expand(len(query), -1)[..., None]], dim=2)
+        attention = partial(attention, has_sinks=True)
     if sequence_group:
         return sequence_group.attend(attention, query, key, value, len(packed_batch.input_ids))[None], None
     if shared := packed_batch.shared:
@@ -70,11 +83,25 @@ def packed_attention(
     return attention(query, key, value)[None], None
 
 
+def refuse_other_tensors(options: Mapping[str, Any]) -> None:
+    """One that we do not know, such as the keys that a sparse attention picks, may matter only in long sequences."""
+    for name, value in options.items():
+        if isinstance(value, Tensor) and name not in _HARMLESS:
+            raise NotImplementedError(f"attention with {name}")
+
+
 def _within_sequences(
-    query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float, window: int | None, cap: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    batch: PackedBatch,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+    has_sinks: bool = False,
 ) -> Tensor:
     """Tensors are [tokens, heads, head size]."""
-    if cap is None and _flash_applies(query, value):
+    if cap is None and not has_sinks and _flash_applies(query, value):
         return flash_attention(query, key, value, batch, scale, window)
 
     # Neighbours of equal length share one call.
@@ -83,7 +110,8 @@ def _within_sequences(
     outputs = []
     for (length, count), *parts in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
         q, k, v = (part.unflatten(0, (count, length)).transpose(1, 2) for part in parts)
-        outputs.append(_attend(q, k, v, scale, window, cap).transpose(1, 2).flatten(0, 1))
+        attend = _attend_with_sinks if has_sinks else _attend
+        outputs.append(attend(q, k, v, scale, window, cap).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
 
 
@@ -107,8 +135,32 @@ def flash_attention(
     return output
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
-    """Tensors are [sequences, heads, length, head size]."""
+def _attend_with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
+) -> Tensor:
+    """A sink is a logit that takes weight and gives no value. Here it is a first token, which every kernel can take.
+
+    Only that token's key has the queries' last coordinate. Head sizes stay a multiple of 8.
+    """
+    if cap is not None:
+        raise NotImplementedError("sinks with a soft cap")
+    size, value_size = key.shape[-1], value.shape[-1]
+    query = pad(query, (0, 7, 1, 0))
+    key, value = pad(key, (0, 8, 1, 0)), pad(value, (0, 8, 1, 0))
+    key[:, :, 0, size] = 1
+    return _attend(query, key, value, scale, window, cap, sees_first=True)[:, :, 1:, :value_size]
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+    sees_first: bool = False,
+) -> Tensor:
+    """Tensors are [sequences, heads, length, head size]. With `sees_first`, the first token is in every window."""
     length, repeats = query.shape[2], query.shape[1] // key.shape[1]
     if cap is None and (window is None or length <= window):
         dtype = torch.float32 if query.is_cpu and length <= _SHORT else query.dtype
@@ -117,17 +169,29 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
         return output.to(query.dtype)
     key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
     visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
+    if sees_first:
+        visible[:, 0] = True
     return masked_attention(query, key, value, visible, scale, cap)
 
 
 def masked_attention(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float, cap: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """`cap` is a soft bound on the scores, which torch's kernels lack."""
-    if cap is None:
+    """torch's kernels lack `cap`, a soft bound on the scores, and `sinks`, a further logit for each query."""
+    if cap is None and sinks is None:
         return scaled_dot_product_attention(query, key, value, attn_mask=visible, scale=scale)
-    scores = torch.tanh(query @ key.mT * (scale / cap)) * cap
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    scores = query @ key.mT * scale if cap is None else torch.tanh(query @ key.mT * (scale / cap)) * cap
+    scores = scores.masked_fill(~visible, -torch.inf).float()
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights = weights * (scores.logsumexp(-1) - sinks).sigmoid()[..., None]
+    return weights.to(value.dtype) @ value
 
 
 AttentionInterface.register(PACKED, packed_attention)

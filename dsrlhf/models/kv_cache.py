@@ -85,10 +85,18 @@ class NextToken:
         keys, values = self._cache.write(self._layer, self._rows, self._positions, key[:, :, 0], value[:, :, 0])
         self._layer += 1
         scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
-        return self._read(query[:, :, 0], keys, values, window, scale, options.get("softcap"))[:, None]
+        cap, sinks = options.get("softcap"), options.get("s_aux")
+        return self._read(query[:, :, 0], keys, values, window, scale, cap, sinks)[:, None]
 
     def _read(
-        self, query: Tensor, keys: Tensor, values: Tensor, window: Window, scale: float, cap: float | None
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        window: Window,
+        scale: float,
+        cap: float | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         keys, values = (states[:, : self._span].transpose(1, 2) for states in (keys, values))
         if window not in self._visible:
@@ -96,7 +104,8 @@ class NextToken:
             self._visible[window] = (ages >= 0) & (ages < (window.size or self._span))
         # The query heads that share a key head pass for that many tokens.
         grouped = query.unflatten(1, (keys.shape[1], -1))
-        return masked_attention(grouped, keys, values, self._visible[window], scale, cap).flatten(1, 2)
+        sinks = None if sinks is None else sinks.view(keys.shape[1], -1)
+        return masked_attention(grouped, keys, values, self._visible[window], scale, cap, sinks).flatten(1, 2)
 
 
 class FlashNextToken(NextToken):
@@ -109,10 +118,17 @@ class FlashNextToken(NextToken):
         self._lengths = (positions + 1).int()
 
     def _read(
-        self, query: Tensor, keys: Tensor, values: Tensor, window: Window, scale: float, cap: float | None
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        window: Window,
+        scale: float,
+        cap: float | None,
+        sinks: Tensor | None,
     ) -> Tensor:
-        if cap is not None:
-            raise NotImplementedError("a soft cap on attention scores")
+        if cap is not None or sinks is not None:
+            raise NotImplementedError("a soft cap on attention scores, or sinks")
         output = varlen_attn(
             query.contiguous(),
             keys.flatten(0, 1),

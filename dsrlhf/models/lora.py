@@ -1,7 +1,8 @@
 """LoRA adapters: adding them, switching them off, and merging them into plain weights."""
 
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 
@@ -14,7 +15,9 @@ from transformers.pytorch_utils import Conv1D
 from dsrlhf.config.adapter import PREFIX, TOKEN_ROWS, Adapter
 from dsrlhf.config.sections import ModelSettings
 from dsrlhf.errors import InputError, first_line, nearest
+from dsrlhf.models.experts import LORA_MATRIX, Experts
 from dsrlhf.models.network import Network
+from dsrlhf.models.nf4 import expert_weights, packing_of, stored_parameters
 from dsrlhf.models.token_rows import ROWS, rows_of, switch_token_rows
 
 _ADAPTER = "default"
@@ -24,30 +27,87 @@ def add_lora(
     network: Network, settings: ModelSettings, dtype: torch.dtype, seed: int, adapter: Adapter | None = None
 ) -> None:
     """Freeze the model but for its adapters and its scalar head. With `adapter`, on the layers that it has."""
-    linear = {
-        name: module
-        for prefix, block in network.blocks.items()
-        for name, module in block.named_modules(prefix=prefix)
-        if isinstance(module, nn.Linear | Conv1D) and not name.endswith(".router")  # Llama 4's is linear in name only
+    modules = {
+        name: module for prefix, block in network.blocks.items() for name, module in block.named_modules(prefix=prefix)
     }
-    for layer in adapter.layers if adapter else ():
-        if layer not in linear:
-            raise InputError(f"model.adapter={settings.adapter} is for another model: {network.source} has no {layer}.")
-    kinds = sorted({name.rpartition(".")[2] for name in linear})
-    for target in settings.lora_targets:
-        if not any(name.endswith(f".{target}") for name in linear):
-            hint = f"Did you mean {nearest(target, kinds)}? It has: {', '.join(kinds)}." if kinds else ""
-            raise InputError(f"model.lora_targets: {network.source} has no linear layer named {target}. {hint}")
-    endings = tuple(f".{target}" for target in settings.lora_targets or kinds)
-    targets = adapter.layers if adapter else [name for name in linear if name.endswith(endings)]
+    linear = _adaptable(modules)
+    fused = [f"{name}.{leaf}" for name, module in modules.items() for leaf in expert_weights(module)]
+    if adapter:
+        layers, weights = _targets_of(adapter, linear, fused, network)
+    else:
+        layers, weights = _targets(settings.lora_targets, linear, fused if settings.lora_experts else [], network)
 
     config = LoraConfig(
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha or settings.lora_rank,
-        target_modules=targets,
-        fan_in_fan_out=any(isinstance(linear[name], Conv1D) for name in targets),
+        target_modules=layers,
+        fan_in_fan_out=any(isinstance(modules[name], Conv1D) for name in layers),
     )
     torch.manual_seed(seed)
+    network.model.requires_grad_(False)
+    if layers:
+        _inject(config, network)
+    for name, parameter in network.model.named_parameters():
+        if is_adapter(name):
+            # Computing adapters in bf16 is twice as fast as in fp32; the optimizer keeps fp32 master weights.
+            parameter.data = parameter.data.to(dtype)
+    for name, module in modules.items():
+        if leaves := [leaf for leaf in expert_weights(module) if f"{name}.{leaf}" in weights]:
+            Experts.of(module).add_lora(leaves, config.r, config.lora_alpha, dtype)
+    config.target_parameters = weights or None
+    for name in network.heads_to_train:
+        network.model.get_submodule(name).requires_grad_(True)
+    network.model.eval()
+    network.lora = config
+
+
+def _adaptable(modules: Mapping[str, nn.Module]) -> list[str]:
+    """The linear layers, but for those that share a weight, into which only one adapter could be merged."""
+    layers = {name: module for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)}
+    users = Counter(stored_parameters(layer)["weight"] for layer in set(layers.values()))
+    return [
+        name
+        for name, layer in layers.items()
+        if users[stored_parameters(layer)["weight"]] == 1
+        and not name.endswith(".router")  # Llama 4's is linear in name only
+        and "Grouped" not in type(layer).__name__  # several matrices side by side
+    ]
+
+
+def _targets(asked: list[str], linear: list[str], fused: list[str], network: Network) -> tuple[list[str], list[str]]:
+    """The linear layers and the fused experts' weights that those names stand for. None stand for all."""
+    if not (linear or fused):
+        raise InputError(f"{network.source} has no linear layers in blocks to adapt. Set model.lora_rank=0.")
+    if not asked:
+        return [name for name in linear if not _peft_refuses(name, network)], fused
+    chosen = set()
+    for target in asked:
+        endings = (f".{target}", ".gate_up_proj") if target in ("gate_proj", "up_proj") else (f".{target}",)
+        found = [name for name in linear if name.endswith(endings[0])] + [
+            name for name in fused if name.endswith(endings)
+        ]
+        if not found:
+            kinds = sorted({name.rpartition(".")[2] for name in (*linear, *fused)})
+            hint = f"Did you mean {nearest(target, kinds)}? It has: {', '.join(kinds)}."
+            raise InputError(f"model.lora_targets: {network.source} has no linear layer named {target}. {hint}")
+        chosen.update(found)
+    return [name for name in linear if name in chosen], [name for name in fused if name in chosen]
+
+
+def _peft_refuses(name: str, network: Network) -> bool:
+    """Mamba's kernels read that layer's weight, and would pass its adapter by."""
+    parent, _, leaf = name.rpartition(".")
+    return leaf == "out_proj" and "mamba" in f"{parent} {type(network.model.get_submodule(parent))}".lower()
+
+
+def _targets_of(adapter: Adapter, linear: list[str], fused: list[str], network: Network) -> tuple[list[str], list[str]]:
+    for layer in set(adapter.layers) - set(linear):
+        raise InputError(f"{adapter.folder} is for another model: {network.source} has no {layer}.")
+    endings = tuple(f".{target}" for target in adapter.expert_targets)
+    return adapter.layers, [name for name in fused if f".{name}".endswith(endings)]
+
+
+def _inject(config: LoraConfig, network: Network) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):
             inject_adapter_in_model(config, network.model, adapter_name=_ADAPTER)
@@ -55,14 +115,6 @@ def add_lora(
         raise InputError(
             f"Cannot add LoRA to {network.source}: {first_line(error)} Set model.lora_targets, or model.lora_rank=0."
         ) from None
-    for name, parameter in network.model.named_parameters():
-        if is_adapter(name):
-            # Computing adapters in bf16 is twice as fast as in fp32; the optimizer keeps fp32 master weights.
-            parameter.data = parameter.data.to(dtype)
-    for name in network.heads_to_train:
-        network.model.get_submodule(name).requires_grad_(True)
-    network.model.eval()
-    network.lora = config
 
 
 @contextmanager
@@ -72,6 +124,9 @@ def as_reference(network: Network) -> Iterator[None]:
     layers = [module for module in network.model.modules() if isinstance(module, LoraLayer)]
     for layer in layers:
         layer.enable_adapters(False)
+    experts = [experts for _, experts in Experts.within(network.model) if experts.trains]
+    for own in experts:
+        own.trains = False
     switch_token_rows(network.model, on=False)
     try:
         yield
@@ -79,17 +134,18 @@ def as_reference(network: Network) -> Iterator[None]:
         for hook in hooks:
             hook.remove()
         switch_token_rows(network.model, on=True)
+        for own in experts:
+            own.trains = True
         for layer in layers:
             layer.enable_adapters(True)
 
 
 def is_adapter(name: str) -> bool:
-    return ".lora_A." in name or ".lora_B." in name or name.endswith(f".{ROWS}")
+    return is_lora_matrix(name) or name.endswith(f".{ROWS}")
 
 
-def is_of_adapted_layer(name: str) -> bool:
-    """Whether it is a LoRA matrix, or a frozen parameter of the layer that has one."""
-    return ".lora_A." in name or ".lora_B." in name or ".base_layer." in name
+def is_lora_matrix(name: str) -> bool:
+    return ".lora_A." in name or ".lora_B." in name or bool(LORA_MATRIX.fullmatch(name))
 
 
 def plain_name(name: str) -> str:
@@ -99,21 +155,26 @@ def plain_name(name: str) -> str:
 
 def saved_adapter_name(name: str) -> str:
     """A trained parameter's name in peft's adapter file."""
+    if found := LORA_MATRIX.fullmatch(name):
+        name = f"{found['module']}.{'base_layer.' * int(found['depth'])}lora_{found['side']}.weight"
     name = name.replace(f".{ROWS}", TOKEN_ROWS)
     return PREFIX + name.replace(f".{_ADAPTER}.", ".")
 
 
-def merged_weight(model: nn.Module, name: str, weight: Tensor) -> Tensor:
-    """The parameter with its layer's adapter added, if it has one. Both must be gathered."""
-    layer_name, adapted, leaf = name.partition(".base_layer.")
-    if not adapted or leaf != "weight":
-        layer_name, _, leaf = name.rpartition(".")
-        rows = rows_of(model.get_submodule(layer_name)) if leaf == "weight" else None
-        return weight.detach().index_copy(0, rows.ids, rows.values.detach()) if rows else weight.detach()
-    layer = model.get_submodule(layer_name)
-    assert isinstance(layer, LoraLayer)
-    down, up = (side[_ADAPTER].weight.detach() for side in (layer.lora_A, layer.lora_B))
-    return merge(weight.detach(), down, up, layer.scaling[_ADAPTER], layer.fan_in_fan_out)
+def merged_weight(model: nn.Module, name: str, parameter: Tensor) -> Tensor:
+    """The parameter in floating point, with its layer's adapter added if it has one. Both must be gathered."""
+    packing = packing_of(parameter)
+    weight = packing.unpack(parameter) if packing else parameter.detach()
+    owner_name, _, leaf = name.rpartition(".")
+    owner = model.get_submodule(owner_name.removesuffix(".base_layer"))
+    if isinstance(owner, LoraLayer) and leaf == "weight":
+        down, up = (side[_ADAPTER].weight.detach() for side in (owner.lora_A, owner.lora_B))
+        return merge(weight, down, up, owner.scaling[_ADAPTER], owner.fan_in_fan_out)
+    if leaf in expert_weights(owner) and (experts := Experts.found_on(owner)) and (matrices := experts.matrices(leaf)):
+        merged = experts.add_to(weight.float(), matrices).detach()
+        return round_without_bias(merged) if weight.dtype == torch.bfloat16 else merged
+    rows = rows_of(owner) if leaf == "weight" else None
+    return weight.index_copy(0, rows.ids, rows.values.detach()) if rows else weight
 
 
 def merge(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:

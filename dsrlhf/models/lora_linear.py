@@ -11,22 +11,23 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from dsrlhf.models.fixed_adapter import FixedAdapter, attached_to
+from dsrlhf.models.nf4 import PackedLinear
 
 
 def fuse_adapters(model: nn.Module) -> None:
     """The layers inside are then never called, so under ZeRO-3 their block must be gathered as a whole."""
     for layer in model.modules():
-        if isinstance(layer, LoraLayer) and type(layer.base_layer) is nn.Linear:
+        if isinstance(layer, LoraLayer) and type(layer.base_layer) in (nn.Linear, PackedLinear):
             layer.forward = partial(_forward, layer)
 
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
     base, (name,) = layer.base_layer, layer.active_adapters
     if layer.disable_adapters:
-        return nn.functional.linear(inputs, base.weight, base.bias)
+        return type(base).forward(base, inputs)
     down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
     rows, scale = inputs.flatten(0, -2), layer.scaling[name]
-    outputs: Tensor = _AdaptedLinear.apply(rows, base.weight, base.bias, down, up, scale, attached_to(base))
+    outputs: Tensor = _AdaptedLinear.apply(rows, base, base.bias, down, up, scale, attached_to(base))
     return outputs.view(*inputs.shape[:-1], outputs.shape[1])
 
 
@@ -35,7 +36,7 @@ class _AdaptedLinear(torch.autograd.Function):
     def forward(
         ctx: Any,
         inputs: Tensor,
-        weight: Tensor,
+        base: nn.Linear,
         bias: Tensor | None,
         down: Tensor,
         up: Tensor,
@@ -43,21 +44,21 @@ class _AdaptedLinear(torch.autograd.Function):
         fixed: FixedAdapter | None,
     ) -> Tensor:
         narrow = inputs @ down.T
-        # Parameters are kept as they are, and not as saved tensors, so that ZeRO-3 can free them until they are needed.
-        ctx.parameters, ctx.scale, ctx.fixed = (weight, down, up), scale, fixed
+        # Weights are not kept as saved tensors, so that ZeRO-3 can free them, and a packed one stays packed.
+        ctx.parameters, ctx.scale, ctx.fixed = (base, down, up), scale, fixed
         ctx.save_for_backward(inputs, narrow)
         # The narrow product goes first: it waits for memory, while the wide one can read the sum as it computes.
         scaled = narrow * scale
         outputs = scaled @ up.T if bias is None else torch.addmm(bias, scaled, up.T)
         if fixed:
             outputs.addmm_(inputs @ fixed.down.T, fixed.up.T, alpha=fixed.scale)
-        return outputs.addmm_(inputs, weight.T)
+        return outputs.addmm_(inputs, base.weight.T)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, narrow), (weight, down, up), grad = ctx.saved_tensors, ctx.parameters, grads[0]
+        (inputs, narrow), (base, down, up), grad = ctx.saved_tensors, ctx.parameters, grads[0]
         narrow_grad = (grad @ up).mul_(ctx.scale)
-        inputs_grad = (narrow_grad @ down).addmm_(grad, weight) if ctx.needs_input_grad[0] else None
+        inputs_grad = (narrow_grad @ down).addmm_(grad, base.weight) if ctx.needs_input_grad[0] else None
         if (fixed := ctx.fixed) and inputs_grad is not None:
             inputs_grad.addmm_(grad @ fixed.up, fixed.down, alpha=fixed.scale)
         return inputs_grad, None, None, narrow_grad.T @ inputs, (grad.T @ narrow).mul_(ctx.scale), None, None

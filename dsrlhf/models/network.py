@@ -1,20 +1,22 @@
 """What the policy and the scalar models share: a transformers model that is run on packed batches."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from enum import Enum
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.models.attention import PACKED, packed_inputs
 from dsrlhf.models.fixed_adapter import FixedAdapter
+from dsrlhf.models.mixers import SeparateLayers, boundary_arguments
+from dsrlhf.models.multimodal import decoder_of, holds, is_multimodal, models_of_text
+from dsrlhf.models.nf4 import unpacked_shape
 from dsrlhf.models.router_loss import RouterLoss
 from dsrlhf.models.sequence_parallel import SequenceGroup
 from dsrlhf.models.source import ModelSource
@@ -35,11 +37,13 @@ class Network:
     def __init__(self, source: ModelSource, model: Any, head: nn.Linear | None) -> None:
         self.source = source
         self.model = model
-        self.backbone = backbone_of(model)
+        self.backbone = backbone_of(model)  # the start-up check may settle on a multimodal model's decoder
         self.head = head  # the layer from hidden states to outputs; None where that is more than one linear layer
         self.blocks = find_blocks(model)
         self.own_attention = attention_implementation(model)
         self.path = ForwardPath.OWN
+        self.tells_boundaries = False  # to layers whose kernels keep packed sequences apart
+        self.separate_layers: SeparateLayers | None = None  # those that cannot
         self.is_causal = True
         self.is_fused = False  # its norms, rotary positions and gated MLPs
         self.heads_to_train: list[str] = []  # modules that LoRA leaves trainable
@@ -53,8 +57,19 @@ class Network:
         self._no_cache = {"use_cache": False} if takes_cache else {}
 
     def use(self, path: ForwardPath) -> None:
-        self.model.set_attn_implementation(PACKED if path is ForwardPath.PACKED else self.own_attention)
+        set_attention(self.model, PACKED if path is ForwardPath.PACKED else self.own_attention)
         self.path = path
+        if self.separate_layers:
+            self.separate_layers.lay_out(None)
+
+    def freeze_other_modalities(self) -> None:
+        if not is_multimodal(self.model.config):
+            return
+        heads = [part.get_output_embeddings() for part in models_of_text(self.model)]
+        heads += map(self.model.get_submodule, self.heads_to_train)
+        of_text = {weight for part in (decoder_of(self.model), *filter(None, heads)) for weight in part.parameters()}
+        for weight in set(self.model.parameters()) - of_text:
+            weight.requires_grad_(False)
 
     def hidden_states(self, batch: PackedBatch) -> Tensor:
         """[tokens, width], or in a sequence group this rank's slice of that."""
@@ -63,7 +78,13 @@ class Network:
         options: dict[str, Any] = self._no_cache | ({"output_router_logits": True} if router_loss else {})
         restore: Callable[[Tensor], Tensor]  # from what the backbone computed to the row
         if self.path is ForwardPath.PACKED:
-            shared = None if group else batch.shared
+            if group or self.tells_boundaries:
+                batch = replace(batch, shared=None)
+            if self.tells_boundaries:
+                options |= boundary_arguments(batch)
+            if self.separate_layers:
+                self.separate_layers.lay_out(batch)
+            shared = batch.shared
             part = group.my_slice if group else shared.distinct if shared else _same
             inputs = packed_inputs(part(batch.input_ids)[None], part(batch.position_ids)[None])
             output = self.backbone(**inputs, **options, packed_batch=batch, sequence_group=group)
@@ -78,7 +99,8 @@ class Network:
 
     def spared_tokens(self, batch: PackedBatch) -> int:
         """How many of the row's tokens `hidden_states` takes from an equal opening."""
-        shares = batch.shared if self.path is ForwardPath.PACKED and not self.sequence_group else None
+        can_share = self.path is ForwardPath.PACKED and not (self.sequence_group or self.tells_boundaries)
+        shares = batch.shared if can_share else None
         return len(shares.sources) - len(shares.firsts) if shares else 0
 
     def read(self, hidden: Tensor, positions: Tensor, head: Head) -> Tensor:
@@ -114,27 +136,30 @@ def full_shape(parameter: Tensor) -> torch.Size:
 
 
 def count_weights(parameters: Iterable[Tensor]) -> int:
-    return sum(math.prod(full_shape(parameter)) for parameter in parameters)
+    return sum(unpacked_shape(parameter).numel() for parameter in parameters)
 
 
 def backbone_of(model: Any) -> Any:
-    """The model without its head. Llama 4 misnames it, and `base_model` is then the whole model."""
-    if model.base_model is not model:
-        return model.base_model
-    return next((child for child in model.children() if isinstance(child, PreTrainedModel)), model)
+    """The model without its head. Some misname it, and `base_model` is then the whole model."""
+    backbone, head = model.base_model, model.get_output_embeddings()
+    if backbone is model or (head is not None and holds(backbone, head)):
+        return decoder_of(model)
+    return backbone
 
 
 def _same(row: Tensor) -> Tensor:
     return row
 
 
-def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The repeated layers, by name: those that transformers marks as such, or else the members of module lists."""
+def find_blocks(model: Any) -> dict[str, nn.Module]:
+    """The text's repeated layers, by name: those that transformers marks as such, or else the members of lists."""
+    of_text = set((decoder_of(model) if is_multimodal(model.config) else model).modules())
+    modules = {name: module for name, module in model.named_modules() if module in of_text}
     blocks: dict[str, nn.Module] = {
-        name: module for name, module in model.named_modules() if isinstance(module, GradientCheckpointingLayer)
+        name: module for name, module in modules.items() if isinstance(module, GradientCheckpointingLayer)
     } or {
         f"{name}.{index}": member
-        for name, module in model.named_modules()
+        for name, module in modules.items()
         if isinstance(module, nn.ModuleList)
         for index, member in enumerate(module)
     }
@@ -144,4 +169,9 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 def attention_implementation(model: Any) -> str:
     """transformers has a public setter for this, but only a private attribute to read it from."""
-    return str(model.config._attn_implementation)
+    return str(model.config.get_text_config()._attn_implementation)
+
+
+def set_attention(model: Any, name: str) -> None:
+    """Of its text. An encoder of images may not have that implementation."""
+    (decoder_of(model) if is_multimodal(model.config) else model).set_attn_implementation(name)

@@ -1,15 +1,20 @@
 """The start-up check: run a few tokens through the model's own forward, and use the fastest path that agrees."""
 
+from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.errors import InputError
 from dsrlhf.models.fused_layers import FusedLayers
+from dsrlhf.models.mixers import SeparateLayers
+from dsrlhf.models.multimodal import decoder_of, is_multimodal
 from dsrlhf.models.network import ForwardPath, Network
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.router_loss import RouterLoss, recording
@@ -24,7 +29,9 @@ _SHALLOW = {torch.float32: 3e-4, torch.bfloat16: 0.02}
 _WHOLE, _PREFIX, _POISONED = 0, 1, 2
 
 
-def choose_path(network: Network, attempt: Attempt, device: torch.device, dtype: torch.dtype) -> None:
+def choose_path(
+    network: Network, attempt: Attempt, device: torch.device, dtype: torch.dtype, gathers_each_layer: bool = False
+) -> None:
     check = _PathCheck(network, device, dtype)
     network.use(ForwardPath.OWN)
     if not attempt(check.record_own_forward):
@@ -34,13 +41,40 @@ def choose_path(network: Network, attempt: Attempt, device: torch.device, dtype:
         raise InputError(f"{network.source} lets a token see later ones, so it cannot learn to predict them.")
 
     if attempt(check.head_agrees):
-        for path in (ForwardPath.PACKED, ForwardPath.PADDED):
+        own = network.backbone
+        backbones = dict.fromkeys([own, decoder_of(network.model)] if is_multimodal(network.model.config) else [own])
+        for path, backbone in product((ForwardPath.PACKED, ForwardPath.PADDED), backbones):
             network.use(path)
+            network.backbone = backbone
             if attempt(check.backbone_agrees):
                 return
+            if path is ForwardPath.PACKED and _keeps_mixers_apart(network, check, attempt, gathers_each_layer):
+                return
+        network.backbone = own
     network.use(ForwardPath.OWN)
     if not attempt(check.padding_is_harmless):
         raise InputError(f"{network.source} gives other outputs in a padded batch than alone, so it cannot be batched.")
+
+
+def _keeps_mixers_apart(network: Network, check: "_PathCheck", attempt: Attempt, one_call: bool) -> bool:
+    """Whether a model with layers that leak between packed sequences can be packed all the same, which it then is."""
+    layers = network.separate_layers or SeparateLayers(network.blocks, one_call)
+    spreading: list[type] = []
+
+    def has_a_new_leak() -> bool:
+        spreading[:] = [kind for kind in check.leaking_layers(layers)[:1] if kind not in layers.kinds]
+        return bool(spreading)
+
+    if not layers.kinds and not attempt(has_a_new_leak):
+        return False
+    network.tells_boundaries = not layers.kinds
+    if network.tells_boundaries and attempt(check.backbone_agrees):
+        return True
+    network.tells_boundaries = False
+    network.separate_layers = layers
+    while attempt(has_a_new_leak):
+        layers.add(spreading[0])
+    return attempt(check.backbone_agrees)
 
 
 def fuse_layers(
@@ -74,6 +108,8 @@ def split_sequences(
     heads = getattr(network.model.config.get_text_config(), "num_attention_heads", 1)
     if network.path is not ForwardPath.PACKED:
         return "it does not suit packed sequences"
+    if network.tells_boundaries or network.separate_layers:
+        return "some of its layers carry a state from token to token"
     if heads % group.size:
         return f"{group.size} ranks cannot share its {heads} attention heads"
     batch, outputs = _PathCheck(network, device, dtype).batch(_POISONED, _WHOLE, _PREFIX), []
@@ -88,6 +124,20 @@ def split_sequences(
         return None
     network.sequence_group = None
     return "it gives other outputs when a sequence is split"
+
+
+def repeats_a_block(network: Network, attempt: Attempt, device: torch.device) -> bool:
+    batch = PackedBatch.pack([Tokens.of([0, 0, 0], [False, True, True])], [0], device)
+    calls: Counter[nn.Module] = Counter()
+
+    def runs() -> bool:
+        with ExitStack() as hooks:
+            for block in network.blocks.values():
+                hooks.enter_context(block.register_forward_pre_hook(lambda module, _: calls.update([module])))
+            network.outputs(batch)
+        return True
+
+    return attempt(runs) and max(calls.values(), default=0) > 1
 
 
 def add_router_loss(network: Network, loss: RouterLoss, attempt: Attempt, device: torch.device) -> None:
@@ -109,7 +159,8 @@ class _PathCheck:
         self.network, self.device, self.dtype = network, device, dtype
         self.failure = ""
         vocabulary = network.source.token_count
-        ordinary = np.setdiff1d(np.arange(vocabulary), [network.pad_id, *network.source.chat.tokenizer.all_special_ids])
+        added = network.source.chat.tokenizer.added_tokens_decoder  # a multimodal model treats some of them apart
+        ordinary = np.setdiff1d(np.arange(vocabulary), [network.pad_id, *added])
         ids = np.random.default_rng(0).choice(ordinary, 17).tolist()
         # Some classifiers look for the end-of-sequence token to pool at.
         ending = [] if isinstance(network, Policy) or network.head else network.source.chat.closing_ids
@@ -147,6 +198,16 @@ class _PathCheck:
 
     def backbone_agrees(self) -> bool:
         """A neighbour made of NaNs exposes any leak between sequences, however far below rounding error it is."""
+        hidden = self._poisoned_states(self.batch(_POISONED, _WHOLE, _PREFIX))
+        return _close(hidden[len(self.sequences[_POISONED]) :], torch.cat(self.own_hidden), _DEEP[self.dtype])
+
+    def leaking_layers(self, layers: SeparateLayers) -> list[type]:
+        batch = self.batch(_POISONED, _WHOLE)
+        with layers.watching(len(batch.input_ids), len(self.sequences[_POISONED])) as spreading:
+            self._poisoned_states(batch)
+        return spreading
+
+    def _poisoned_states(self, batch: PackedBatch) -> Tensor:
         poisoned = len(self.sequences[_POISONED])
 
         def poison(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:
@@ -155,8 +216,7 @@ class _PathCheck:
             return embeddings
 
         with self.network.model.get_input_embeddings().register_forward_hook(poison):
-            hidden = self.network.hidden_states(self.batch(_POISONED, _WHOLE, _PREFIX))
-        return _close(hidden[poisoned:], torch.cat(self.own_hidden), _DEEP[self.dtype])
+            return self.network.hidden_states(batch)
 
     def padding_is_harmless(self) -> bool:
         outputs, own = self.network.outputs(self.batch(_WHOLE, _PREFIX)), torch.cat(self.own_outputs)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.errors import InputError
@@ -17,8 +16,10 @@ from dsrlhf.models.log_probs import (
     chunked_log_probs,
     with_trained_rows,
 )
+from dsrlhf.models.multimodal import is_multimodal
 from dsrlhf.models.network import ForwardPath, Network
-from dsrlhf.models.source import ModelSource
+from dsrlhf.models.nf4 import is_packed
+from dsrlhf.models.source import ModelSource, has_scalar_head
 from dsrlhf.models.token_rows import rows_of
 
 
@@ -28,7 +29,9 @@ class TokenLogProbs(NamedTuple):
 
 
 def load_language_model(source: ModelSource, dtype: torch.dtype) -> Any:
-    model, missing = source.load(AutoModelForCausalLM, dtype)
+    if has_scalar_head(source.config):
+        raise InputError(f"{source} is a reward model, and writes no replies. Name a language model.")
+    model, missing = source.load(source.language_class, dtype)
     if missing:
         raise InputError(f"{source} has no weights for {min(missing)}. Use a complete causal language model.")
     return model
@@ -86,6 +89,16 @@ class Policy(Network):
 
     def outputs_from(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
         return self._from_hidden(hidden, batch, 1.0, False).log_probs
+
+    @property
+    def adapter_suffices(self) -> bool:
+        """Whether vLLM or a server can apply its adapter to the weights in the model's folder.
+
+        They have no place for token rows, and have ignored adapters on fused experts and on multimodal models.
+        """
+        if not self.lora or self.lora.trainable_token_indices or self.lora.target_parameters:
+            return False
+        return not (is_packed(self.model) or self.source.stored_format or is_multimodal(self.source.config))
 
     def set_stop_tokens(self, stop_ids: list[int]) -> None:
         """Make the exported model stop where its template ends a turn."""

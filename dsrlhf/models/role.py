@@ -9,6 +9,7 @@ from typing import Any
 from dsrlhf.config.deepspeed_json import DEFAULT_BUCKET, offloads
 from dsrlhf.config.sections import EngineSettings, ModelSettings
 from dsrlhf.models.log_probs import CHUNK_ELEMENTS
+from dsrlhf.models.nf4 import BYTES_A_WEIGHT
 from dsrlhf.models.shape import Shape
 
 USABLE = 0.9  # of a GPU. The rest is for CUDA itself, NCCL and fragmentation
@@ -35,6 +36,7 @@ class Role:
     size: int  # bytes of a weight or an activation
     has_entropy: bool = False  # its update computes that
     borrows: bool = False  # its frozen weights are another role's
+    quantizes: bool = False
 
     @cached_property
     def trained(self) -> int:
@@ -44,15 +46,31 @@ class Role:
 
     @property
     def _adapter(self) -> int:
-        return self.model.lora_rank * sum(map(sum, self.shape.adapted(self.model.lora_targets)))
+        return self.model.lora_rank * sum(map(sum, self.shape.adapted(self.model)))
 
     @property
     def is_full(self) -> bool:
         return self.trains and not self.model.lora_rank
 
     @property
-    def weights(self) -> int:
-        return self.shape.weights + (0 if self.is_full else self.trained)
+    def is_packed(self) -> bool:
+        return self.quantizes or (self.shape.is_stored_packed and not self.is_full)
+
+    @cached_property
+    def base(self) -> float:
+        """The model's own weights, in elements of `size` bytes."""
+        return self.shape.weights - self.is_packed * sum(self.shape.packable) * (1 - BYTES_A_WEIGHT / self.size)
+
+    @property
+    def weights(self) -> float:
+        return self.base + (0 if self.is_full else self.trained)
+
+    @cached_property
+    def made_weights(self) -> float:
+        """What is unpacked, or has an adapter added, while its layer runs."""
+        adapts_experts = self.trains and not self.is_full and self.model.lora_experts
+        experts = self.shape.expert_layer * (self.is_packed + adapts_experts)
+        return self.size * max(experts, self.is_packed * max(self.shape.packable, default=0))
 
     @property
     def gathers(self) -> bool:
@@ -76,14 +94,16 @@ class Role:
 
     def loading(self) -> float:
         """Under ZeRO-3, a role that borrows first loads its own shard, to compare it."""
-        return self._shard(self.shape.weights, 3) * self.size * (self.borrows and self._stage == 3)
+        return (
+            self._shard(self.shape.weights, 3) * self.size * (self.borrows and self._stage == 3 and not self.is_packed)
+        )
 
     def _shard(self, elements: float, from_stage: int) -> float:
         return elements / self.ranks if self._stage >= from_stage else elements
 
     def at_rest(self, on_host: bool = False) -> float:
         """Weights; fp32 master weights and two moments; and ZeRO-3's room for gradients."""
-        weights = self._shard(self.weights - self.shape.weights * self.borrows, 3) * self.size
+        weights = self._shard(self.weights - self.base * self.borrows, 3) * self.size
         weights += self._adapter * self.size * (self.borrows and not self.trains)  # its own, taken to be of this rank
         has_master = self.size < _FP32 or self._stage in (1, 2) or offloads(self.zero, "optimizer")
         copies = 2 + has_master + (self._stage == 3 or offloads(self.zero, "optimizer"))
@@ -94,7 +114,7 @@ class Role:
 
     def scoring(self, tokens: int, loss_tokens: int) -> float:
         shape = self.shape
-        block = self.size * shape.forward(tokens) - self._spared_by_tiles(tokens, 3)
+        block = self.size * shape.forward(tokens) - self._spared_by_tiles(tokens, 3) + self.made_weights
         head = tokens * self.size * shape.width + self._logits(loss_tokens) * (
             self.size + _FP32 + _FP32 * (self.size < _FP32)
         )
@@ -124,9 +144,10 @@ class Role:
             + head_gradient * _FP32,
             self._logits(loss_tokens) * (_FP32 + size) + head_gradient * (_FP32 + size),
         )
-        in_block = block * (recomputed == shape.blocks) + tokens * size * 2 * shape.inner_width
+        in_block: float = block * (recomputed == shape.blocks) + tokens * size * 2 * shape.inner_width
         if spared := self._spared_by_tiles(tokens, 2):
             in_block += self._tile(tokens) * size * shape.inner_width * inner_tensors - spared
+        in_block += self.made_weights * (2 if shape.expert_layer else 1)  # experts' have a gradient too
         in_block += size * (head_gradient * shape.is_tied + shape.block_weights * self.is_full)
         in_embedding = shape.embedding * self.is_full * (size + 2 * _FP32)
         # ZeRO-3 keeps the last weights gathered, as the backward pass soon needs them again.

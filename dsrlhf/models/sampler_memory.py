@@ -1,8 +1,8 @@
 """The bytes that the built-in sampler takes. It sizes itself by these, and `dsrlhf plan` counts the same."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dsrlhf.config.sections import ModelSettings
 from dsrlhf.models.shape import Shape
 
 _MERGED_SHARE = 0.25  # of the free memory, at most. The rest does more good as slots
@@ -13,12 +13,12 @@ class SamplerMemory:
     shape: Shape
     size: int  # bytes of a weight or an activation
 
-    def merged(self, lora_targets: Sequence[str]) -> int:
+    def merged(self, model: ModelSettings) -> int:
         """The adapted layers' weights."""
-        return self.size * sum(inputs * outputs for inputs, outputs in self.shape.adapted(lora_targets))
+        return self.size * sum(inputs * outputs for inputs, outputs in self.shape.adapted(model))
 
-    def should_merge(self, lora_targets: Sequence[str], free: float) -> bool:
-        return self.merged(lora_targets) <= _MERGED_SHARE * free
+    def should_merge(self, model: ModelSettings, free: float) -> bool:
+        return self.merged(model) <= _MERGED_SHARE * free
 
     def prefill(self, tokens: float) -> float:
         return self.size * self.shape.forward(tokens)

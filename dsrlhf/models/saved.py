@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
-from transformers import AutoModelForSequenceClassification, GenerationConfig
+from transformers import AutoModelForSequenceClassification
+from transformers.core_model_loading import revert_weight_conversion
 
 from dsrlhf.config.adapter import CONFIG, Adapter, is_adapter_folder, is_adapter_on_hub
 from dsrlhf.config.sections import RewardModelModelSettings
@@ -19,6 +20,10 @@ from dsrlhf.config.template_variables import KEY, typed
 from dsrlhf.data.fingerprint import model_fingerprint
 from dsrlhf.errors import InputError, first_line
 from dsrlhf.models.merging import merge_adapter
+from dsrlhf.models.model_folder import write_model
+from dsrlhf.models.multimodal import decoder_of, is_multimodal, names_a_wrapper
+from dsrlhf.models.network import find_blocks
+from dsrlhf.models.nf4 import pack_blocks, unpack_model
 from dsrlhf.models.policy import load_language_model
 from dsrlhf.models.scorer import Scorer, prepare_tokenizer
 from dsrlhf.models.source import ModelSource
@@ -68,11 +73,15 @@ class SavedModel:
     def load(self, dtype: torch.dtype) -> Any:
         """On the CPU."""
         model = self._load_base(dtype)
+        adapter = Adapter.read(str(self.changes)) if self.changes and (self.changes / CONFIG).is_file() else None
+        if adapter and adapter.quantization:
+            pack_blocks(find_blocks(model), torch.device("cpu"))
+        unpack_model(model)
         if self.base.fresh_rows:
             fill_with_mean(model, self.base.fresh_rows)
         try:
-            if self.changes and (self.changes / CONFIG).is_file():
-                model = merge_adapter(model, Adapter.read(str(self.changes)), dtype)
+            if adapter:
+                model = merge_adapter(model, adapter, dtype)
             elif self.changes:
                 _load_trained(model, self.changes)
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
@@ -97,15 +106,15 @@ class SavedModel:
         """`config` has further entries for its config.json."""
         model = self.load(dtype)
         model.config.update(dict(config or {}))
-        generation = None if self.is_scorer else model.generation_config
-        if generation:
-            # transformers loads generation configs that it refuses to save, such as a temperature without do_sample.
-            model.generation_config = GenerationConfig()
-        model.save_pretrained(folder)
+        if not self.is_scorer:
+            model.generation_config.eos_token_id = self.base.chat.stop_ids or None
+        tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+        state = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
+        stream = (
+            (name, tensor.contiguous().clone()) for name, tensor in revert_weight_conversion(model, state).items()
+        )
+        write_model(model, self.base, stream, folder, self.is_scorer)
         self.base.chat.tokenizer.save_pretrained(folder)
-        if generation:
-            generation.eos_token_id = self.base.chat.stop_ids or None
-            generation.to_json_file(folder / "generation_config.json")
 
 
 def run_of(folder: Path) -> Path | None:
@@ -153,12 +162,15 @@ def _base_of(folder: Path, trust_remote_code: bool, base: str | None) -> tuple[M
     if adapter:
         source.make_room_for(adapter)
         return source, adapter.is_scorer
+    with safe_open(folder / _WEIGHTS, "pt") as file:
+        source.language_model_only = not names_a_wrapper(file.keys())
     is_reward_model = manifest.is_file() and json.loads(manifest.read_bytes())["stage"] == "rm"
     return source, is_reward_model or folder.name == "critic"
 
 
 def _load_trained(model: Any, folder: Path) -> None:
-    waiting = dict(model.named_parameters())
+    trained = set((decoder_of(model) if is_multimodal(model.config) else model).parameters())
+    waiting = {name: parameter for name, parameter in model.named_parameters() if parameter in trained}
     for file in sorted(folder.glob("model-*.safetensors")):
         tensors = load_file(file)
         model.load_state_dict(tensors, strict=False)

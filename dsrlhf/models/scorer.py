@@ -4,16 +4,21 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
+from transformers.utils import cached_file
 
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.plain_template import plain_template
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.errors import InputError
-from dsrlhf.models.network import ForwardPath, Network, backbone_of
+from dsrlhf.models.multimodal import holds
+from dsrlhf.models.network import ForwardPath, Network
 from dsrlhf.models.policy import load_language_model
-from dsrlhf.models.source import ModelSource
+from dsrlhf.models.scalar_head import SCORE_FILE, head_width, put_scalar_head
+from dsrlhf.models.source import ModelSource, has_scalar_head
 
 
 @dataclass(frozen=True)
@@ -35,12 +40,9 @@ class ScoreScale:
         return (scores - self.mean) / self.std
 
 
-def require_classifier_class(source: ModelSource) -> None:
-    if type(source.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not source.trust_remote_code:
-        raise InputError(
-            f"{source}: transformers has no sequence classifier for {source.config.model_type}, so it could not load "
-            "the reward model. Use a model of another family; it need not share the policy's tokenizer."
-        )
+def has_classifier_class(source: ModelSource) -> bool:
+    has_own = "AutoModelForSequenceClassification" in getattr(source.config, "auto_map", {})
+    return type(source.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or has_own
 
 
 def require_reward_model(source: ModelSource) -> None:
@@ -56,12 +58,14 @@ class Scorer(Network):
         self.heads_to_train = [
             name
             for name, child in model.named_children()
-            if child is not self.backbone and next(child.parameters(), None) is not None
+            if not holds(child, self.backbone) and next(child.parameters(), None) is not None
         ]
 
     @classmethod
     def trained(cls, source: ModelSource, dtype: torch.dtype) -> Self:
         """A finished reward model."""
+        if has_scalar_head(source.config):
+            return cls(source, _with_stored_head(source, dtype))
         model, missing = source.load(AutoModelForSequenceClassification, dtype)
         if missing:
             raise InputError(f"{source} has no weights for {min(missing)}. Use a complete reward model.")
@@ -70,6 +74,12 @@ class Scorer(Network):
     @classmethod
     def to_train(cls, source: ModelSource, dtype: torch.dtype, seed: int) -> Self:
         """Any model as a classifier with one label. It keeps a head that it has, and gets a new one otherwise."""
+        if has_scalar_head(source.config):
+            return cls.trained(source, dtype)
+        if not has_classifier_class(source):
+            model = _with_new_head(source, dtype, seed)
+            model.config.get_text_config().pad_token_id = source.chat.tokenizer.pad_token_id
+            return cls(source, model)
         model, missing = source.load(AutoModelForSequenceClassification, dtype)
         layers = {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
         output = list(layers)[-1]
@@ -132,23 +142,32 @@ class Scorer(Network):
 
 
 class NewCritic(Scorer):
-    """A language model's backbone under a new scalar head. It works for families without a classifier too."""
+    """A language model's backbone under a new scalar head."""
 
     def __init__(self, source: ModelSource, dtype: torch.dtype, seed: int) -> None:
-        model = load_language_model(source, dtype)
-        width = model.get_output_embeddings().in_features
-        backbone = backbone_of(model)
-        for name, child in list(model.named_children()):
-            if child is not backbone:
-                delattr(model, name)
-        model.score = _new_layer(width, 1, False, dtype, torch.Generator().manual_seed(seed))
+        model = _with_new_head(source, dtype, seed)
         model.score.weight.data *= 0.1  # first values near 0, not noise that swamps the first rewards
         super().__init__(source, model)
 
-    def own_logits(self, batch: PackedBatch) -> Tensor:
-        # No transformers class defines this model, so its own forward is the head on the plain backbone.
-        every = self.model.score(self.hidden_states(batch))
-        return every[batch.last_positions]
+
+def _with_new_head(source: ModelSource, dtype: torch.dtype, seed: int) -> Any:
+    model = load_language_model(source, dtype)
+    put_scalar_head(model, _new_layer(head_width(model), 1, False, dtype, torch.Generator().manual_seed(seed)))
+    return model
+
+
+def _with_stored_head(source: ModelSource, dtype: torch.dtype) -> Any:
+    model, missing = source.load(source.language_class, dtype)
+    try:
+        weight = load_file(cached_file(source.weights, SCORE_FILE))["score.weight"]
+    except (OSError, KeyError, SafetensorError):
+        raise InputError(f"{source} has no whole {SCORE_FILE}, which holds its head. Copy it again.") from None
+    score = nn.Linear(weight.shape[1], 1, bias=False, device="meta")
+    score.weight = nn.Parameter(weight.to(dtype))
+    put_scalar_head(model, score)
+    if lost := missing & dict(model.named_parameters()).keys():
+        raise InputError(f"{source} has no weights for {min(lost)}. Use a complete reward model.")
+    return model
 
 
 def _new_layer(inputs: int, outputs: int, bias: bool, dtype: torch.dtype, generator: torch.Generator) -> nn.Linear:

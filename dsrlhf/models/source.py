@@ -1,8 +1,9 @@
 """A model on the hub or on disk: its config, its tokenizer and, when asked for, its weights."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from json import JSONDecodeError
 from pathlib import Path
@@ -12,13 +13,23 @@ from typing import Any, Self
 import torch
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+)
+from transformers.utils import cached_file
 
 from dsrlhf.config.adapter import Adapter
 from dsrlhf.config.sections import ModelSettings
 from dsrlhf.config.syntax import is_jinja
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.errors import InputError, first_line
+from dsrlhf.models import stored_formats
+from dsrlhf.models.multimodal import is_multimodal, names_a_wrapper, whole_class
 from dsrlhf.models.tied_head import has_own_head, untie
 
 # By what the hub's client raised; the first that fits applies.
@@ -54,11 +65,12 @@ class ModelSource:
         self.added_tokens: list[str] = []  # those of model.add_tokens
         self.fresh_rows: set[int] = set()  # of the embedding: the checkpoint has nothing for their tokens
         self.adapter: Adapter | None = None  # to go on training
+        self.language_model_only = False  # of a multimodal checkpoint
         self.adapter_is_reference = False  # as it is at the start
         with self._loading("config"):
             self.config: Any = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code, **_attention(None))
-        if getattr(self.config, "quantization_config", None):
-            raise InputError(f"{self} is quantised. Use a checkpoint with ordinary floating-point weights.")
+        self._quantization = vars(self.config).pop("quantization_config", None)
+        self.stored_format = stored_formats.format_of(self._quantization, str(self)) if self._quantization else None
         self._stored_rows = self.embedding_rows
 
     @classmethod
@@ -77,6 +89,7 @@ class ModelSource:
 
     def apply(self, model: ModelSettings) -> None:
         """The settings that change the model itself. Call it before `chat` is first used."""
+        self.language_model_only |= model.language_model_only
         if model.max_position_embeddings:
             self._set_context_length(model.max_position_embeddings)
         if model.add_tokens:
@@ -84,9 +97,7 @@ class ModelSource:
 
     def _set_context_length(self, tokens: int) -> None:
         if not getattr(self.config, "rope_parameters", None):
-            raise InputError(
-                f"{self} has no rotary positions, so its context is fixed. Remove model.max_position_embeddings."
-            )
+            raise InputError(f"{self} has no rotary positions to extend. Remove model.max_position_embeddings.")
         self.config.max_position_embeddings = self.config_changes["max_position_embeddings"] = tokens
 
     def _add_tokens(self, tokens: Sequence[str]) -> None:
@@ -97,6 +108,7 @@ class ModelSource:
         self._resize(max(self.embedding_rows, len(self._tokenizer)))
 
     def make_room_for(self, adapter: Adapter) -> None:
+        self.language_model_only |= not names_a_wrapper(adapter.shapes)
         self._resize(adapter.embedding_rows or max(self.embedding_rows, max(adapter.token_ids(), default=0) + 1))
 
     def _resize(self, rows: int) -> None:
@@ -106,7 +118,19 @@ class ModelSource:
     @property
     def overrides(self) -> dict[str, Any]:
         """For a program that builds the model from its folder, and is then sent all the weights."""
-        return self.config_changes | ({"vocab_size": self.embedding_rows} if self.is_resized else {})
+        overrides = self.config_changes | ({"quantization_config": None} if self.stored_format else {})
+        if self.is_resized:
+            size = {"vocab_size": self.embedding_rows}
+            overrides |= {"text_config": size} if is_multimodal(self.config) else size
+        return overrides
+
+    @property
+    def language_class(self) -> Any:
+        """The auto class that loads it as a language model."""
+        if getattr(self.config, "is_encoder_decoder", False) and is_multimodal(self.config):
+            raise InputError(f"{self} is an encoder-decoder model. Use one that is a decoder alone.")
+        has_text_class = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        return AutoModelForCausalLM if self.language_model_only and has_text_class else whole_class(self.config)
 
     @property
     def is_resized(self) -> bool:
@@ -121,6 +145,10 @@ class ModelSource:
             tokenizer = AutoTokenizer.from_pretrained(self._tokenizer_path, trust_remote_code=self.trust_remote_code)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"{self} has no tokenizer. Save one into {self._tokenizer_path}.")
+        if not tokenizer.chat_template and is_multimodal(self.config):
+            with suppress(OSError, ValueError, KeyError):  # where processors used to keep it
+                file = Path(cached_file(self._tokenizer_path, "chat_template.json"))
+                tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
         return tokenizer
 
     @cached_property
@@ -156,7 +184,8 @@ class ModelSource:
 
     @property
     def is_classifier(self) -> bool:
-        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+        names = self.config.architectures or ()
+        return has_scalar_head(self.config) or any(name.endswith("ForSequenceClassification") for name in names)
 
     @property
     def context_length(self) -> int | None:
@@ -182,6 +211,7 @@ class ModelSource:
         """
         # Only eager attention caps attention scores as Gemma 2 defines it.
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        _import_parts(self.config)
         with self._loading("weights"):
             model, report = auto_class.from_pretrained(
                 self.weights,
@@ -190,7 +220,11 @@ class ModelSource:
                 output_loading_info=True,
                 **_attention("eager" if capped else None),
                 **self.config_changes,
+                **stored_formats.loading_options(self._quantization),
             )
+        _forget_unused_conversions(model)
+        if self.stored_format:
+            stored_formats.make_plain(model, dtype)
         if "tie_word_embeddings" not in self.config_changes and has_own_head(model, self.weights):
             self.config_changes["tie_word_embeddings"] = False
             untie(self.config)
@@ -211,7 +245,7 @@ class ModelSource:
     def _loading(self, part: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, SafetensorError, UnpicklingError, EOFError, RuntimeError) as error:
+        except (OSError, ValueError, SafetensorError, UnpicklingError, EOFError, ImportError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and not _BAD_WEIGHTS.search(str(error)):
                 raise  # such as running out of memory
             raise InputError(f"Cannot load the {part} of {self}: {self._trouble(part, error)}") from None
@@ -231,6 +265,24 @@ class ModelSource:
         return first_line(error) + " To allow that, set model.trust_remote_code=true." * (
             "trust_remote_code" in str(error)
         )
+
+
+def has_scalar_head(config: Any) -> bool:
+    """Whether it is a reward model of a family that transformers has no classifier for."""
+    return bool(getattr(config, "dsrlhf_scalar_head", False))
+
+
+def _import_parts(config: Any) -> None:
+    """A class that is first imported while ZeRO-3 builds a model loses its decorators' constructor afterwards."""
+    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        MODEL_MAPPING.get(type(part), None)
+        _import_parts(part)
+
+
+def _forget_unused_conversions(model: Any) -> None:
+    """Saving undoes the renamings of loading. Under ZeRO-3 transformers also keeps, and would undo, those not made."""
+    if conversions := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
 
 
 def _attention(name: str | None) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def has_own_head(model: Any, path: str) -> bool:
         return True
     if not hasattr(head.weight, "ds_shape"):
         return False
-    stored = _stored_tensors(Path(cached_file(path, "config.json")).parent)
+    stored = stored_tensors(path)
     names = [name for name, layer in model.named_modules() if layer is head or layer is embedding]
     endings = [f".{name.rpartition('.')[2]}.weight" for name in names]  # a checkpoint may lack the backbone's prefix
     loaders = [load for name, load in stored.items() if f".{name}".endswith(tuple(endings))]
@@ -41,8 +41,9 @@ def _configs(config: Any) -> tuple[Any, Any]:
     return config, config.get_text_config()
 
 
-def _stored_tensors(folder: Path) -> dict[str, Callable[[], Tensor]]:
-    """By name, a function that reads it."""
+def stored_tensors(path: str) -> dict[str, Callable[[], Tensor]]:
+    """By name, a function that reads it. A hub model must have been loaded."""
+    folder = Path(cached_file(path, "config.json")).parent
     stored: dict[str, Callable[[], Tensor]] = {}
     for file in folder.glob("model*.safetensors"):
         opened = safe_open(file, "pt")

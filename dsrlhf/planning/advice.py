@@ -1,4 +1,4 @@
-"""Settings that make a run fit. Those that cost the least speed are tried first, and LoRA last."""
+"""Settings that make a run fit. Those that cost the least speed are tried first, and LoRA and 4 bits last."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -93,6 +93,7 @@ def _steps(settings: StageSettings, machine: Machine) -> Iterator[Flat]:
     yield {"engine.optimizer_offload": ["all"]}
     yield {"engine.param_offload": ["all"]}
     yield {"model.lora_rank": settings.model.lora_rank or 32, "engine.param_offload": ["all"]}
+    yield {"model.lora_rank": settings.model.lora_rank or 32, "model.quantization": "nf4"}
 
 
 def _doubled(key: str, size: int) -> Iterator[Flat]:

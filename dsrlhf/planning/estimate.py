@@ -120,7 +120,8 @@ def estimate(
             weights = first.shape.weights * first.size / rollout.tensor_model_parallel_size
             share, need = rollout.gpu_memory_utilization * machine.memory, weights + _vllm_work(ppo, first, length)
             if rollout.sleep_level != 0:
-                generating, host = share, host + weights * (ppo.syncs_adapter or rollout.sleep_level == 1)
+                keeps_base = ppo.syncs_adapter and first.shape.is_plain and not first.shape.expert_layer
+                generating, host = share, host + weights * (keeps_base or rollout.sleep_level == 1)
         elif rollout.name in ("auto", "builtin"):
             generating, slots = _builtin_work(ppo, first, length, room)
         loading = max(role.loading() for role in roles.values())
@@ -131,7 +132,8 @@ def estimate(
 
 
 def uses_vllm(settings: PPOSettings, machine: Machine) -> bool:
-    return settings.rollout.name == "vllm" or (settings.rollout.name == "auto" and machine.has_vllm)
+    chooses_it = settings.rollout.name == "auto" and machine.has_vllm and not settings.model.quantization
+    return settings.rollout.name == "vllm" or chooses_it
 
 
 def _roles(
@@ -153,6 +155,7 @@ def _roles(
         found = Role(
             shape, trains, generates, own, settings.engine, zero, machine.ranks, machine.device, size, name == "actor"
         )
+        found = replace(found, quantizes=settings.quantizes(name))
         if name not in ("reward", "critic") or generates:
             return found
         lends = roles.get("actor" if model.lora_rank else "reference")
@@ -194,14 +197,16 @@ def _vllm_work(settings: PPOSettings, actor: Role, length: float) -> float:
 
 def _builtin_work(settings: PPOSettings, actor: Role, length: float, room: float) -> tuple[float, int]:
     """Its bytes and its slots. As in a run, they follow from the room that the models leave."""
-    rollout, targets = settings.rollout, actor.model.lora_targets
+    rollout = settings.rollout
     memory = SamplerMemory(actor.shape, actor.size)
     # Its copy shares the weights that need neither gathering nor merging.
-    copy = 0
-    if actor.gathers:
+    copy = 0.0
+    if actor.is_packed:
+        copy = actor.made_weights + actor.gathers * actor.weights * actor.size
+    elif actor.gathers:
         copy = actor.shape.weights * actor.size
-    elif not actor.is_full and memory.should_merge(targets, room):
-        copy = memory.merged(targets)
+    elif not actor.is_full and memory.should_merge(actor.model, room):
+        copy = memory.merged(actor.model)
     responses = math.ceil(settings.data.largest_batch * rollout.n / actor.ranks)
     prompt = length - rollout.max_new_tokens
     prefill = min(responses * prompt, max(prompt, settings.engine.token_budget(actor.device)))

@@ -25,6 +25,7 @@ def as_text(settings: StageSettings, found: Plan, advice: Advice | None, prefix:
 
     machine, rank = found.machine, settings.model.lora_rank
     method = f"LoRA rank {rank}" if rank else "full fine-tuning"
+    method += " on a 4-bit base" * bool(settings.model.quantization)
     yield f"{settings.command}: {settings.model.path}, {method}, sequences of up to {settings.data.max_length} tokens"
     yield f"  On each of {machine.ranks} GPU(s) of {gib(machine.memory)}, of which tensors may take {USABLE:.0%}:"
     for phase, peak in found.phases.items():

@@ -77,7 +77,8 @@ def build_parts(settings: PPOSettings, prompts: Prompts, models: ModelLoader, pr
             f"trainer.critic_warmup={warmup} leaves the actor none of the {prompts.total_steps} steps. Lower it."
         )
     max_length = settings.data.max_length
-    servers = connect_servers(rollout, models.source, max_length, settings.model.lora_rank, run.world)
+    adapter_rank = settings.model.lora_rank if settings.syncs_adapter else 0
+    servers = connect_servers(rollout, models.source, max_length, adapter_rank, run.world)
     roles = load_roles(settings, models, programs)
     dtype = roles.actor.setup.dtype
     generator = start_generator(

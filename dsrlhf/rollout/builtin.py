@@ -4,6 +4,7 @@ The copy exists only between `sync` and `sleep`. Nothing comes from the checkpoi
 stop tokens: responses follow the distribution that the trainer computes, truncated only as a request asks.
 """
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
@@ -13,18 +14,19 @@ import torch
 from torch import Tensor
 
 from dsrlhf.config.rollout_section import RolloutSettings
+from dsrlhf.config.sections import ModelSettings
 from dsrlhf.engine.memory import free_bytes, free_memory
 from dsrlhf.engine.out_of_memory import is_out_of_memory
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import DsrlhfError, InputError
 from dsrlhf.models.kv_cache import CACHED, FlashNextToken, NextToken
-from dsrlhf.models.network import ForwardPath
+from dsrlhf.models.network import ForwardPath, set_attention
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.sampler_memory import SamplerMemory
 from dsrlhf.models.shape import shape_of_model
 from dsrlhf.rollout.continuous_batch import ContinuousBatch, Job
 from dsrlhf.rollout.cuda_graph import CudaGraph
-from dsrlhf.rollout.decoders import Decoder, OwnDecoder, PackedDecoder
+from dsrlhf.rollout.decoders import Decoder, OwnDecoder, PackedDecoder, UncachedDecoder
 from dsrlhf.rollout.policy_copy import PolicyCopy
 from dsrlhf.rollout.sampler import Completion, Request
 
@@ -40,10 +42,15 @@ class DecodeMode(Enum):
     PACKED = auto()
     PADDED = auto()
     BY_LENGTH = auto()  # only prompts of one length go together
+    UNCACHED = auto()  # the same, and each token computes the whole sequence again
 
     @property
     def packs(self) -> bool:
-        return self not in (DecodeMode.PADDED, DecodeMode.BY_LENGTH)
+        return self in (DecodeMode.FLASH, DecodeMode.GRAPHED, DecodeMode.PACKED)
+
+    @property
+    def needs_one_length(self) -> bool:
+        return self in (DecodeMode.BY_LENGTH, DecodeMode.UNCACHED)
 
 
 class BuiltinSampler:
@@ -57,17 +64,18 @@ class BuiltinSampler:
         self._model = self._copy.model
         self._memory = SamplerMemory(shape_of_model(self._model, policy.source), setup.dtype.itemsize)
         self._most_slots = settings.sequences_at_once("builtin", device.type)
-        self._modes = [DecodeMode.PADDED, DecodeMode.BY_LENGTH]
-        if policy.path is ForwardPath.PACKED:
+        self._modes = [DecodeMode.PADDED, DecodeMode.BY_LENGTH, DecodeMode.UNCACHED]
+        has_other_state = policy.tells_boundaries or policy.separate_layers  # than keys and values
+        if policy.path is ForwardPath.PACKED and not has_other_state:
             self._modes.insert(0, DecodeMode.PACKED)
             if device.type == "cuda" and not settings.enforce_eager:
                 self._modes = [DecodeMode.FLASH, DecodeMode.GRAPHED, *self._modes]
         self.mode = self._modes[0]
         self._is_checked = False
 
-    def has_room_to_merge(self, lora_targets: Sequence[str]) -> bool:
+    def has_room_to_merge(self, model: ModelSettings) -> bool:
         """Merged weights decode faster, and are a second copy of the frozen ones."""
-        return self._memory.should_merge(lora_targets, free_bytes(self._device))
+        return self._memory.should_merge(model, free_bytes(self._device))
 
     def sync(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._copy.load(named_tensors)
@@ -114,7 +122,7 @@ class BuiltinSampler:
         """The jobs that can be decoded together: long prompts first, and equal ones side by side."""
         alike: dict[tuple[float, ...], list[Job]] = defaultdict(list)
         for job in sorted(jobs, key=lambda job: (-job.length, job.request.prompt)):
-            length = job.length if self.mode is DecodeMode.BY_LENGTH else 0
+            length = job.length if self.mode.needs_one_length else 0
             alike[job.request.top_k, job.request.top_p, length].append(job)
         for members in alike.values():
             yield from [members] if self.mode.packs else _waves(members, slots, self._setup.tokens_per_micro_batch)
@@ -125,6 +133,8 @@ class BuiltinSampler:
         if self.mode.packs:
             next_token = FlashNextToken if self.mode is DecodeMode.FLASH else NextToken
             decoder = PackedDecoder(self._model, self._setup.tokens_per_micro_batch, next_token)
+        elif self.mode is DecodeMode.UNCACHED:
+            decoder = UncachedDecoder(self._model)
         else:
             decoder = OwnDecoder(self._model, pads=self.mode is DecodeMode.PADDED)
         record = CudaGraph if self.mode in (DecodeMode.FLASH, DecodeMode.GRAPHED) else None
@@ -133,13 +143,18 @@ class BuiltinSampler:
     def _choose_mode(self) -> None:
         for mode in self._modes:
             self.mode = mode
-            if self._decodes_correctly((6, 6, 6) if mode is DecodeMode.BY_LENGTH else (9, 3, 6)):
+            if self._decodes_correctly((6, 6, 6) if mode.needs_one_length else (9, 3, 6)):
                 self._use_attention()
+                if mode is DecodeMode.UNCACHED and self._setup.world.is_main:
+                    warnings.warn(
+                        f"{self._source} gives other outputs with its cache, so it samples without one, slowly.",
+                        stacklevel=1,
+                    )
                 return
-        raise InputError(f"{self._source} gives other outputs with a KV cache than without, so PPO cannot use it.")
+        raise InputError(f"{self._source} gives other outputs in a batch than alone, so it cannot be sampled from.")
 
     def _use_attention(self, own: bool = False) -> None:
-        self._model.set_attn_implementation(CACHED if self.mode.packs and not own else self._own_attention)
+        set_attention(self._model, CACHED if self.mode.packs and not own else self._own_attention)
 
     @torch.no_grad()
     def _decodes_correctly(self, lengths: Sequence[int]) -> bool:
@@ -158,7 +173,7 @@ class BuiltinSampler:
             return False
         self._use_attention(own=True)
         ids = torch.tensor([*prompts[1], *completion.ids], device=self._device)
-        every = self._model(input_ids=ids[None]).logits[0, lengths[1] - 1 : -1].float().log_softmax(-1)
+        every = self._model(input_ids=ids[None], use_cache=False).logits[0, lengths[1] - 1 : -1].float().log_softmax(-1)
         expected = every.gather(1, ids[lengths[1] :, None])[:, 0].cpu()
         return bool((expected - torch.tensor(completion.log_probs)).abs().mean() <= _TOLERANCE[self._setup.dtype])
 

@@ -121,3 +121,31 @@ class OwnDecoder:
         output = self._model(input_ids=ids, use_cache=True, **{self._cache_name: self._cache}, **arguments)
         self._cache = output[self._cache_name]
         return output.logits[:, -1]
+
+
+class UncachedDecoder:
+    """For a model whose cache does not give what its plain forward pass does. The prompts must be of one length."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        usual = {"logits_to_keep": 1, "use_cache": False}
+        self._options = {
+            name: value for name, value in usual.items() if name in inspect.signature(model.forward).parameters
+        }
+
+    def reserve(self, rows: int, capacity: int) -> None:
+        """It keeps only the ids."""
+
+    def prefill(self, prompts: Prompts) -> Tensor:
+        self._ids = torch.tensor(list(prompts.values()), device=self._model.device)
+        return self._last_logits()
+
+    def keep(self, rows: list[int], span: int) -> None:
+        self._ids = self._ids[rows]
+
+    def step(self, tokens: Tensor, positions: Tensor, span: int) -> Tensor:
+        self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
+        return self._last_logits()
+
+    def _last_logits(self) -> Tensor:
+        return self._model(input_ids=self._ids, **self._options).logits[:, -1]

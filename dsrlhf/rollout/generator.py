@@ -12,6 +12,7 @@ from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.export import plain_tensors
 from dsrlhf.engine.world import World
 from dsrlhf.errors import InputError
+from dsrlhf.models.nf4 import is_packed
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
 from dsrlhf.rollout.builtin import BuiltinSampler
@@ -51,9 +52,11 @@ class Generator:
 
         def weights() -> Iterable[tuple[str, Tensor]]:
             model = engine.setup.model
+            if is_packed(engine.network.model):
+                return plain_tensors(engine, merged=False)
             if not (model and engine.network.lora) or engine.setup.gathers:  # gathered weights are a copy in any case
                 return plain_tensors(engine)
-            return plain_tensors(engine, merged=sampler.has_room_to_merge(model.lora_targets))
+            return plain_tensors(engine, merged=sampler.has_room_to_merge(model))
 
         return cls(engine.network.source, engine.world, sampler, weights, limits)
 

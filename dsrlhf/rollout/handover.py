@@ -8,9 +8,10 @@ from uuid import uuid4
 from torch import Tensor
 
 from dsrlhf.engine.export import save_adapter
-from dsrlhf.engine.weight_files import Stream, consume_on_main, save_weights
+from dsrlhf.engine.weight_stream import consume_on_main
 from dsrlhf.engine.world import World
 from dsrlhf.files import writing
+from dsrlhf.models.model_folder import Stream, save_weights
 from dsrlhf.models.policy import Policy
 
 

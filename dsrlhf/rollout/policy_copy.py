@@ -4,6 +4,7 @@ A weight that needs neither gathering nor merging is the trainer's own tensor, a
 """
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 
@@ -11,10 +12,13 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from transformers import AutoModelForCausalLM
 
+from dsrlhf.models import lora
+from dsrlhf.models.experts import LORA_MATRIX, Experts
 from dsrlhf.models.fixed_adapter import FixedAdapter
 from dsrlhf.models.fused_layers import FusedLayers
+from dsrlhf.models.network import set_attention
+from dsrlhf.models.nf4 import packed_parameter, packing_of, set_weight, stored_parameters
 from dsrlhf.models.policy import Policy
 
 # MKL has a kernel of its own for up to eight rows, but uses it only on Intel's CPUs.
@@ -23,36 +27,50 @@ _FEW_ROWS = range(2 if "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 class PolicyCopy:
     def __init__(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
+        """Packed weights stay packed in it, so it takes them only with the adapter beside them."""
         self._device = device
         self._lora_scale = policy.lora.lora_alpha / policy.lora.r if policy.lora else 0.0
         self._adapters: list[RemovableHandle] = []
         with init_empty_weights(include_buffers=False):
-            self.model = AutoModelForCausalLM.from_config(
+            self.model = policy.source.language_class.from_config(
                 copy.deepcopy(policy.source.config),
                 dtype=dtype,
-                attn_implementation=policy.own_attention,
+                attn_implementation=None,
                 trust_remote_code=policy.source.trust_remote_code,
             ).eval()
+        set_attention(self.model, policy.own_attention)
+        named = policy.model.named_parameters(remove_duplicate=False)
+        self._packings = {lora.plain_name(name): packing_of(weight) for name, weight in named if packing_of(weight)}
+        for name, trained in Experts.within(policy.model):
+            own = Experts.of(self.model.get_submodule(name))
+            own.adapted = trained.adapted
+            own.scale = trained.scale
         for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
             self._assign(name, buffer)
         if policy.is_fused:
             FusedLayers(self.model, device, dtype).install()
         if device.type == "cpu" and dtype == torch.float32:
-            for module in self.model.modules():
-                if type(module) is nn.Linear:
+            for name, module in self.model.named_modules():
+                if type(module) is nn.Linear and f"{name}.weight" not in self._packings:
                     module.forward = partial(_few_rows_linear, module)  # type: ignore[method-assign]
 
     def load(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         """An adapter among them is applied beside its layer."""
         self.unload()
         downs, ups = {}, {}
+        of_experts: dict[tuple[str, int], dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in named_tensors:
             if ".lora_A." in name:
                 downs[name.partition(".lora_A.")[0]] = tensor
             elif ".lora_B." in name:
                 ups[name.partition(".lora_B.")[0]] = tensor
+            elif found := LORA_MATRIX.fullmatch(name):
+                of_experts[found["module"], int(found["depth"])][found["side"]] = tensor
             else:
                 self._assign(name, tensor)
+        for (module, depth), sides in of_experts.items():
+            experts = Experts.of(self.model.get_submodule(module))
+            experts.fixed[experts.adapted[depth]] = sides["A"], sides["B"]
         for layer, down in downs.items():
             adapter = FixedAdapter(down, ups[layer], self._lora_scale)
             self._adapters.append(self.model.get_submodule(layer).register_forward_hook(adapter.add))
@@ -63,13 +81,19 @@ class PolicyCopy:
                 self._assign(name, parameter.to("meta"))
         while self._adapters:
             self._adapters.pop().remove()
+        for _, experts in Experts.within(self.model):
+            experts.fixed.clear()
 
     def _assign(self, name: str, tensor: Tensor) -> None:
         owner, _, leaf = name.rpartition(".")
         module = self.model.get_submodule(owner)
         tensor = tensor if tensor.is_meta else tensor.to(self._device)
-        is_parameter = isinstance(getattr(module, leaf), nn.Parameter)
-        setattr(module, leaf, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+        if packing := self._packings.get(name):
+            set_weight(module, leaf, packed_parameter(tensor, packing))
+        elif leaf in stored_parameters(module):
+            set_weight(module, leaf, nn.Parameter(tensor, requires_grad=False))
+        else:
+            setattr(module, leaf, tensor)
 
 
 def _few_rows_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:

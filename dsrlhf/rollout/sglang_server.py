@@ -18,7 +18,7 @@ class SGLangServer:
         command = f"{SGLANG_ADMIN_KEY}=KEY python -m sglang.launch_server --model-path {shlex.quote(source.path)}"
         if source.overrides:
             command += f" --json-model-override-args {shlex.quote(json.dumps(source.overrides))}"
-        if source.is_resized:
+        if source.is_resized or source.stored_format:
             command += " --load-format dummy"
         if options.adapter_rank:
             command += f" --enable-lora --max-lora-rank {options.adapter_rank} --lora-target-modules all"

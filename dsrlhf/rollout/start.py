@@ -9,7 +9,9 @@ from dsrlhf.config.rollout_section import SERVERS, RolloutSettings
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.export import adapter_tensors, checkpoint_tensors
 from dsrlhf.engine.world import World
+from dsrlhf.models.multimodal import is_multimodal
 from dsrlhf.models.network import count_weights
+from dsrlhf.models.nf4 import is_packed
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
 from dsrlhf.rollout.generator import Generator, LengthLimits
@@ -21,12 +23,14 @@ from dsrlhf.rollout.vllm import VLLMSampler
 from dsrlhf.rollout.vllm_server import VLLMServer
 
 
-def choose_sampler(settings: RolloutSettings, on_gpu: bool) -> tuple[str, str]:
+def choose_sampler(settings: RolloutSettings, on_gpu: bool, is_quantized: bool = False) -> tuple[str, str]:
     """The sampler's name, and the reason if `auto` chose it."""
     if settings.name != "auto":
         return settings.name, ""
     if not on_gpu:
         return "builtin", "there is no GPU"
+    if is_quantized:
+        return "builtin", "it shares the 4-bit weights; with room for a bf16 copy, rollout.name=vllm is much faster"
     if not importlib.util.find_spec("vllm"):
         return "builtin", "vLLM is not installed; it is much faster: pip install 'dsrlhf[vllm]'"
     return "vllm", "it is installed and there is a GPU"
@@ -39,7 +43,8 @@ def connect_servers(
     if rollout.name not in SERVERS:
         return []
     has_token_rows = source.added_tokens or (source.adapter and source.adapter.token_ids())
-    sends_adapter = rollout.syncs_adapter(lora_rank) and not has_token_rows
+    is_plain = not (source.stored_format or is_multimodal(source.config))
+    sends_adapter = rollout.syncs_adapter(lora_rank) and is_plain and not has_token_rows
     options = SamplerSetup(rollout, source.length_limit(max_length), lora_rank if sends_adapter else 0)
     kind: Callable[..., Server] = VLLMServer if rollout.name == "vllm-server" else SGLangServer
     servers = [kind(url, source, options) for url in rollout.url]
@@ -60,7 +65,7 @@ def start_generator(
     policy, world = engine.network, engine.world
     limits = LengthLimits(policy.source.length_limit(max_length), rollout.max_new_tokens)
     on_gpu = world.device.type == "cuda"
-    name, reason = choose_sampler(rollout, on_gpu)
+    name, reason = choose_sampler(rollout, on_gpu, is_packed(policy.model))
     line = f"Sampler: {name}{f', as {reason}' if reason else ''}."
     if name == "builtin":
         unused = ", ".join(f"rollout.{key}" for key in rollout.unused_by(name))
@@ -69,8 +74,7 @@ def start_generator(
 
     lora_rank = policy.lora.r if policy.lora else 0
     lacks_kernels = name == "vllm" and on_gpu and engine.setup.dtype.itemsize > 2  # for adapters in fp32
-    has_token_rows = bool(policy.lora and policy.lora.trainable_token_indices)  # which no server's adapter holds
-    adapter = rollout.syncs_adapter(lora_rank) and not lacks_kernels and not has_token_rows
+    adapter = rollout.syncs_adapter(lora_rank) and not lacks_kernels and policy.adapter_suffices
     size = rollout.tensor_model_parallel_size
     layout = f" TP {size} x DP {world.size // size}." if name == "vllm" else ""
     say(f"{line}{layout} Each sync sends {'the adapter' if adapter else 'all weights'}.")

@@ -18,6 +18,7 @@ from dsrlhf.engine.launch import is_one_node
 from dsrlhf.engine.memory import free_memory
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import DsrlhfError, InputError, first_line
+from dsrlhf.models.multimodal import is_multimodal
 from dsrlhf.models.policy import Policy
 from dsrlhf.rollout.handover import Handover
 from dsrlhf.rollout.sampler import Completion, FinishReason, Request, SamplerSetup, vllm_sampling
@@ -175,6 +176,8 @@ def _engine_arguments(policy: Policy, setup: EngineSetup, options: SamplerSetup)
         # Its own all-reduce shares buffers between processes, and exits without a word if they are expandable.
         "disable_custom_all_reduce": _has_expandable_segments(),
     }
+    if is_multimodal(source.config):
+        arguments["language_model_only"] = True  # it then builds no encoder, and keeps no room for images
     if timeout := setup.world.timeout:
         seconds = math.ceil(timeout.total_seconds())
         arguments |= {"distributed_timeout_seconds": seconds, "cpu_distributed_timeout_seconds": seconds}

@@ -19,6 +19,8 @@ class VLLMServer:
         command = f"VLLM_SERVER_DEV_MODE=1 vllm serve {shlex.quote(source.path)} --logprobs-mode processed_logprobs"
         if source.overrides:
             command += f" --hf-overrides {shlex.quote(json.dumps(source.overrides))}"
+        if source.is_resized or source.stored_format:
+            command += " --load-format dummy"
         if self._rank:
             room = next((rank for rank in _LORA_RANKS if rank >= self._rank), self._rank)
             command = f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 {command} --enable-lora --max-lora-rank {room}"

@@ -74,6 +74,7 @@ class ModelLoader:
         budget, size = settings.token_budget(role, self.setup.world.device.type), settings.micro_batch_size(role)
         setup = self.setup.for_role(role, settings.engine)
         setup = replace(setup, token_budget=budget, micro_batch_size=size, model=settings.model_of(role))
+        setup = replace(setup, quantizes=settings.quantizes(role))
         engine = Engine(setup, load, optim, base, targets)
         self.at_end(engine.close)
         if engine.borrowed > 0.5:

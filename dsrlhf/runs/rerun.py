@@ -37,6 +37,9 @@ _FIXED = (
     "data.response_key",
     "data.tools_key",
     "model.add_tokens",
+    "model.lora_experts",
+    "model.quantization",
+    "model.language_model_only",
     "critic.model.lora_rank",
     "critic.model.lora_alpha",
 )
@@ -203,14 +206,14 @@ def chosen_checkpoint(settings: StageSettings, inputs: Mapping[str, str]) -> tup
     for key in _changed_inputs(manifest.inputs, inputs):
         if not _is_mendable(key):
             raise InputError(f"{label} was trained with other contents of {key}. Use the same, or start a new run.")
-    # A setting that is newer than the checkpoint was off.
+    # A setting that is newer than the checkpoint had these values.
     stored = {
         "model.train_token_rows": False,
         "data.drop_last": False,
         "data.train_weights": [],
         "model.add_tokens": [],
     }
-    stored |= manifest.fixed_settings
+    stored |= {"model.lora_experts": False, "model.language_model_only": True} | manifest.fixed_settings
     for key in _differing(stored, fixed_settings(settings)):
         raise InputError(f"{label} was trained with {key}={stored.get(key)}. Set that to resume.")
     return path, manifest.step

@@ -16,8 +16,9 @@ from dsrlhf.data.batching import BatchOrder
 from dsrlhf.data.examples import preference_example
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.engine.export import export
+from dsrlhf.errors import InputError
 from dsrlhf.files import remove_folder, writing
-from dsrlhf.models.scorer import Scorer, ScoreScale, prepare_tokenizer, require_classifier_class
+from dsrlhf.models.scorer import Scorer, ScoreScale, has_classifier_class, prepare_tokenizer
 from dsrlhf.trainers.stage import Stage
 from dsrlhf.trainers.supervised import fit
 from dsrlhf.trainers.teacher import teacher_margins
@@ -31,7 +32,10 @@ _ENOUGH_PAIRS, _SAMPLED_PAIRS = 32, 1024
 
 def train(settings: RewardModelSettings, stage: Stage) -> None:
     source, seed, weight = stage.source, settings.trainer.seed, settings.teacher.weight or 0.0
-    require_classifier_class(source)
+    if settings.model.is_config_alone and not (has_classifier_class(source) or source.trust_remote_code):
+        raise InputError(
+            f"{source}: transformers has no classifier for {source.config.model_type}. Start from weights."
+        )
     prepare_tokenizer(source)
     limit, truncate = stage.length_limit(), settings.data.overlong == "truncate"
     load = partial(stage.data.examples, make=preference_example, limit=limit, truncate=truncate)

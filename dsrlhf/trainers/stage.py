@@ -75,6 +75,7 @@ class Stage:
         facts = [
             model.path,
             f"LoRA rank {model.lora_rank}" if model.lora_rank else "full fine-tuning",
+            *(["4-bit base"] if model.quantization else []),
             f"ZeRO-{setup.zero_stage}{lone}",
             "bf16" if setup.dtype == torch.bfloat16 else "fp32",
             f"{setup.world.size} x {setup.world.device.type}",

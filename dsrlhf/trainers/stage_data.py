@@ -15,11 +15,13 @@ from dsrlhf.data.conversations import CONVERSATION_COLUMNS, with_variable_column
 from dsrlhf.data.examples import Dropped, Kept, Values
 from dsrlhf.data.importing import direct
 from dsrlhf.data.importing.sources import Source, shown
+from dsrlhf.data.media import MEDIA_COLUMNS, refuse_media_columns
 from dsrlhf.data.mixture import Mixture
 from dsrlhf.data.row_sources import RowSources
 from dsrlhf.data.tables import REQUIRED_COLUMNS, column_names, count_rows
 from dsrlhf.data.token_cache import DATA_SOURCE, Examples
 from dsrlhf.errors import InputError
+from dsrlhf.models.multimodal import is_multimodal
 from dsrlhf.models.source import ModelSource
 from dsrlhf.runs.run import Run
 from dsrlhf.trainers.examples import Tokenising
@@ -88,9 +90,13 @@ class StageData:
         settings, parts = self.settings, self.settings.reward_parts(key)
         programs, variables = self.inputs.programs.of(parts), settings.data.variable_columns
         refuses_overlong = getattr(settings.data, "overlong", None) == "error"
+        # For a text model, a column of that name is a note on the row.
+        media = MEDIA_COLUMNS if is_multimodal(self.source.config) else ()
 
         def convert(values: Values) -> Kept | Dropped:
             programs.check_row(values)
+            if media:
+                refuse_media_columns(values)
             made = make(with_variable_columns(values, variables), chat, **options)
             if refuses_overlong and isinstance(made, Dropped):
                 made.refuse_if_overlong()
@@ -100,7 +106,7 @@ class StageData:
         always = (*REQUIRED_COLUMNS[settings.data_kind], *CONVERSATION_COLUMNS, DATA_SOURCE)
         return Tokenising(
             self.files(key),
-            columns={*always, *variables, *programs.columns},
+            columns={*always, *media, *variables, *programs.columns},
             convert=convert,
             keeps_columns=settings.data_kind == "prompt",
             identity=[make.__name__, options, refuses_overlong, chat.identity, rules],

@@ -17,7 +17,8 @@ def test_a_recipe_is_listed_and_its_copy_loads(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in shipped.recipes() if name.startswith("gsm8k")])
 def test_a_gsm8k_recipe_fits_its_gpus(name):
-    assert running.invoke("plan", "--recipe", name, "--gpu-memory", 24 if "lora" in name else 80).exit_code == 0
+    gib = 14.5 if "qlora" in name else 24 if "lora" in name else 80  # a card of 16 GB has about 15 GiB
+    assert running.invoke("plan", "--recipe", name, "--gpu-memory", gib).exit_code == 0
 
 
 def test_an_edited_copy_is_not_overwritten(tmp_path):

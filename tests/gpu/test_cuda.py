@@ -101,3 +101,10 @@ def test_compiled_log_probs_match_the_cpu_path(temperature, with_entropy, cap):
         output = chunked_log_probs(*inputs, None, HeadQuery(targets.to(device), temperature, with_entropy, cap=cap))
         results.append([t.float().cpu() for t in (output, *torch.autograd.grad(output, inputs, upstream.to(device)))])
     torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
+
+
+def test_qlora_samples_from_the_4_bit_weights_that_it_trains_on(ppo, out, tmp_path):
+    model = tiny.save_model(tmp_path / "model", hidden_size=128, intermediate_size=256, initializer_range=0.06)
+    changes = {"model.path": model, "model.quantization": "nf4", "engine.dtype": "bf16", "trainer.max_steps": 2}
+    assert "Sampler: builtin" in running.run("ppo", ppo | changes | {"actor.optim.lr": 0.01})
+    assert max(row["rollout/logprob_gap"] for row in running.metrics(out)) < 0.05

@@ -78,3 +78,9 @@ def assert_matches(out, expected):
     for found, wanted in zip(running.metrics(out), expected.log, strict=True):
         assert {name: found[name] for name in wanted} == pytest.approx(wanted, rel=1e-4, abs=2e-6)
     assert expected.update_error(out / "final") < 1e-4
+
+
+def sharded(folder):
+    """Settings for ZeRO-3 with no weight kept whole."""
+    (folder / "sharded.json").write_text(json.dumps({"zero_optimization": SHARDED}))
+    return {"engine.ds_config": folder / "sharded.json"}

@@ -9,11 +9,8 @@ from tests.helpers import plain, running, tiny
 
 PADDED, OWN = "runs with padded batches", "runs with its own forward pass"
 FALLBACKS = {
-    "gpt_oss": PADDED,  # attention sinks
     "bloom": PADDED,  # attention of its own
     "falcon": PADDED,
-    "lfm2": PADDED,  # convolutions would cross the boundaries
-    "mamba": PADDED,
     "llama4_text": PADDED,  # attention within chunks
     "roberta": OWN,  # a head of several layers
 }
@@ -43,8 +40,6 @@ def test_ppo_samples_from_the_policy_that_it_trains(family, ppo, reward_function
     model = tiny.save_model(tmp_path / family, family, stops_early=True)
     reward = reward_function("def reward(prompts, responses): return [len(text) for text in responses]")
     changes = {"model.path": model, "trainer.max_steps": 2, "actor.optim.lr": 0.01, "rollout.temperature": 0.5}
-    if family == "mamba":
-        changes["model.lora_targets"] = "in_proj"  # peft refuses the layers whose weights Mamba reads directly
     running.run("ppo", ppo | reward | changes)
 
     first, second = running.metrics(out)
@@ -94,17 +89,12 @@ def test_an_unknown_treatment_of_logits_falls_back(sft, files, out, tmp_path):
     assert_matches(out, plain.sft(model, tiny.CHATS, steps=1))
 
 
-@pytest.mark.parametrize(("family", "fallback"), [("llama", None), ("cohere", None), ("lfm2", PADDED)])
+@pytest.mark.parametrize(("family", "fallback"), [("llama", None), ("cohere", None), ("lfm2", None), ("bloom", PADDED)])
 def test_the_check_decides_alike_in_bf16(family, fallback, sft, tmp_path):
     output = running.run(
         "sft", sft | {"model.path": tiny.save_model(tmp_path / family, family), "engine.dtype": "bf16"}
     )
     assert fallback in output if fallback else "does not suit" not in output
-
-
-def test_a_family_without_a_classifier_is_refused_as_a_reward_model(rm, tmp_path):
-    message = running.refusal("train-rm", rm | {"model.path": tiny.save_model(tmp_path / "mamba", "mamba")})
-    assert "no sequence classifier for mamba" in message
 
 
 def test_a_checkpoint_without_its_language_head_is_refused(sft, files):
@@ -116,9 +106,3 @@ def test_lora_targets(sft, out):
     running.run("sft", sft | {"model.lora_targets": "[q_proj,v_proj]", "model.lora_alpha": 8, "optim.lr": 0.01})
     before, after = plain.load(sft["model.path"]).state_dict(), plain.load(out / "final").state_dict()
     assert {name.split(".")[-2] for name in before if not before[name].equal(after[name])} == {"q_proj", "v_proj"}
-
-
-def test_a_leak_below_rounding_error_is_found(sft, tmp_path):
-    # With small weights the convolutions carry little across a boundary: less than bf16's tolerance.
-    model = tiny.save_model(tmp_path / "faint", "lfm2", initializer_range=0.01)
-    assert PADDED in running.run("sft", sft | {"model.path": model, "engine.dtype": "bf16"})

@@ -84,10 +84,10 @@ def test_progress_and_hostile_text(terminal, monkeypatch, capsys):
 
 
 def test_a_large_model_is_exported_a_file_at_a_time(sft, out, tmp_path, monkeypatch):
-    from dsrlhf.engine import weight_files
+    from dsrlhf.models import model_folder
 
     running.run("sft", sft | {"trainer.output_dir": tmp_path / "whole"})
-    monkeypatch.setattr(weight_files, "FILE_BYTES", 20_000)
+    monkeypatch.setattr(model_folder, "FILE_BYTES", 20_000)
     running.run("sft", sft)
     assert len(list(out.glob("final/model-*-of-*.safetensors"))) > 2
     whole, split = (plain.load(folder / "final").state_dict() for folder in (tmp_path / "whole", out))

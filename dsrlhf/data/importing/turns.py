@@ -11,6 +11,7 @@ from dsrlhf.data.conversations import KNOWN_TURN_KEYS, ROLES, TEXT_KEYS, Message
 from dsrlhf.data.importing.python_text import Abridged, parse_printed
 from dsrlhf.data.importing.records import Unusable
 from dsrlhf.data.limits import parse_json, require_shallow
+from dsrlhf.data.media import TEXT_ONLY, medium_in
 from dsrlhf.errors import InputError
 
 Turns = list[Message]
@@ -89,6 +90,8 @@ def _message(turn: Any, column: str) -> Message:
     calls = turn.get("tool_calls") or turn.get("function_call")
     if speaker == "function_call":
         calls, content = content, None
+    if medium := medium_in(content):
+        raise Unusable(f"a turn of {column} has {medium}", TEXT_ONLY)
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise Unusable(f"a turn of {column} is not text", f"{content!r:.80}")

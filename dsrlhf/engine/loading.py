@@ -1,0 +1,63 @@
+"""Loads a model, and brings its weights into the form that they are run in. Collective, before DeepSpeed wraps it."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from deepspeed import zero
+
+from dsrlhf.config.adapter import adapter_beside_4bit_merge
+from dsrlhf.config.sections import OptimSettings
+from dsrlhf.engine.out_of_memory import is_out_of_memory
+from dsrlhf.engine.setup import EngineSetup
+from dsrlhf.models.experts import unpack_experts_once
+from dsrlhf.models.network import Network
+from dsrlhf.models.nf4 import pack_blocks, unpack_model
+from dsrlhf.models.stored_formats import FOUR_BITS
+
+N = TypeVar("N", bound=Network)
+
+
+def load_network(
+    load: Callable[[torch.dtype], N], setup: EngineSetup, optim: OptimSettings | None
+) -> tuple[N, list[str]]:
+    """With what to tell the user."""
+    notes = []
+    sharded = _load_sharded(load, setup, optim) if setup.zero_stage == 3 and not setup.quantizes else None
+    network = sharded or load(setup.dtype)
+    source = network.source
+    trains_in_full = bool(optim and setup.model and not setup.model.lora_rank)
+    if source.stored_format == FOUR_BITS and not trains_in_full:
+        return network, [f"{source} is stored in 4 bits, and its frozen weights stay so."]
+    if source.stored_format:
+        unpack_model(network.model)
+        notes.append(f"{source} is stored in {source.stored_format}. It is dequantised, and so is what is exported.")
+
+    is_whole = source.stored_format or not sharded
+    if is_whole and setup.zero_stage == 3 and not setup.quantizes:
+        notes.append(f"transformers cannot shard {source} as it loads, so each rank has read all of it.")
+        # Left to itself, DeepSpeed would first move all of it to the device.
+        zero.Init(module=network.model, config_dict_or_path=setup.config(optim=None), dtype=setup.dtype)
+    return network, notes
+
+
+def _load_sharded(load: Callable[[torch.dtype], N], setup: EngineSetup, optim: OptimSettings | None) -> N | None:
+    """None if that fails. Some models read their weights' shapes as they are built, which ZeRO-3 has emptied."""
+    try:
+        with setup.sharded_loading(optim):
+            return load(setup.dtype)
+    except Exception as error:  # if the checkpoint is at fault, loading it whole says so
+        if is_out_of_memory(error):
+            raise
+        return None
+
+
+def quantize_frozen(network: Network, setup: EngineSetup, is_scorer: bool) -> None:
+    """After it has borrowed what it can. A reward model that QLoRA made would lose its training in 4 bits."""
+    is_4bit_merge = is_scorer and adapter_beside_4bit_merge(network.source.path)
+    if setup.quantizes and network.source.stored_format != FOUR_BITS and not is_4bit_merge:
+        pack_blocks(network.blocks, setup.world.device)
+    unpack_experts_once(network.model)
+    if setup.quantizes or network.source.stored_format:
+        for buffer in network.model.buffers():  # DeepSpeed takes a model with any sharded weight to be in place
+            buffer.data = buffer.data.to(setup.world.device)

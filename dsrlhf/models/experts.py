@@ -1,0 +1,102 @@
+"""Fused experts whose weights are made as they are needed: unpacked from 4 bits, and with LoRA added.
+
+Their modules multiply by the weights in kernels of their own, so an adapter cannot be applied beside them.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from dsrlhf.models.nf4 import expert_weights, packing_of, stored_parameters, unpacked_shape
+
+# As in peft's file: [experts x rank, inputs] and [outputs, rank x experts].
+Matrices = tuple[Tensor, Tensor]
+# A parameter's name. peft wraps the module once for each weight, and the number says how deep this one's wrapper lies.
+LORA_MATRIX = re.compile(r"(?P<module>.+)\.expert_lora_(?P<side>[AB])_(?P<depth>\d+)")
+
+
+class Experts:
+    def __init__(self, module: nn.Module) -> None:
+        self.adapted: list[str] = []  # the weights' names, by depth
+        self.scale = 1.0
+        self.trains = False  # whether the module's own LoRA matrices apply
+        self.fixed: dict[str, Matrices] = {}  # by weight; these apply otherwise
+        self._module = module
+        self._forward = module.forward
+        module.forward = self._run
+        vars(module)["made_weights"] = self
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Self:
+        return cls.found_on(module) or cls(module)
+
+    @classmethod
+    def found_on(cls, module: nn.Module) -> Self | None:
+        return vars(module).get("made_weights")
+
+    @classmethod
+    def within(cls, model: nn.Module) -> Iterator[tuple[str, Self]]:
+        return ((name, cls.of(module)) for name, module in model.named_modules() if cls.found_on(module))
+
+    def add_lora(self, names: list[str], rank: int, alpha: float, dtype: torch.dtype) -> None:
+        """Each expert gets matrices of its own. `names` are in the module's order."""
+        self.adapted = names[::-1]
+        self.scale = alpha / rank
+        self.trains = True
+        for name in names:
+            count, outputs, inputs = unpacked_shape(stored_parameters(self._module)[name])
+            if self._is_transposed:
+                outputs, inputs = inputs, outputs
+            down = nn.init.kaiming_uniform_(torch.empty(count * rank, inputs), a=math.sqrt(5))
+            up = torch.zeros(outputs, rank * count)
+            for side, matrix in (("A", down), ("B", up)):
+                depth = self.adapted.index(name)
+                self._module.register_parameter(f"expert_lora_{side}_{depth}", nn.Parameter(matrix.to(dtype)))
+
+    @property
+    def _is_transposed(self) -> bool:
+        return bool(getattr(self._module, "is_transposed", False))
+
+    def matrices(self, name: str) -> Matrices | None:
+        if not (self.trains and name in self.adapted):
+            return self.fixed.get(name)
+        depth = self.adapted.index(name)
+        return getattr(self._module, f"expert_lora_A_{depth}"), getattr(self._module, f"expert_lora_B_{depth}")
+
+    def add_to(self, weight: Tensor, matrices: Matrices) -> Tensor:
+        """In the weight's dtype."""
+        down = matrices[0].unflatten(0, (len(weight), -1)).to(weight.dtype)  # [experts, rank, inputs]
+        up = matrices[1].unflatten(1, (-1, len(weight))).permute(2, 0, 1).to(weight.dtype)  # [experts, outputs, rank]
+        left, right = (down.mT, up.mT) if self._is_transposed else (up, down)
+        return torch.baddbmm(weight, left, right, alpha=self.scale)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        """They run again in the backward pass. Otherwise it would keep every layer's weights as they were made."""
+        if not torch.is_grad_enabled():
+            return self._with_weights(*args, **kwargs)
+        return checkpoint(partial(self._with_weights, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+
+    def _with_weights(self, *args: Any, **kwargs: Any) -> Any:
+        made = {name: getattr(self._module, name) for name in expert_weights(self._module)}
+        for name, weight in made.items():
+            if matrices := self.matrices(name):
+                made[name] = self.add_to(weight, matrices)
+        vars(self._module).update(made)
+        try:
+            return self._forward(*args, **kwargs)
+        finally:
+            for name in made:
+                del vars(self._module)[name]
+
+
+def unpack_experts_once(model: nn.Module) -> None:
+    """A module that loops over its experts would unpack all of them for each."""
+    for module in model.modules():
+        if any(packing_of(stored_parameters(module)[name]) for name in expert_weights(module)):
+            Experts.of(module)

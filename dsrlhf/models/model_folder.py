@@ -1,0 +1,114 @@
+"""A model's folder, written from a stream of weights without ever holding all of it."""
+
+import json
+import re
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.utils import cached_file
+
+from dsrlhf.models.multimodal import PROCESSOR_FILES, is_multimodal
+from dsrlhf.models.scalar_head import SCORE_FILE
+from dsrlhf.models.source import ModelSource, has_scalar_head
+from dsrlhf.models.tied_head import stored_tensors
+from dsrlhf.models.token_rows import vocabulary_layers
+
+Stream = Iterator[tuple[str, Tensor]]
+
+FILE_BYTES = 2 * 2**30  # also about the most that is held in host memory
+_DERIVED = ("inv_freq", "attn.bias", "attention.bias", "masked_bias", "position_ids")  # old checkpoints store these
+
+
+def write_model(model: Any, source: ModelSource, stream: Stream, folder: Path, is_scorer: bool) -> None:
+    """`stream` has its weights under the checkpoint's names. A language model keeps whatever else that came with."""
+    generation = None if is_scorer else model.generation_config
+    if model.can_generate():
+        # transformers loads generation configs that it refuses to save, such as a temperature without do_sample.
+        model.generation_config = GenerationConfig()
+    model.save_pretrained(folder, state_dict={})  # the config, and any code of the model's own
+    if generation is None:
+        save_weights(_without_scalar_head(stream, folder) if has_scalar_head(model.config) else stream, folder)
+        return
+    model.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")
+    is_whole = is_multimodal(model.config) == is_multimodal(source.config)
+    save_weights(_with_unloaded(stream, model, source) if is_whole and not source.stored_format else stream, folder)
+    for name in PROCESSOR_FILES if is_multimodal(model.config) else ():
+        with suppress(OSError):  # few have them all
+            shutil.copyfile(cached_file(source.path, name), folder / name)
+
+
+def _without_scalar_head(stream: Stream, folder: Path) -> Stream:
+    for name, tensor in stream:
+        if name == "score.weight":
+            save_file({name: tensor}, folder / SCORE_FILE, metadata={"format": "pt"})
+        else:
+            yield name, tensor
+
+
+def _with_unloaded(stream: Stream, model: Any, source: ModelSource) -> Stream:
+    """Then the checkpoint's tensors that transformers has no module for, such as a multi-token head."""
+    written = set()
+    for name, tensor in stream:
+        written.add(name)
+        yield name, tensor
+    stored = stored_tensors(source.weights)
+    if not written <= stored.keys():
+        return  # they are named otherwise, and a stale weight could pass for an unloaded one
+    tied = tuple(
+        f"{name.rpartition('.')[2]}.weight"
+        for name, layer in model.named_modules()
+        if layer in vocabulary_layers(model)
+    )
+    first_parts = {name.partition(".")[0] for name in written}
+    for name in sorted(stored.keys() - written):
+        is_unloaded = name.partition(".")[0] not in first_parts or _matches(name, _ignored_patterns(model))
+        if is_unloaded and not name.endswith((*tied, *_DERIVED)):
+            yield name, stored[name]()
+
+
+def _ignored_patterns(model: nn.Module) -> Collection[str]:
+    """Only a private attribute says which of a checkpoint's tensors a class skips on purpose."""
+    return getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+
+
+def _matches(name: str, patterns: Collection[str]) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def save_weights(stream: Stream, folder: Path) -> None:
+    """Laid out as transformers does it: one file, or several with an index."""
+    parts: dict[Path, list[str]] = {}
+    total = 0
+    for bucket in _buckets(stream):
+        part = folder / f"part-{len(parts)}"
+        save_file(bucket, part, metadata={"format": "pt"})
+        parts[part], total = list(bucket), total + sum(tensor.nbytes for tensor in bucket.values())
+        bucket.clear()
+    if len(parts) == 1:
+        next(iter(parts)).rename(folder / "model.safetensors")
+        return
+    places: dict[str, str] = {}
+    for number, (part, names) in enumerate(parts.items(), start=1):
+        file = part.rename(folder / f"model-{number:05}-of-{len(parts):05}.safetensors")
+        places |= dict.fromkeys(names, file.name)
+    index = {"metadata": {"total_size": total}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _buckets(stream: Stream) -> Iterator[dict[str, Tensor]]:
+    bucket: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in stream:
+        bucket[name], size = tensor, size + tensor.nbytes
+        if size >= FILE_BYTES:
+            yield bucket
+            bucket, size = {}, 0
+    if bucket:
+        yield bucket

@@ -1,0 +1,172 @@
+"""Frozen weights in 4 bits (QLoRA; Dettmers et al., 2023), by bitsandbytes' kernels.
+
+A packed weight is one flat parameter, whose bytes are its codes and then each block's scale. It has the dtype of the
+rest of the model, so ZeRO-3 shards, gathers and offloads it like any other, and roles and samplers share it alike.
+Reading it from its module gives the dequantised weight.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+BYTES_A_WEIGHT = 0.5 + 4 / 64  # a code, and a share of a block's fp32 scale
+_NOT_PACKED = (".router", ".gate", "_gate", ".lora_A.default", ".lora_B.default")
+
+
+@dataclass(frozen=True)
+class Packing:
+    shape: torch.Size
+    dtype: torch.dtype
+    block_size: int = 64
+    kind: str = "nf4"  # or fp4, from a checkpoint
+
+    @property
+    def _code_bytes(self) -> int:
+        return math.ceil(self.shape.numel() / 2)
+
+    def join(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """The scales go first, where they are aligned."""
+        parts = [scales.float().flatten().view(torch.uint8), codes.flatten().view(torch.uint8)]
+        return nn.functional.pad(torch.cat(parts), (0, -self._code_bytes % 4)).view(self.dtype)
+
+    def split(self, packed: Tensor) -> tuple[Tensor, Any]:
+        """The codes, and bitsandbytes' `QuantState`."""
+        from bitsandbytes.functional import QuantState
+
+        content, scale_bytes = packed.view(torch.uint8), 4 * math.ceil(self.shape.numel() / self.block_size)
+        scales = content[:scale_bytes].view(torch.float32)
+        state = QuantState(scales, self.shape, blocksize=self.block_size, quant_type=self.kind, dtype=self.dtype)
+        return content[scale_bytes : scale_bytes + self._code_bytes, None], state
+
+    def pack(self, weight: Tensor) -> Tensor:
+        from bitsandbytes.functional import quantize_4bit
+
+        codes, state = quantize_4bit(weight.contiguous(), blocksize=self.block_size, quant_type=self.kind)
+        return self.join(codes, state.absmax)
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        weight: Tensor = dequantize_4bit(*self.split(packed.detach()))
+        return weight.view(self.shape)
+
+
+def packing_of(parameter: Tensor) -> Packing | None:
+    return getattr(parameter, "packing", None)
+
+
+def packed_parameter(packed: Tensor, packing: Packing) -> nn.Parameter:
+    parameter = nn.Parameter(packed, requires_grad=False)
+    parameter.packing = packing  # type: ignore[attr-defined]
+    return parameter
+
+
+def stored_parameters(module: nn.Module) -> dict[str, Any]:
+    """A module's own, to read or to replace. torch's public ways go through the attribute, which would unpack one."""
+    return module._parameters
+
+
+def set_weight(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    """It may be packed or not, whatever it replaces."""
+    stored_parameters(module)[name] = parameter
+    kind: type = type(module)
+    if packing_of(parameter) and not isinstance(getattr(kind, name, None), _Unpacking):
+        module.__class__ = PackedLinear if kind is nn.Linear else _unpacking_class(kind, name)
+
+
+def packable(blocks: Mapping[str, nn.Module]) -> Iterator[tuple[nn.Module, str]]:
+    """The blocks' linear layers and fused experts, each with its weight's name. Routers are small and sensitive."""
+    for prefix, block in blocks.items():
+        for name, module in block.named_modules(prefix=prefix):
+            is_linear = isinstance(module, nn.Linear | Conv1D)
+            if is_linear and not name.removesuffix(".base_layer").endswith(_NOT_PACKED):
+                yield module, "weight"
+            yield from ((module, leaf) for leaf in expert_weights(module))
+
+
+def expert_weights(module: nn.Module) -> list[str]:
+    """The names of those that hold a matrix for each expert."""
+    if "expert" not in type(module).__name__.lower():
+        return []
+    return [name for name, weight in module.named_parameters(recurse=False) if len(unpacked_shape(weight)) == 3]
+
+
+def unpacked_shape(parameter: Tensor) -> torch.Size:
+    """Under ZeRO-3 a parameter itself is empty."""
+    packing = packing_of(parameter)
+    return packing.shape if packing else torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def pack_blocks(blocks: Mapping[str, nn.Module], device: torch.device) -> None:
+    """One weight at a time reaches the device in full precision."""
+    for module, name in list(packable(blocks)):
+        weight = stored_parameters(module)[name]
+        if not packing_of(weight):
+            packing = Packing(weight.shape, weight.dtype)
+            set_weight(module, name, packed_parameter(packing.pack(weight.detach().to(device)), packing))
+
+
+def unpack_model(model: nn.Module) -> None:
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if packing := packing_of(weight):
+                set_weight(module, name, nn.Parameter(packing.unpack(weight)))
+
+
+def is_packed(model: nn.Module) -> bool:
+    return any(map(packing_of, model.parameters()))
+
+
+class _Unpacking:
+    """A class's attribute. It has no `__set__`, so a module's own attribute of that name comes before it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: nn.Module | None, _owner: type) -> Any:
+        if module is None:
+            return self
+        weight = stored_parameters(module)[self._name]
+        packing = packing_of(weight)
+        return packing.unpack(weight) if packing else weight
+
+
+@cache
+def _unpacking_class(kind: type, name: str) -> Any:
+    return type(kind.__name__, (kind,), {name: _Unpacking(name)})
+
+
+class PackedLinear(nn.Linear):
+    weight: Any = _Unpacking("weight")
+
+    def forward(self, input: Tensor) -> Tensor:
+        packed = stored_parameters(self)["weight"]
+        packing = packing_of(packed)
+        if not packing:
+            return super().forward(input)
+        if input.is_cuda and not torch.is_grad_enabled():
+            from bitsandbytes import matmul_4bit
+
+            outputs: Tensor = matmul_4bit(input, *packing.split(packed.detach()), bias=self.bias)
+            return outputs  # for a few rows, without unpacking
+        outputs = _Product.apply(input, self)
+        return outputs if self.bias is None else outputs + self.bias
+
+
+class _Product(torch.autograd.Function):
+    """It unpacks the weight again in the backward pass, and so keeps no copy."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, layer: PackedLinear) -> Tensor:
+        ctx.layer = layer
+        return nn.functional.linear(inputs, layer.weight)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0] @ ctx.layer.weight, None

@@ -1,0 +1,36 @@
+"""A language model's backbone under a scalar head. It works for families that transformers has no classifier for."""
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+
+from dsrlhf.models.multimodal import holds
+from dsrlhf.models.network import backbone_of
+
+SCORE_FILE = "score.safetensors"  # in such a reward model's folder
+
+
+def head_width(model: Any) -> int:
+    head = model.get_output_embeddings()
+    return int(getattr(head, "in_features", None) or model.config.get_text_config().hidden_size)
+
+
+def put_scalar_head(model: Any, score: nn.Linear) -> None:
+    """In place of its own. It is then called as a sequence classifier with one label is."""
+    backbone = backbone_of(model)
+    for name, child in list(model.named_children()):
+        if not holds(child, backbone):
+            delattr(model, name)
+    model.score = score
+    model.forward = partial(_forward, model, backbone)
+    model.get_output_embeddings = lambda: None
+    model.config.dsrlhf_scalar_head = True
+    model.config.num_labels = 1
+
+
+def _forward(model: Any, backbone: nn.Module, input_ids: Tensor, attention_mask: Tensor, **options: Any) -> Any:
+    """For rows that are padded on the right."""
+    every = model.score(backbone(input_ids=input_ids, attention_mask=attention_mask, **options)[0])
+    return SimpleNamespace(logits=every[range(len(every)), attention_mask.sum(1) - 1])

@@ -1,0 +1,98 @@
+"""What any architecture must pass, as checked against plain transformers. architecture_sweep.py uses it too."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoTokenizer
+
+from benchmarks import tiny_architectures
+from tests.helpers import plain, running, tiny
+
+TOLERANCE = 1e-4
+_EMBEDDING = (tiny_architectures.VOCABULARY, 64)
+_COMMON = {"engine.dtype": "fp32", "trainer.logger": "console", "trainer.report": False}
+
+
+def add_tokenizer(model):
+    """Its ids stay below those that the model treats apart."""
+    tokenizer = tiny.make_tokenizer(words=tiny.WORDS[:13])
+    assert len(tokenizer) <= tiny_architectures.FIRST_SPECIAL_ID
+    tokenizer.save_pretrained(model)
+
+
+def save(model_type, folder):
+    assert tiny_architectures.save_tiny(model_type, folder) is None
+    add_tokenizer(folder)
+    return folder
+
+
+def load(model):
+    auto = tiny_architectures.auto_class(json.loads((Path(model) / "config.json").read_text())["model_type"])
+    return auto.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def sft_settings(model, out):
+    chats = tiny.write(Path(model) / "chats.parquet", [{"messages": chat} for chat in tiny.CHATS])
+    own = {"model.lora_rank": 0, "model.router_aux_loss_coef": 0, "data.train_files": chats, "trainer.max_steps": 1}
+    return _COMMON | plain.optim_settings() | own | {"model.path": str(model), "trainer.output_dir": str(out)}
+
+
+def check_sft(model, out):
+    """The loss of packed sequences, the gradient's norm, and each exported weight after one update."""
+    expected = plain.Trained(load(model))
+    loss = plain.sft_loss(expected.model, AutoTokenizer.from_pretrained(model), tiny.CHATS)
+    (found,) = running.metrics(out)
+    assert found["train/loss"] == pytest.approx(loss.item(), rel=TOLERANCE), "loss"
+    assert found["train/grad_norm"] == pytest.approx(expected.step(loss), rel=TOLERANCE), "gradient"
+    check_same_kind(model, out / "final")
+
+    exported = load(out / "final").state_dict()
+    stored = load_file(out / "final/model.safetensors")  # transformers zeroes Youtu's padding row as it loads
+    exported |= {name: tensor for name, tensor in stored.items() if tensor.shape == _EMBEDDING}
+    # Weights that the text never reaches get no gradient from plain torch, and so no weight decay either.
+    reached = {name: weight for name, weight in expected.model.named_parameters() if weight.grad is not None}
+    error = torch.stack([(exported[name] - weight).norm() for name, weight in reached.items()]).norm()
+    change = torch.stack([(expected.start[name] - weight).norm() for name, weight in reached.items()]).norm()
+    assert error <= 10 * TOLERANCE * change, f"update: {error / change:.1e}"
+
+
+def check_same_kind(model, export):
+    assert AutoConfig.from_pretrained(export).architectures == AutoConfig.from_pretrained(model).architectures, "class"
+    before, after = (tensor_shapes(folder) for folder in (model, export))
+    assert before == after, f"exported tensors: {sorted(before.items() ^ after.items())[:3]}"
+
+
+def tensor_shapes(folder):
+    """Tied embeddings are stored under either of their names."""
+    tensors = (item for file in Path(folder).glob("model*.safetensors") for item in load_file(file).items())
+    return {"embedding" if tensor.shape == _EMBEDDING else name: tensor.shape for name, tensor in tensors}
+
+
+def ppo_settings(model, out):
+    """With LoRA and a critic."""
+    prompts = tiny.write(Path(model) / "prompts.parquet", [{"prompt": prompt} for prompt in tiny.PROMPTS])
+    reward = Path(model) / "reward.py"
+    reward.write_text("def reward(prompts, responses): return [sum(map(ord, text)) % 7 for text in responses]")
+    return _COMMON | {
+        "model.path": str(model),
+        "model.lora_rank": 4,
+        "data.train_files": prompts,
+        "reward.function": f"{reward}:reward",
+        "rollout.max_new_tokens": 6,
+        "actor.optim.lr": 0.003,
+        "guard.enabled": False,
+        "trainer.max_steps": 2,
+        "trainer.output_dir": str(out),
+    }
+
+
+def check_ppo(model, out):
+    """The sampler has the trainer's log-probs, before an update and after it."""
+    first, second = running.metrics(out)
+    gap = max(first["rollout/logprob_gap"], second["rollout/logprob_gap"])
+    assert gap < TOLERANCE, f"sampler: {gap:.1e}"
+    assert abs(first["kl/per_token"]) < 1e-6 < abs(second["kl/per_token"]), "KL from the reference"
+    check_same_kind(model, out / "final")

@@ -1,0 +1,92 @@
+"""Which of transformers' causal and image-text architectures train, sample and export as plain transformers does.
+
+    python -m tests.models.architecture_sweep FOLDER [MODEL_TYPE ...]
+
+Each gets a tiny random model, one step of full fine-tuning, and two of PPO with LoRA and a critic. FOLDER keeps the
+models and a result for each, and a second call goes on where the first stopped.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import shutil
+import traceback
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import transformers
+
+from benchmarks import tiny_architectures
+from tests.helpers import architectures, running
+
+STAGES = {
+    "sft": (architectures.sft_settings, architectures.check_sft),
+    "ppo": (architectures.ppo_settings, architectures.check_ppo),
+}
+
+
+def try_stage(stage: str, model: Path, out: Path) -> tuple[str, str]:
+    """The verdict, and the way in which the model ran or else the reason."""
+    settings, check = STAGES[stage]
+    shutil.rmtree(out, ignore_errors=True)
+    try:
+        result = running.invoke(*running.arguments(stage, settings(model, out)))
+    except Exception:
+        return "crashed", traceback.format_exc(limit=-4)
+    if result.exit_code:
+        return "refused" if result.exit_code == 2 else "stopped", result.stderr.strip()[-400:]
+    try:
+        check(model, out)
+    except Exception as error:
+        return "wrong", f"{type(error).__name__}: {error}"[:400]
+    shutil.rmtree(out)
+    fallback = re.search("runs with (padded batches|its own forward pass)", " ".join(result.output.split()))
+    return "passed", fallback[1] if fallback else "packed"
+
+
+def try_architecture(folder: Path, model_type: str) -> dict[str, str]:
+    record, model = folder / f"{model_type}.json", folder / model_type
+    if record.is_file():
+        return dict(json.loads(record.read_text()))
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore")
+    reason = None if (model / "config.json").is_file() else tiny_architectures.save_tiny(model_type, model)
+    result = {"verdict": "untrainable", "detail": reason or ""}
+    if reason is None:
+        architectures.add_tokenizer(model)
+        verdict, detail = try_stage("sft", model, folder / f"{model_type}-sft")
+        result = {"verdict": verdict, "detail": detail}
+    if result["verdict"] == "passed":
+        verdict, detail = try_stage("ppo", model, folder / f"{model_type}-ppo")
+        result = result if verdict == "passed" else {"verdict": verdict, "detail": f"PPO: {detail}"}
+    record.write_text(json.dumps(result))
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("model_types", nargs="*", default=tiny_architectures.MODEL_TYPES)
+    parser.add_argument("--workers", type=int, default=2)
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    counts: Counter[str] = Counter()
+    with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn")) as pool:
+        results = pool.map(partial(try_architecture, arguments.folder.resolve()), arguments.model_types)
+        for model_type, result in zip(arguments.model_types, results, strict=True):
+            has_passed = result["verdict"] == "passed"
+            counts[f"passed, {result['detail']}" if has_passed else result["verdict"]] += 1
+            if not has_passed:
+                print(f"{model_type}: {result['verdict']}: {result['detail']}", flush=True)
+    print(f"transformers {transformers.__version__}:", json.dumps(dict(sorted(counts.items())), indent=2))
+
+
+if __name__ == "__main__":
+    main()
