@@ -31,7 +31,7 @@ _STOPS = (
 )
 _STOPS += "<\uff5cend\u2581of\u2581sentence\uff5c> <|eot|> </assistant> <|content_model_end_sampling|>".split()
 _STOPS += ["<end_of_utterance>"]
-_FOR_IMAGES = ("idefics2", "idefics3", "llava_next", "smolvlm")
+FOR_IMAGES = ("idefics2", "idefics3", "llava_next", "smolvlm")
 _FAMILY_STOPS = {"glm": ["<|user|>", "<|observation|>"], "phi": ["<|end|>"]}
 _TAG = re.compile(r"<\|[^<>\s]{1,30}>|<[^<>\s]{1,30}\|>|<\uff5c[^<>]{1,30}\uff5c>|</?[a-z_]{3,20}>|\[/?[A-Z_]{3,20}\]")
 
@@ -211,7 +211,7 @@ def sweep(file: Path) -> Iterator[Outcome]:
 def real_templates(folder: Path = TEMPLATES) -> list[Path]:
     """Without TRL's own variants, and the four for images that print no turn whose content is plain text."""
     files = sorted(file for file in folder.glob("*.jinja") if not file.stem.endswith("_training"))
-    return [file for file in files if file.stem not in _FOR_IMAGES]
+    return [file for file in files if file.stem not in FOR_IMAGES]
 
 
 def main() -> int:

@@ -44,6 +44,7 @@ def make_plain(model: Any, dtype: torch.dtype) -> None:
     if quantizer := getattr(model, "hf_quantizer", None):
         quantizer.remove_quantization_config(model)
     vars(model).pop("is_loaded_in_4bit", None)
+    model._weight_conversions = None  # saving would undo them, and so quantise. It then takes the family's usual ones
 
 
 def _as_packed(layer: Any, dtype: torch.dtype) -> nn.Linear:

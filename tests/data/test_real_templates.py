@@ -61,3 +61,15 @@ def test_a_greeting_before_the_users_first_turn_is_context_where_no_model_may_sp
     opening = [{"role": "system", "content": "Be kind."}, {"role": "assistant", "content": "Welcome!"}]
     ((before, _),) = stretches(trained(tokenizer, opening + real.CASES["one turn"]["messages"], stops))
     assert "Welcome!" in tokenizer.decode(before)
+
+
+@pytest.mark.parametrize("name", real.FOR_IMAGES)
+def test_a_template_that_prints_only_typed_parts_trains_on_the_reply(name):
+    tokenizer, stops = real.stand_in(real.TEMPLATES / f"{name}.jinja")
+    chat = real.CASES["one turn"]["messages"]
+    in_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in chat]
+    ((prompt, reply),) = stretches(trained(tokenizer, chat, eos_ids=stops))
+    assert tokenizer.decode(prompt) == tokenizer.apply_chat_template(
+        in_parts[:1], add_generation_prompt=True, tokenize=False
+    )
+    assert tokenizer.decode(reply).strip().startswith(chat[1]["content"])

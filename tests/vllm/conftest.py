@@ -6,9 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 from safetensors.torch import load_file
-from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from tests.helpers import few_bits, odd_models, tiny
 
@@ -20,18 +18,6 @@ SIZES = {"hidden_size": 256, "intermediate_size": 128, "head_dim": 64, "initiali
 def needs_vllm():
     if not importlib.util.find_spec("vllm"):
         pytest.skip("vLLM is not installed; `make test-vllm` installs it")
-
-
-def save_gemma3(folder):
-    small = {"intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    text = small | {"vocab_size": tiny.VOCABULARY, "hidden_size": 256, "head_dim": 64, "num_key_value_heads": 2}
-    text |= {"layer_types": ["sliding_attention", "full_attention"], "max_position_embeddings": 256}
-    vision = small | {"hidden_size": 128, "image_size": 28}
-    torch.manual_seed(0)
-    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=1)
-    Gemma3ForConditionalGeneration(config).save_pretrained(folder)
-    tiny.make_tokenizer().save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="session")
@@ -46,7 +32,6 @@ def models(needs_vllm, tmp_path_factory):
     found["unused_rows"] = odd_models.with_unused_rows(tiny.save_model(folder / "unused_rows", "qwen2", **SIZES))
     stored, _, quantization = few_bits.in_fp8(load_file(f"{found['llama']}/model.safetensors"))
     found["fp8"] = few_bits.rewrite(found["llama"], folder / "fp8", stored, quantization)
-    found["gemma3"] = save_gemma3(folder / "gemma3")
     for path in found.values():  # none of this may reach the rollouts
         file = Path(path, "generation_config.json")
         leaks = {"do_sample": True, "repetition_penalty": 1.5, "top_k": 3, "top_p": 0.5, "temperature": 0.2}
