@@ -4,7 +4,7 @@ A scorer takes a weight from the policy only once their values have been compare
 with the scorer's own saved adapter merged in.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache, partial
 
 import torch
@@ -14,9 +14,10 @@ from transformers.pytorch_utils import Conv1D
 
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.models import lora
+from dsrlhf.models.experts import Experts, fits
 from dsrlhf.models.fixed_adapter import FixedAdapter, adapters_beside
 from dsrlhf.models.network import Network, backbone_of, count_weights
-from dsrlhf.models.nf4 import packing_of, set_weight, unpacked_shape
+from dsrlhf.models.nf4 import expert_weights, packing_of, set_weight, unpacked_shape
 
 _LINEAR = (nn.Linear, Conv1D)
 # Relative. Another device sums an adapter's product in another order, and now and then rounds the other way.
@@ -40,17 +41,21 @@ class FrozenBase:
         for name, layer, leaf, own in list(_frozen(network)):
             if (base := self.weights.get(name)) is None or unpacked_shape(base) != unpacked_shape(own):
                 continue
-            adapter = adapters.get(names[layer]) if leaf == "weight" and type(layer) in _LINEAR else None
+            guesses = _guesses(adapters, names[layer], layer, leaf)
             with zero.GatheredParameters([base, own]):
-                agrees = self._gives(own, base, adapter, type(layer) is Conv1D)
-            if set(setup.world.gather((agrees, adapter is None))) == {(True, adapter is None)}:
-                set_weight(layer, leaf, base)
-                shared += count_weights([base])
-                if adapter:
-                    adapter.attach(layer)
+                right = [guess for guess in guesses if self._gives(own, base, guess, layer)]
+            adapter = right[0] if right else None
+            if set(setup.world.gather((bool(right), adapter is None))) != {(True, adapter is None)}:
+                continue
+            set_weight(layer, leaf, base)
+            shared += count_weights([base])
+            if adapter and leaf in expert_weights(layer):
+                Experts.of(layer).merged[leaf] = adapter
+            elif adapter:
+                adapter.attach(layer)
         return shared / total
 
-    def _gives(self, own: Tensor, lent: Tensor, adapter: FixedAdapter | None, transposed: bool) -> bool:
+    def _gives(self, own: Tensor, lent: Tensor, adapter: FixedAdapter | None, layer: nn.Module) -> bool:
         wanted, base, packing = own.detach().to(lent.device), lent.detach(), packing_of(lent)
         if packing_of(own):
             return packing_of(own) == packing and adapter is None and _same_bytes(wanted, base)
@@ -60,11 +65,28 @@ class FrozenBase:
             base = packing.unpack(base)
         if adapter is None:
             return wanted.equal(base)
-        down, up, scale = adapter
-        if (len(up), down.shape[1]) != (base.T if transposed else base).shape:
-            return False
-        error = lora.merge(base, down, up, scale, transposed).float() - wanted
-        return bool(error.norm() <= _MERGE_TOLERANCE[self._setup.dtype] * wanted.float().norm())
+        merged = _merged(layer, base, adapter)
+        allowed = _MERGE_TOLERANCE[self._setup.dtype] * wanted.float().norm()
+        return merged is not None and bool((merged.float() - wanted).norm() <= allowed)
+
+
+def _guesses(adapters: Mapping[str, FixedAdapter], name: str, layer: nn.Module, leaf: str) -> list[FixedAdapter | None]:
+    """What may have been merged into that weight. peft only numbers the adapters of fused experts."""
+    if leaf in expert_weights(layer):
+        keys = [name + ".base_layer" * depth for depth in range(len(expert_weights(layer)))]
+        return [None, *(adapters[key] for key in keys if key in adapters)]
+    return [adapters.get(name) if leaf == "weight" and type(layer) in _LINEAR else None]
+
+
+def _merged(layer: nn.Module, weight: Tensor, adapter: FixedAdapter) -> Tensor | None:
+    """None if their shapes do not fit."""
+    if weight.ndim == 3:
+        return lora.merge_experts(layer, weight, adapter) if fits(layer, weight, adapter) else None
+    down, up, scale = adapter
+    transposed = type(layer) is Conv1D
+    if (len(up), down.shape[1]) != (weight.T if transposed else weight).shape:
+        return None
+    return lora.merge(weight, down, up, scale, transposed)
 
 
 def _same_bytes(one: Tensor, other: Tensor) -> bool:

@@ -45,6 +45,7 @@ def keep_as_reference(network: Network, adapter: Adapter, device: torch.device) 
         network.starting_adapter[layer] = FixedAdapter(copy_of(layer.lora_A), copy_of(layer.lora_B), scale)
     for _, experts in Experts.within(network.model):
         for name in experts.adapted:
-            down, up = (matrix.detach().to(device, copy=True) for matrix in experts.matrices(name) or ())
-            experts.fixed[name] = down, up
+            if own := experts.adapter(name):
+                down, up = (matrix.detach().to(device, copy=True) for matrix in (own.down, own.up))
+                experts.fixed[name] = FixedAdapter(down, up, own.scale)
     keep_starting_rows(network.model, device)

@@ -13,20 +13,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from dsrlhf.models.fixed_adapter import FixedAdapter
 from dsrlhf.models.nf4 import expert_weights, packing_of, stored_parameters, unpacked_shape
 
-# As in peft's file: [experts x rank, inputs] and [outputs, rank x experts].
-Matrices = tuple[Tensor, Tensor]
 # A parameter's name. peft wraps the module once for each weight, and the number says how deep this one's wrapper lies.
 LORA_MATRIX = re.compile(r"(?P<module>.+)\.expert_lora_(?P<side>[AB])_(?P<depth>\d+)")
 
 
 class Experts:
+    """Its adapters' matrices are as in peft's file: [experts x rank, inputs] and [outputs, rank x experts]."""
+
     def __init__(self, module: nn.Module) -> None:
         self.adapted: list[str] = []  # the weights' names, by depth
         self.scale = 1.0
         self.trains = False  # whether the module's own LoRA matrices apply
-        self.fixed: dict[str, Matrices] = {}  # by weight; these apply otherwise
+        self.fixed: dict[str, FixedAdapter] = {}  # by weight; these apply otherwise
+        self.merged: dict[str, FixedAdapter] = {}  # by weight; what a borrowed one lacks, which always applies
         self._module = module
         self._forward = module.forward
         module.forward = self._run
@@ -51,7 +53,7 @@ class Experts:
         self.trains = True
         for name in names:
             count, outputs, inputs = unpacked_shape(stored_parameters(self._module)[name])
-            if self._is_transposed:
+            if _is_transposed(self._module):
                 outputs, inputs = inputs, outputs
             down = nn.init.kaiming_uniform_(torch.empty(count * rank, inputs), a=math.sqrt(5))
             up = torch.zeros(outputs, rank * count)
@@ -59,22 +61,12 @@ class Experts:
                 depth = self.adapted.index(name)
                 self._module.register_parameter(f"expert_lora_{side}_{depth}", nn.Parameter(matrix.to(dtype)))
 
-    @property
-    def _is_transposed(self) -> bool:
-        return bool(getattr(self._module, "is_transposed", False))
-
-    def matrices(self, name: str) -> Matrices | None:
+    def adapter(self, name: str) -> FixedAdapter | None:
+        """The one that now applies to that weight."""
         if not (self.trains and name in self.adapted):
             return self.fixed.get(name)
-        depth = self.adapted.index(name)
-        return getattr(self._module, f"expert_lora_A_{depth}"), getattr(self._module, f"expert_lora_B_{depth}")
-
-    def add_to(self, weight: Tensor, matrices: Matrices) -> Tensor:
-        """In the weight's dtype."""
-        down = matrices[0].unflatten(0, (len(weight), -1)).to(weight.dtype)  # [experts, rank, inputs]
-        up = matrices[1].unflatten(1, (-1, len(weight))).permute(2, 0, 1).to(weight.dtype)  # [experts, outputs, rank]
-        left, right = (down.mT, up.mT) if self._is_transposed else (up, down)
-        return torch.baddbmm(weight, left, right, alpha=self.scale)
+        down, up = (getattr(self._module, f"expert_lora_{side}_{self.adapted.index(name)}") for side in "AB")
+        return FixedAdapter(down, up, self.scale)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         """They run again in the backward pass. Otherwise it would keep every layer's weights as they were made."""
@@ -84,15 +76,34 @@ class Experts:
 
     def _with_weights(self, *args: Any, **kwargs: Any) -> Any:
         made = {name: getattr(self._module, name) for name in expert_weights(self._module)}
-        for name, weight in made.items():
-            if matrices := self.matrices(name):
-                made[name] = self.add_to(weight, matrices)
+        for name in made:
+            for adapter in filter(None, (self.merged.get(name), self.adapter(name))):
+                made[name] = with_adapter(self._module, made[name], adapter)
         vars(self._module).update(made)
         try:
             return self._forward(*args, **kwargs)
         finally:
             for name in made:
                 del vars(self._module)[name]
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    return bool(getattr(module, "is_transposed", False))
+
+
+def with_adapter(module: nn.Module, weight: Tensor, adapter: FixedAdapter) -> Tensor:
+    """In the weight's dtype."""
+    down = adapter.down.unflatten(0, (len(weight), -1)).to(weight.dtype)  # [experts, rank, inputs]
+    up = adapter.up.unflatten(1, (-1, len(weight))).permute(2, 0, 1).to(weight.dtype)  # [experts, outputs, rank]
+    left, right = (down.mT, up.mT) if _is_transposed(module) else (up, down)
+    return torch.baddbmm(weight, left, right, alpha=adapter.scale)
+
+
+def fits(module: nn.Module, weight: Tensor, adapter: FixedAdapter) -> bool:
+    sizes = (len(adapter.up), adapter.down.shape[1])
+    return weight.shape[1:] == (sizes[::-1] if _is_transposed(module) else sizes) and not len(adapter.down) % len(
+        weight
+    )
 
 
 def unpack_experts_once(model: nn.Module) -> None:

@@ -15,7 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from dsrlhf.config.adapter import PREFIX, TOKEN_ROWS, Adapter
 from dsrlhf.config.sections import ModelSettings
 from dsrlhf.errors import InputError, first_line, nearest
-from dsrlhf.models.experts import LORA_MATRIX, Experts
+from dsrlhf.models.experts import LORA_MATRIX, Experts, with_adapter
+from dsrlhf.models.fixed_adapter import FixedAdapter
 from dsrlhf.models.network import Network
 from dsrlhf.models.nf4 import expert_weights, packing_of, stored_parameters
 from dsrlhf.models.token_rows import ROWS, rows_of, switch_token_rows
@@ -170,9 +171,8 @@ def merged_weight(model: nn.Module, name: str, parameter: Tensor) -> Tensor:
     if isinstance(owner, LoraLayer) and leaf == "weight":
         down, up = (side[_ADAPTER].weight.detach() for side in (owner.lora_A, owner.lora_B))
         return merge(weight, down, up, owner.scaling[_ADAPTER], owner.fan_in_fan_out)
-    if leaf in expert_weights(owner) and (experts := Experts.found_on(owner)) and (matrices := experts.matrices(leaf)):
-        merged = experts.add_to(weight.float(), matrices).detach()
-        return round_without_bias(merged) if weight.dtype == torch.bfloat16 else merged
+    if leaf in expert_weights(owner) and (experts := Experts.found_on(owner)) and (adapter := experts.adapter(leaf)):
+        return merge_experts(owner, weight, adapter)
     rows = rows_of(owner) if leaf == "weight" else None
     return weight.index_copy(0, rows.ids, rows.values.detach()) if rows else weight
 
@@ -180,6 +180,11 @@ def merged_weight(model: nn.Module, name: str, parameter: Tensor) -> Tensor:
 def merge(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
     left, right = (down.T, up.T) if transposed else (up, down)
     merged = torch.addmm(weight.float(), left.float(), right.float(), alpha=scale)
+    return round_without_bias(merged) if weight.dtype == torch.bfloat16 else merged
+
+
+def merge_experts(module: nn.Module, weight: Tensor, adapter: FixedAdapter) -> Tensor:
+    merged = with_adapter(module, weight.float(), adapter).detach()
     return round_without_bias(merged) if weight.dtype == torch.bfloat16 else merged
 
 

@@ -42,9 +42,7 @@ class PolicyCopy:
         named = policy.model.named_parameters(remove_duplicate=False)
         self._packings = {lora.plain_name(name): packing_of(weight) for name, weight in named if packing_of(weight)}
         for name, trained in Experts.within(policy.model):
-            own = Experts.of(self.model.get_submodule(name))
-            own.adapted = trained.adapted
-            own.scale = trained.scale
+            Experts.of(self.model.get_submodule(name)).adapted = trained.adapted
         for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
             self._assign(name, buffer)
         if policy.is_fused:
@@ -70,7 +68,7 @@ class PolicyCopy:
                 self._assign(name, tensor)
         for (module, depth), sides in of_experts.items():
             experts = Experts.of(self.model.get_submodule(module))
-            experts.fixed[experts.adapted[depth]] = sides["A"], sides["B"]
+            experts.fixed[experts.adapted[depth]] = FixedAdapter(sides["A"], sides["B"], self._lora_scale)
         for layer, down in downs.items():
             adapter = FixedAdapter(down, ups[layer], self._lora_scale)
             self._adapters.append(self.model.get_submodule(layer).register_forward_hook(adapter.add))

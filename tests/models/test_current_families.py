@@ -1,6 +1,7 @@
 """Multimodal checkpoints, hybrids, sinks, shared keys, fused experts and stored formats, against plain transformers."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -12,6 +13,7 @@ from transformers.models.lfm2 import modeling_lfm2
 
 from dsrlhf.models.mixers import SeparateLayers
 from tests.helpers import architectures, layouts, plain, running, tiny
+from tests.helpers.evaluating import evaluate
 from tests.helpers.few_bits import in_fp8, in_mxfp4, rewrite
 
 FAMILIES = {
@@ -58,6 +60,34 @@ def test_the_same_under_zero_3_on_two_ranks(family, saved, tmp_path):
     assert "does not suit" not in running.on_ranks(2, [sft, ppo], tmp_path)
     architectures.check_sft(model, tmp_path / "sft")
     architectures.check_ppo(model, tmp_path / "ppo")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl", "gemma3", "gemma4", "bamba", "gpt_oss", "qwen3_moe"])
+def test_the_other_stages_and_commands(family, saved, rm, files, tmp_path):
+    settings = rm | {"model.path": saved(family), "data.val_files": files.val_pairs, "optim.lr": 0.01}
+    running.run("dpo", settings | {"trainer.output_dir": tmp_path / "dpo"})
+    assert running.metrics(tmp_path / "dpo")[0]["train/loss"] == pytest.approx(math.log(2), rel=1e-4)
+    assert "does not suit" not in running.run("train-rm", settings | {"trainer.output_dir": tmp_path / "rm"})
+    assert running.invoke("export", tmp_path / "rm", "--out", tmp_path / "export").exit_code == 0
+    trained = running.metrics(tmp_path / "rm")[-1]["val/loss"]
+    for model in ("rm/final", "export"):
+        running.run(
+            "train-rm", settings | {"model.path": tmp_path / model, "trainer.output_dir": tmp_path / "on" / model}
+        )
+        assert running.metrics(tmp_path / "on" / model)[0]["val_start/loss"] == pytest.approx(trained, rel=1e-4)
+
+    ppo = architectures.ppo_settings(saved(family), tmp_path / "ppo") | {"reward.model": tmp_path / "rm/final"}
+    assert "The reward model shares its frozen weights" in running.run("ppo", ppo)
+    shutil.copytree(tmp_path / "rm/final", tmp_path / "apart")  # with no adapter beside it, it shares little
+    running.run("ppo", ppo | {"reward.model": tmp_path / "apart", "trainer.output_dir": tmp_path / "unshared"})
+    for shared, own in zip(running.metrics(tmp_path / "ppo"), running.metrics(tmp_path / "unshared"), strict=True):
+        figures = ("critic/score/mean", "critic/grad_norm")
+        assert [shared[name] for name in figures] == pytest.approx([own[name] for name in figures], rel=1e-3)
+    assert running.invoke("plan", "--gpu-memory", 8, *running.arguments("ppo", ppo)).exit_code == 0
+    models = (tmp_path / "ppo/adapter", tmp_path / "ppo/final", "--data", files.prompts, "--rule", "length_penalty")
+    replies = [row["response"] for row in evaluate(tmp_path / "eval", *models, "--max-new-tokens", 4).rows]
+    assert replies[:5] == replies[5:]
 
 
 def test_an_export_keeps_the_encoder_the_processor_and_tensors_that_no_module_loads(saved, out, tmp_path):
