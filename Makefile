@@ -12,7 +12,7 @@ CPU_TORCH := torch==2.13.0+cpu
 DSRLHF := $(if $(GPUS),$(BIN)/deepspeed --num_gpus $(GPUS) --module dsrlhf,$(BIN)/dsrlhf)
 PIPELINE = $(DSRLHF) pipeline --recipe "$(RECIPE)" --out "$(OUT)"
 
-.PHONY: setup demo data sft rm ppo pipeline templates test-peers test test-all test-kills test-vllm test-gpu peers bench bench-gpu lint constraints constraints-gpu
+.PHONY: setup demo data sft rm ppo pipeline templates architectures test-peers test test-all test-kills test-vllm test-gpu peers bench bench-gpu lint constraints constraints-gpu
 
 setup: $(INSTALLED)
 
@@ -60,6 +60,9 @@ test-kills: $(INSTALLED)
 
 test-vllm: .venv-vllm/.installed
 	OMP_NUM_THREADS=1 $(VLLM_BIN)/pytest -q -rs -n 2 --dist loadfile --no-skips tests/vllm $(ARGS)
+
+architectures: $(INSTALLED)
+	$(BIN)/python -m tests.models.architecture_sweep outputs/architectures $(ARGS)
 
 # Needs no network and no .venv: without one, it uses the packages of $(PYTHON).
 test-gpu:
