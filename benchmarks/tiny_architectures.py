@@ -1,26 +1,13 @@
 """A tiny random model of every causal-LM and image-text-to-text architecture in the installed transformers.
 
-    python benchmarks/tiny_architectures.py FOLDER [MODEL_TYPE ...]
-
-Each model that plain transformers can train on text alone is saved in FOLDER/<model_type>, without a tokenizer.
-FOLDER/reasons.json says why each of the others is missing. Nothing here uses dsrlhf, so a saved model that fails in
-our trainer points at the trainer.
+Nothing here uses dsrlhf, so a saved model that fails in our trainer points at the trainer.
 """
 
-import argparse
 import copy
-import json
-import os
-import resource
-import shutil
 from pathlib import Path
 from typing import Any
 
-# The hub's client reads this when it is imported.
-os.environ["HF_HUB_OFFLINE"] = "1"
-
 import torch
-import transformers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as IMAGE_TEXT
@@ -29,7 +16,6 @@ MODEL_TYPES: list[str] = sorted({*CAUSAL, *IMAGE_TEXT})
 VOCABULARY = 320
 FIRST_SPECIAL_ID = 310
 MAX_PARAMETERS = 3_000_000
-MAX_MEMORY_BYTES = 12 * 2**30
 
 # The ceiling of each size. They agree with each other (64 wide = 4 heads of 16), because configs check that.
 NAMES_BY_CEILING = {
@@ -308,28 +294,3 @@ def why_untrainable(built: Any, loaded: Any) -> str | None:
     if not all(gradient.isfinite().all() for gradient in gradients):
         return "the gradients are not finite"
     return None
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Save a tiny random model of every architecture in transformers.")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("model_types", nargs="*", default=MODEL_TYPES)
-    arguments = parser.parse_args()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    # Under this limit a huge allocation raises an error, where the kernel would end the whole process.
-    resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    reasons = {}
-    for model_type in arguments.model_types:
-        reason = save_tiny(model_type, arguments.folder / model_type)
-        if reason is not None:
-            reasons[model_type] = reason
-            print(f"{model_type}: {reason}", flush=True)
-            shutil.rmtree(arguments.folder / model_type, ignore_errors=True)
-    (arguments.folder / "reasons.json").write_text(json.dumps(reasons, indent=2) + "\n")
-    print(f"{len(arguments.model_types) - len(reasons)} trainable, {len(reasons)} not")
-
-
-if __name__ == "__main__":
-    main()
