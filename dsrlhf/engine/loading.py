@@ -54,8 +54,8 @@ def _load_sharded(load: Callable[[torch.dtype], N], setup: EngineSetup, optim: O
 
 def quantize_frozen(network: Network, setup: EngineSetup, is_scorer: bool) -> None:
     """After it has borrowed what it can. A reward model that QLoRA made would lose its training in 4 bits."""
-    is_4bit_merge = is_scorer and adapter_beside_4bit_merge(network.source.path)
-    if setup.quantizes and network.source.stored_format != FOUR_BITS and not is_4bit_merge:
+    packs = setup.quantizes and network.source.stored_format != FOUR_BITS
+    if packs and not (is_scorer and adapter_beside_4bit_merge(network.source.path)):
         pack_blocks(network.blocks, setup.world.device)
     unpack_experts_once(network.model)
     if setup.quantizes or network.source.stored_format:

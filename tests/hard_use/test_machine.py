@@ -93,7 +93,7 @@ PHASES = {
     "validating": ("dsrlhf.rl.validation.Validation.__call__", 2),
     "evaluating": ("dsrlhf.trainers.evaluating.mark", 2),
     "saving": ("dsrlhf.runs.checkpoints.save_state", 4),
-    "exporting": ("dsrlhf.engine.export.save_weights", 1),
+    "exporting": ("dsrlhf.models.model_folder.save_weights", 1),
 }
 
 

@@ -48,7 +48,10 @@ def test_every_rank_scores_its_own_responses(ppo, reward_function, tmp_path):
         forked.on_ranks(ranks, running.free_port(), tmp_path / "log", without_pickled_ids, [job])
         calls = Counter(log.read_text().split())
         assert [calls[str(rank)] for rank in range(1, ranks)] == [20 // ranks] * (ranks - 1)
-        assert running.responses(tmp_path / str(ranks)) == running.responses(tmp_path / "1")
+        # A critic's values, and so the advantages, round otherwise in other micro-batches.
+        alone = running.responses(tmp_path / "1")
+        wanted = [row | {"advantage": pytest.approx(row["advantage"], abs=1e-5)} for row in alone]
+        assert running.responses(tmp_path / str(ranks)) == wanted
 
 
 def outwait_the_timeout(file):
