@@ -23,7 +23,8 @@ def load_network(
 ) -> tuple[N, list[str]]:
     """With what to tell the user."""
     notes = []
-    sharded = _load_sharded(load, setup, optim) if setup.zero_stage == 3 and not setup.quantizes else None
+    shards_now = setup.zero_stage == 3 and not setup.quantizes  # weights are quantised whole
+    sharded = _load_sharded(load, setup, optim) if shards_now else None
     network = sharded or load(setup.dtype)
     source = network.source
     trains_in_full = bool(optim and setup.model and not setup.model.lora_rank)
@@ -34,7 +35,7 @@ def load_network(
         notes.append(f"{source} is stored in {source.stored_format}. It is dequantised, and so is what is exported.")
 
     is_whole = source.stored_format or not sharded
-    if is_whole and setup.zero_stage == 3 and not setup.quantizes:
+    if shards_now and is_whole:
         notes.append(f"transformers cannot shard {source} as it loads, so each rank has read all of it.")
         # Left to itself, DeepSpeed would first move all of it to the device.
         zero.Init(module=network.model, config_dict_or_path=setup.config(optim=None), dtype=setup.dtype)

@@ -127,7 +127,7 @@ def split_sequences(
 
 
 def repeats_a_block(network: Network, attempt: Attempt, device: torch.device) -> bool:
-    batch = PackedBatch.pack([Tokens.of([0, 0, 0], [False, True, True])], [0], device)
+    batch = _three_tokens(device)
     calls: Counter[nn.Module] = Counter()
 
     def runs() -> bool:
@@ -142,7 +142,7 @@ def repeats_a_block(network: Network, attempt: Attempt, device: torch.device) ->
 
 def add_router_loss(network: Network, loss: RouterLoss, attempt: Attempt, device: torch.device) -> None:
     """Unless the model does not report its routers' logits."""
-    batch = PackedBatch.pack([Tokens.of([0, 0, 0], [False, True, True])], [0], device)
+    batch = _three_tokens(device)
 
     def reports() -> bool:
         with recording(loss) as terms:
@@ -152,6 +152,10 @@ def add_router_loss(network: Network, loss: RouterLoss, attempt: Attempt, device
     network.router_loss = loss
     if not attempt(reports):
         network.router_loss = None
+
+
+def _three_tokens(device: torch.device) -> PackedBatch:
+    return PackedBatch.pack([Tokens.of([0, 0, 0], [False, True, True])], [0], device)
 
 
 class _PathCheck:
