@@ -12,7 +12,7 @@ CPU_TORCH := torch==2.13.0+cpu
 DSRLHF := $(if $(GPUS),$(BIN)/deepspeed --num_gpus $(GPUS) --module dsrlhf,$(BIN)/dsrlhf)
 PIPELINE = $(DSRLHF) pipeline --recipe "$(RECIPE)" --out "$(OUT)"
 
-.PHONY: setup setup-vllm demo agent-demo data sft rm ppo pipeline templates architectures test-peers test test-all test-kills test-vllm test-gpu peers bench bench-gpu lint docs constraints constraints-gpu
+.PHONY: setup setup-vllm demo agent-demo data sft rm ppo pipeline templates architectures test-peers test test-all test-kills test-vllm test-simulated test-gpu rounding peers bench bench-gpu lint docs constraints constraints-gpu
 
 setup: $(INSTALLED)
 
@@ -42,7 +42,7 @@ pipeline: $(INSTALLED)
 	$(PIPELINE) $(ARGS)
 
 # Tiny models gain nothing from threads, so two test processes take one core each.
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/vllm
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/vllm --ignore tests/gpu
 test: $(INSTALLED) test-peers
 	$(PYTEST) -m "not slow" $(ARGS)
 
@@ -67,8 +67,19 @@ setup-vllm: .venv-vllm/.installed
 test-vllm: setup-vllm
 	OMP_NUM_THREADS=1 $(VLLM_BIN)/pytest -q -rs -n 2 --dist loadfile --no-skips tests/vllm $(ARGS)
 
+# It needs g++ and a CPU build of torch.
+SIMULATED = OMP_NUM_THREADS=1 $(BIN)/python -m tests.simulated_gpu --gpus 8
+test-simulated: $(INSTALLED) .peers/triton-3.7.1
+	$(SIMULATED) $(BIN)/pytest -q -rs -n 2 --dist loadfile --no-skips tests/gpu $(ARGS)
+
+SWEEP = $(BIN)/python -m tests.models.architecture_sweep
 architectures: $(INSTALLED)
-	$(BIN)/python -m tests.models.architecture_sweep outputs/architectures $(ARGS)
+	$(SWEEP) outputs/architectures/fp32 $(ARGS)
+	$(SIMULATED) $(SWEEP) outputs/architectures/simulated --dtype bf16 $(ARGS)
+
+MODELS ?= HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct openai-community/gpt2
+rounding: $(INSTALLED)
+	$(SIMULATED) $(BIN)/python -m tests.gpu.rounding_sweep $(MODELS) $(ARGS)
 
 # Needs no network and no .venv: without one, it uses the packages of $(PYTHON).
 test-gpu:
@@ -83,6 +94,9 @@ test-gpu:
 .peers/gyms:
 	$(PYTHON) -m pip install --quiet --no-deps --target $@ gem-llm==0.1.0 reasoning-gym==0.1.25 arckit==0.1.0 bfi==1.0.4 \
 	  cellpylib==2.4.0 drawsvg==2.5.1 magiccube==0.3.0 pyfiglet==1.0.2 pytz tabulate==0.9.0 zss==1.2.0
+# Apart from .venv, where torch would take it for a GPU's.
+.peers/triton-%: | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==$*
 .peers/hydra-%:
 	$(PYTHON) -m pip install --quiet --target $@ hydra-core==$*
 # What the tests compare with: the chat templates in TRL's wheel, verl's configs, formulas and tools, Hydra's

@@ -103,7 +103,7 @@ def main() -> int:
     _, planner = of_stage("sft", None, [f"model.path={MODEL}"])
     tokens, recomputed, blocks = planner(Machine(1, 79 * GIB), {})[1].updates["model"]
     bounds = {}
-    with patch.object(torch, "compile", as_one_kernel), patch.object(attention, "_flash_applies", return_value=True):
+    with patch.object(torch, "compile", as_one_kernel), patch.object(attention, "why_not_flash", return_value=None):
         for fused in (False, True):
             for again in (True, False):
                 bounds[fused, again], shares = count(tokens, fused, again)

@@ -3,7 +3,8 @@
 import difflib
 import re
 import signal
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 # Schedulers warn with the first two, and a terminal that closes sends the third. Each would end a run unsaved.
@@ -87,6 +88,24 @@ def nearest(word: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in a message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def described(error: BaseException) -> str:
+    """With its type, for an error whose text need not make sense alone."""
+    return f"{type(error).__name__}: {first_line(error).removesuffix('.')}"
+
+
+def raised_by(error: BaseException, packages: Collection[str]) -> str | None:
+    """Of these packages, the one whose code ran last before the error."""
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    callers = (module.partition(".")[0] for module in reversed(modules))
+    return next((package for package in callers if package in packages), None)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU's allocator raises a plain RuntimeError.
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"  # torch's
 
 
 def without_secrets(text: str) -> str:

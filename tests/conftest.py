@@ -11,7 +11,13 @@ from hypothesis import settings
 
 from tests.helpers import tiny
 
-pytest.register_assert_rewrite("tests.helpers.layouts", "tests.helpers.running")
+pytest.register_assert_rewrite(
+    "tests.helpers.architectures",
+    "tests.helpers.layouts",
+    "tests.helpers.on_gpu",
+    "tests.helpers.sampling",
+    "tests.helpers.running",
+)
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 

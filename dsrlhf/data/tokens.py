@@ -86,6 +86,10 @@ class PackedBatch:
         rows = [table[index, :count] for index, count in zip(self.indices, self.loss_counts, strict=True)]
         return torch.cat(rows).to(self.input_ids.device, non_blocking=True)
 
+    def select_pairs(self, table: Tensor) -> Tensor:
+        """This row's entries in a table that has one for each pair of the global batch."""
+        return table[[index // 2 for index in self.indices[::2]]].to(self.input_ids.device, non_blocking=True)
+
     def padded(self, pad_id: int) -> tuple[Tensor, Tensor]:
         """Right-padded ids and their mask, both [sequences, longest]. Indexing by the mask packs them again."""
         mask = torch.arange(max(self.lengths), device=self.input_ids.device) < self.boundaries.diff()[:, None]

@@ -32,10 +32,11 @@ from dsrlhf.engine.loading import load_network, quantize_frozen
 from dsrlhf.engine.memory import free_memory, move_from_files
 from dsrlhf.engine.new_tokens import fill_fresh_rows, train_token_rows
 from dsrlhf.engine.optimizer import Optimizer
-from dsrlhf.engine.out_of_memory import forget_interrupted_pass, is_out_of_memory
+from dsrlhf.engine.out_of_memory import forget_interrupted_pass
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.engine.starting_adapter import keep_as_reference, load_adapter
-from dsrlhf.errors import Diverged, DsrlhfError
+from dsrlhf.errors import Diverged, DsrlhfError, is_out_of_memory
+from dsrlhf.models.fallback import why_not
 from dsrlhf.models.fused_layers import FusedLayers
 from dsrlhf.models.lora import add_lora
 from dsrlhf.models.lora_linear import fuse_adapters
@@ -99,7 +100,7 @@ class Engine(Generic[N]):
         self.setup = setup
         self.world = setup.world
         self._optim = optim
-        network, self.notes = load_network(load, setup, optim)  # notes: where it is not run in the usual way
+        network, self.notes = load_network(load, setup, optim)  # notes: how it is run, for the user
         self.network = network
         training = setup.model if optim else None
         fill_fresh_rows(network)
@@ -127,7 +128,7 @@ class Engine(Generic[N]):
         free_memory()  # what loading left, and the weights that borrowed ones replaced
         if self._optimizer:
             self._optimizer.wrapped_by(self._ds.optimizer)
-        self.notes += choose_execution(network, setup, training, fused, has_whole_blocks, self._attempt)
+        self.notes += choose_execution(network, setup, training, fused, has_whole_blocks, self._why_not)
         self._flop_counter = FlopCounter(network)
         self.flops = 0.0  # of all updates so far, over all ranks
 
@@ -147,18 +148,16 @@ class Engine(Generic[N]):
         assert self._optimizer is not None, "a frozen engine has no optimizer"
         return self._optimizer
 
-    def _attempt(self, test: Callable[[], bool]) -> bool:
-        """Collective. Whether a start-up check passes on every rank."""
-        results: list[bool] = []
-        try:
-            with torch.no_grad():
-                self._ds(lambda: results.append(test()))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # any failure of a model's code means that it does not support this path
-            results = [False]
+    def _why_not(self, test: Callable[[], object]) -> str | None:
+        """Collective. Why a start-up check fails, on the first rank where it does."""
+
+        def work() -> None:
+            test()
+
+        with torch.no_grad():
+            reason = why_not(partial(self._ds, work))
         self.release()
-        return all(self.world.gather(results[0]))
+        return next(filter(None, self.world.gather(reason)), None)
 
     def _over_micro_batches(
         self, batch: Sequence[Tokens], item_size: int, work: Callable[[MicroBatches], T], trains: bool = False
@@ -247,7 +246,9 @@ class Engine(Generic[N]):
     def _gather_outputs(self, outputs: Sequence[_Output]) -> Tensor:
         """Every rank's rows, in the batch's order. Until here, no micro-batch has waited for the device."""
         world = self.world
-        mine = [part.flatten() for output in outputs for part in output.values.float().cpu().split(output.sizes)]
+        mine = [part.flatten() for output in outputs for part in output.values.split(output.sizes)]
+        if mine:  # one copy to the host for all of them
+            mine = list(torch.cat(mine).float().cpu().split([len(part) for part in mine]))
         parts = world.gather_rows(mine, torch.float32)
         # A rank with nothing to compute does not know what further dimensions the values have.
         shapes = world.gather([(output.indices, output.values.shape[1:]) for output in outputs])

@@ -1,15 +1,18 @@
 """Chooses how a loaded model is run: by which forward path, with which layers fused or tiled, and how it is split."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+from torch import nn
 
 from dsrlhf.config.model_section import ModelSettings
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import InputError
+from dsrlhf.models.attention import flash_by_layer
 from dsrlhf.models.checkpointing import dense_mlps, tile
 from dsrlhf.models.fused_layers import FusedLayers
 from dsrlhf.models.network import ForwardPath, Network
 from dsrlhf.models.path_check import (
-    Attempt,
+    WhyNot,
     add_router_loss,
     choose_path,
     fuse_layers,
@@ -25,32 +28,34 @@ def choose_execution(
     training: ModelSettings | None,
     fused: FusedLayers | None,
     has_whole_blocks: bool,
-    attempt: Attempt,
+    why_not: WhyNot,
 ) -> Iterator[str]:
-    """Collective. Yields a note wherever the model is not run in the usual way.
+    """Collective. Yields notes: how the model runs, and why not in each faster way.
 
     `has_whole_blocks` is false where ZeRO-3 gathers each layer as it is called, and not a block at a time.
     """
     source = network.source
     device = setup.world.device
-    choose_path(network, attempt, device, setup.dtype, gathers_each_layer=not has_whole_blocks)
-    if network.path is not ForwardPath.PACKED:
-        yield f"{source} does not support packed sequences. It runs with {network.path.value}."
-    elif network.separate_layers:
-        names = ", ".join(kind.__name__ for kind in network.separate_layers.kinds)
-        yield f"In {source}, {names} would carry a state across packed sequences, and so runs on each by itself."
-
-    if training and setup.zero_stage == 3 and has_whole_blocks and repeats_a_block(network, attempt, device):
+    failures = choose_path(network, why_not, device, setup.dtype, gathers_each_layer=not has_whole_blocks)
+    if training and setup.zero_stage == 3 and has_whole_blocks and repeats_a_block(network, why_not, device):
         raise InputError(
             f"{source} runs a block several times, which ZeRO-3 does not support. Set engine.ds_config=zero2."
         )
 
-    if fused:
-        if reason := fuse_layers(network, fused, attempt, device, setup.dtype):
-            yield f"{source} runs with unfused layers, which is slower: {reason}."
-        elif fused.mismatched:
-            names = ", ".join(sorted(fused.mismatched))
-            yield f"In {source}, these layers differ from the fused ones, and run unfused: {names}."
+    used = [network.path.value]
+    unused = {path.value: reason for path, reason in failures.items()}
+    if network.path is ForwardPath.PACKED and device.type == "cuda":
+        _note_layers("flash attention", flash_by_layer(network.model), used, unused)
+    if fused and fused.reasons:
+        reason = fuse_layers(network, fused, why_not, device, setup.dtype) if fused.forwards else None
+        if reason:
+            unused["fused layers"] = reason
+        else:
+            _note_layers("fused layers", fused.reasons, used, unused)
+    yield f"{source} runs with {', '.join(used)}." + "".join(f" No {way}: {why}." for way, why in unused.items())
+    if network.path is ForwardPath.PACKED and network.separate_layers:
+        names = ", ".join(kind.__name__ for kind in network.separate_layers.kinds)
+        yield f"In {source}, {names} would carry a state across packed sequences, and so runs on each by itself."
 
     if tokens := setup.engine.mlp_tile_tokens:
         # Ranks have unequal numbers of tiles, so they would hang if each call of a layer gathered its weights.
@@ -61,13 +66,19 @@ def choose_execution(
             yield f"engine.mlp_tile_tokens does not apply to {source}, which has no dense MLP that can be tiled."
 
     group = setup.sequence_group
-    if group and (reason := split_sequences(network, group, attempt, device, setup.dtype)):
+    if group and (reason := split_sequences(network, group, why_not, device, setup.dtype)):
         problem = f"engine.sequence_parallel_size={group.size} cannot apply to {source}: {reason}."
         if training:
             raise InputError(f"{problem} Change or remove it.")
         yield f"{problem} Each rank runs whole sequences through it."
 
-    if training and (router_loss := RouterLoss.of(source, training.router_aux_loss_coef)):
-        add_router_loss(network, router_loss, attempt, device)
-        if not network.router_loss:
-            yield f"{source} does not report its routers' logits, and trains without their loss."
+    router_loss = RouterLoss.of(source, training.router_aux_loss_coef) if training else None
+    if router_loss and (reason := add_router_loss(network, router_loss, why_not, device)):
+        yield f"{source} trains without its routers' loss: {reason}."
+
+
+def _note_layers(way: str, reasons: Mapping[nn.Module, str | None], used: list[str], unused: dict[str, str]) -> None:
+    """For a way that some layers may run in and others not. A layer that does has no reason."""
+    if None in reasons.values():
+        used.append(way)
+    unused |= {f"{way} in {type(layer).__name__}": reason for layer, reason in reasons.items() if reason}

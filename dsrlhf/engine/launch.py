@@ -7,6 +7,7 @@ import os
 import platform
 import socket
 import time
+import warnings
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ import transformers
 
 from dsrlhf.engine.world import World
 from dsrlhf.errors import DsrlhfError, InputError
+from dsrlhf.models.attention import avoid_cudnn_attention
 from dsrlhf.node import local_ranks, threads_per_rank
 
 _LOOPBACK = "127.0.0.1"
@@ -31,6 +33,8 @@ def start(timeout_minutes: float = 60) -> World:
     if not dist.is_initialized():
         timeout = timedelta(minutes=timeout_minutes)
         _joined.append((_join(timeout), timeout))
+    if dist.get_world_size() == 1:  # it has no other device to take by mistake
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     return _world()
 
 
@@ -57,9 +61,20 @@ def _join(timeout: timedelta) -> dist.Store:
     rank = int(os.environ["RANK"])
     # A single rank needs no rendezvous, and so no port.
     store = dist.HashStore() if alone else _fresh_store(rank, ranks, timeout)
-    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=ranks)
+    _set_default_timeout(timeout)
+    # As in DeepSpeed's own start-up, a single rank is not bound to its GPU: NCCL would split each new group from it.
+    device = None if on_cpu or alone else torch.device(accelerator.current_device_name())
+    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=ranks, device_id=device)
     atexit.register(_destroy_process_group)
     return store
+
+
+def _set_default_timeout(timeout: timedelta) -> None:
+    """DeepSpeed reduces gradients over a group that it makes without a timeout, which under NCCL means 10 minutes.
+
+    torch has no setter for these two.
+    """
+    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
 
 
 def _destroy_process_group() -> None:
@@ -125,6 +140,7 @@ def _world() -> World:
     device = torch.device(deepspeed.get_accelerator().current_device_name())
     if device.type == "cpu":
         skip_shared_memory_op()
+    avoid_cudnn_attention()
     deepspeed.init_distributed(dist_backend=dist.get_backend(), auto_mpi_discovery=False, verbose=False)
     # Loading reports list the heads that a stage adds on purpose; the real problems among them become errors.
     transformers.logging.set_verbosity_error()

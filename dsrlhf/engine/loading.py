@@ -8,9 +8,10 @@ from deepspeed import zero
 
 from dsrlhf.config.adapter import adapter_beside_4bit_merge
 from dsrlhf.config.sections import OptimSettings
-from dsrlhf.engine.out_of_memory import is_out_of_memory
 from dsrlhf.engine.setup import EngineSetup
+from dsrlhf.errors import InputError
 from dsrlhf.models.experts import unpack_experts_once
+from dsrlhf.models.fallback import Unsupported, why_not
 from dsrlhf.models.network import Network
 from dsrlhf.models.nf4 import pack_blocks, unpack_model
 from dsrlhf.models.stored_formats import FOUR_BITS
@@ -24,8 +25,9 @@ def load_network(
     """Returns it, and notes for the user."""
     notes = []
     shards_now = setup.zero_stage == 3 and not setup.quantizes  # weights are quantised whole
-    sharded = _load_sharded(load, setup, optim) if shards_now else None
-    network = sharded or load(setup.dtype)
+    sharded: list[N] = []
+    failure = why_not(lambda: sharded.append(_load_sharded(load, setup, optim))) if shards_now else None
+    network = sharded[0] if sharded else load(setup.dtype)
     source = network.source
     trains_in_full = bool(optim and setup.model and not setup.model.lora_rank)
     if source.stored_format == FOUR_BITS and not trains_in_full:
@@ -34,23 +36,21 @@ def load_network(
         unpack_model(network.model)
         notes.append(f"{source} is stored in {source.stored_format}. It is dequantised, and so is what is exported.")
 
-    is_whole = source.stored_format or not sharded
-    if shards_now and is_whole:
-        notes.append(f"transformers cannot shard {source} as it loads, so each rank has read all of it.")
+    if shards_now and (failure or source.stored_format):
+        cause = failure or "it is quantised"
+        notes.append(f"transformers cannot shard {source} as it loads, so each rank has read all of it: {cause}.")
         # Left to itself, DeepSpeed would first move all of it to the device.
         zero.Init(module=network.model, config_dict_or_path=setup.config(optim=None), dtype=setup.dtype)
     return network, notes
 
 
-def _load_sharded(load: Callable[[torch.dtype], N], setup: EngineSetup, optim: OptimSettings | None) -> N | None:
-    """None if that fails. Some models read their weights' shapes as they are built, which ZeRO-3 has emptied."""
+def _load_sharded(load: Callable[[torch.dtype], N], setup: EngineSetup, optim: OptimSettings | None) -> N:
+    """Some models fail at this. They read their weights' shapes as they are built, which ZeRO-3 has emptied."""
     try:
         with setup.sharded_loading(optim):
             return load(setup.dtype)
-    except Exception as error:  # if the checkpoint is at fault, loading it whole says so
-        if is_out_of_memory(error):
-            raise
-        return None
+    except InputError as error:  # if the checkpoint is at fault, loading it whole says so
+        raise Unsupported(str(error).removesuffix(".")) from None
 
 
 def quantize_frozen(network: Network, setup: EngineSetup, is_scorer: bool) -> None:

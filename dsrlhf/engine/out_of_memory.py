@@ -8,7 +8,6 @@ from datetime import timedelta
 from itertools import count
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from dsrlhf.engine.world import OWN_GROUP, World
@@ -17,12 +16,6 @@ from dsrlhf.errors import DsrlhfError
 ADVICE = "Lower data.max_length or use more devices. `dsrlhf plan` finds settings that fit."
 _WAIT_FOR_OTHERS = timedelta(seconds=10)
 _votes = count()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU's allocator raises a plain RuntimeError.
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 @dataclass

@@ -84,7 +84,7 @@ class Evaluation:
     ) -> tuple[dict[str, list[Answer]], list[Match]]:
         parts = self.settings.eval.parts()
         with ExitStack() as engines:
-            make_engine = partial(frozen_engine, setup, engines)
+            make_engine = partial(frozen_engine, setup, engines, self.console)
             reward = assembly.start(parts, setup.world, make_engine, self.console.say, raw=True)
             scorers = Scorers(reward, assembly.judges.get("eval.judge"))
             for part in parts:
@@ -174,7 +174,7 @@ def saved_models_player(
             source = ModelSource(model.name, str(merged), source.trust_remote_code, template_variables=variables)
         rollout = rollout.model_copy(update={"max_new_tokens": limits.reply})
         servers = connect_servers(rollout, source, limits.total, lora_rank=0, world=world)
-        engine = frozen_engine(setup, stack, partial(Policy, source))
+        engine = frozen_engine(setup, stack, console, partial(Policy, source))
         generator = start_generator(rollout, engine, servers, limits.total, scratch, stack.callback, console.say)
         player = Player(generator, envs)
         for notice in player.notices():
@@ -182,7 +182,9 @@ def saved_models_player(
         yield player
 
 
-def frozen_engine(setup: EngineSetup, stack: ExitStack, load: Any) -> Engine[Any]:
+def frozen_engine(setup: EngineSetup, stack: ExitStack, console: Console, load: Any) -> Engine[Any]:
     engine = Engine(setup, load)
     stack.callback(engine.close)
+    for note in engine.notes:
+        console.say(note)
     return engine

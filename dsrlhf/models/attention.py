@@ -17,6 +17,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from dsrlhf.data.tokens import PackedBatch
+from dsrlhf.models.fallback import Unsupported
 from dsrlhf.models.sequence_parallel import SequenceGroup
 
 PACKED = "dsrlhf_packed"
@@ -24,7 +25,7 @@ PACKED = "dsrlhf_packed"
 _FP32_LENGTH = 256
 # Tensors that models pass to their attention function, and that do not change its result.
 _IGNORED = ("position_ids", "cache_position", "logits_to_keep", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
-_KERNEL_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
+FLASH_OPTIONS = set(inspect.signature(varlen_attn).parameters)  # torch 2.11 has neither enable_gqa nor seqused_k
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Window:
     def __getitem__(self, parts: tuple[slice, ...]) -> "Window":
         """Gemma 4 cuts its masks to the queries that it needs."""
         if not isinstance(parts, tuple) or not all(isinstance(part, slice) for part in parts):
-            raise NotImplementedError("reading a mask")
+            raise Unsupported("it reads its attention mask")
         return self
 
 
@@ -48,9 +49,9 @@ def packed_inputs(ids: Tensor, positions: Tensor) -> dict[str, Tensor]:
 def _describe_mask(*, local_size: int | None = None, config: Any = None, use_vmap: bool = False, **_: Any) -> Window:
     # Taking the window from the mask covers the models that do not pass it to their attention function.
     if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
-        raise NotImplementedError("chunked attention")
+        raise Unsupported("it attends within chunks")
     if use_vmap:  # which transformers sets for a model that adds rules of its own to the mask
-        raise NotImplementedError("a mask that is more than a window")
+        raise Unsupported("its attention mask is more than a window")
     return Window(local_size)
 
 
@@ -68,10 +69,14 @@ def packed_attention(
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Returns [1, tokens, heads, head size]. What it cannot do raises, and the start-up check then falls back."""
-    refuse_other_tensors(options)
+    """Returns [1, tokens, heads, head size]."""
+    require_plain_inputs(attention_mask, options)
+    if query.ndim != 4 or len(query) != 1 or key.shape[2] != query.shape[2]:
+        raise Unsupported("its attention is not from each token to the same tokens")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    attention = partial(_within_sequences, batch=packed_batch, scale=scale, window=attention_mask.size, cap=softcap)
+    reason = vars(module)["why_not_flash"] = why_not_flash(query, key, value, softcap, s_aux)
+    attention = partial(_sequence_by_sequence, cap=softcap) if reason else flash_attention
+    attention = partial(attention, batch=packed_batch, scale=scale, window=attention_mask.size)
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     if s_aux is not None:
         # Each head's attention sink is appended to its queries, so that it follows the head to another rank.
@@ -84,14 +89,16 @@ def packed_attention(
     return attention(query, key, value)[None], None
 
 
-def refuse_other_tensors(options: Mapping[str, Any]) -> None:
+def require_plain_inputs(mask: object, options: Mapping[str, Any]) -> None:
     """An unknown input, such as sparse attention's indices, may matter only past the start-up check's length."""
+    if not isinstance(mask, Window):
+        raise Unsupported("it makes its own attention mask")
     for name, value in options.items():
         if isinstance(value, Tensor) and name not in _IGNORED:
-            raise NotImplementedError(f"attention with {name}")
+            raise Unsupported(f"its attention takes {name}")
 
 
-def _within_sequences(
+def _sequence_by_sequence(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -101,11 +108,7 @@ def _within_sequences(
     cap: float | None,
     has_sinks: bool = False,
 ) -> Tensor:
-    """Tensors are [tokens, heads, head size]."""
-    if cap is None and not has_sinks and _flash_applies(query, value):
-        return flash_attention(query, key, value, batch, scale, window)
-
-    # Neighbours of equal length share one call.
+    """Tensors are [tokens, heads, head size]. Neighbours of equal length share one call."""
     runs = [(length, len(list(same))) for length, same in groupby(batch.lengths)]
     sizes = [length * count for length, count in runs]
     outputs = []
@@ -116,9 +119,34 @@ def _within_sequences(
     return torch.cat(outputs)
 
 
-def _flash_applies(query: Tensor, value: Tensor) -> bool:
+def why_not_flash(query: Tensor, key: Tensor, value: Tensor, cap: float | None, sinks: Tensor | None) -> str | None:
     size = query.shape[-1]
-    return query.is_cuda and query.dtype == torch.bfloat16 and size == value.shape[-1] and size % 8 == 0 and size <= 256
+    if not (query.is_cuda and _has_flash(query.device)):
+        return "it takes a GPU from Ampere on, and a torch that is built with it"
+    if {query.dtype, key.dtype, value.dtype} != {torch.bfloat16}:
+        return "it attends in fp32"
+    if cap is not None or sinks is not None:
+        return "its attention has a soft cap or sinks"
+    if size != value.shape[-1] or size % 8 or size > 256:
+        return "its head sizes are not one multiple of 8, up to 256"
+    return None
+
+
+def _has_flash(device: torch.device) -> bool:
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def flash_by_layer(model: torch.nn.Module) -> dict[torch.nn.Module, str | None]:
+    """For each layer that has attended to a packed row, why it did so without flash attention."""
+    return {layer: vars(layer)["why_not_flash"] for layer in model.modules() if "why_not_flash" in vars(layer)}
+
+
+def avoid_cudnn_attention() -> None:
+    """On an H100 torch prefers cuDNN's attention, which takes about 0.4 s to plan each new shape.
+
+    Nearly every micro-batch and decoded token has a new one. The switch holds for the whole process.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def flash_attention(
@@ -126,7 +154,7 @@ def flash_attention(
 ) -> Tensor:
     """The whole row in one CUDA kernel. Tensors are [tokens, heads, head size]."""
     options: dict[str, Any] = {"scale": scale, "window_size": (-1 if window is None else window - 1, 0)}
-    if _KERNEL_HAS_GQA:
+    if "enable_gqa" in FLASH_OPTIONS:
         options["enable_gqa"] = True
     else:
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
@@ -145,7 +173,7 @@ def _attend_with_sinks(
     Only that token's key has the queries' last coordinate. Head sizes stay a multiple of 8.
     """
     if cap is not None:
-        raise NotImplementedError("sinks with a soft cap")
+        raise Unsupported("its attention has both sinks and a soft cap")
     size, value_size = key.shape[-1], value.shape[-1]
     query = pad(query, (0, 7, 1, 0))
     key, value = pad(key, (0, 8, 1, 0)), pad(value, (0, 8, 1, 0))

@@ -4,7 +4,7 @@ A name only makes a layer a candidate. Its own code must give the fused operatio
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from dsrlhf.models import rounding
+from dsrlhf.models.fallback import Unsupported, why_not
 from dsrlhf.models.fused_ops import ACTIVATIONS, KERNELS, gated, rms_norm, rotate
 from dsrlhf.models.sharding import full_shape
 
@@ -27,27 +29,19 @@ class FusedLayers:
         """Before DeepSpeed wraps the model. It reads no weights, and changes nothing until `install`."""
         self._device = device
         self._dtype = dtype
-        self._random = torch.Generator(device).manual_seed(0)
+        self._random = torch.Generator(device).manual_seed(rounding.SEED)
         self._tokens = _TOKENS.get(device.type, 5)
         self.forwards: dict[nn.Module, Forward] = {}
-        self.mismatched: set[str] = set()  # the classes of the candidates that compute something else
+        self.reasons: dict[nn.Module, str | None] = {}  # for each candidate, why it is not fused
+        self._compared: set[Hashable] = set()  # the kinds of layer that agree
         for module in model.modules():
-            if not (fuse := self._fuser_of(module)):
-                continue
-            try:
-                forward = fuse(module)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:  # any failure of a model's code means that it is no such layer
-                forward = None
-            if forward:
-                self.forwards[module] = forward
-            else:
-                self.mismatched.add(type(module).__name__)
+            if fuse := self._fuser_of(module):
+                self.reasons[module] = why_not(partial(fuse, module))
 
-    @property
-    def compiler_failure(self) -> str:
-        return next((kernel.failure for kernel in KERNELS if kernel.failure), "")
+    def require_compiled(self) -> None:
+        for kernel in KERNELS:
+            if kernel.failure:
+                raise Unsupported(f"torch.compile failed ({kernel.failure})")
 
     def install(self) -> None:
         for module, forward in self.forwards.items():
@@ -57,7 +51,7 @@ class FusedLayers:
         for module in self.forwards:
             del module.forward
 
-    def _fuser_of(self, module: nn.Module) -> Callable[[Any], Forward | None] | None:
+    def _fuser_of(self, module: nn.Module) -> Callable[[Any], None] | None:
         if type(module).__name__.endswith("RMSNorm"):
             return self._norm
         if all(hasattr(module, name) for name in ("gate_proj", "up_proj", "down_proj", "act_fn")):
@@ -65,65 +59,93 @@ class FusedLayers:
         code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
         return self._attention if code and _ROTARY in code.co_names else None
 
-    def _norm(self, norm: Any) -> Forward | None:
+    def _norm(self, norm: Any) -> None:
+        eps: Any = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+        tensors = dict(norm.named_parameters()) | dict(norm.named_buffers())
+        if eps is None or list(tensors) != ["weight"] or len(full_shape(norm.weight)) != 1:
+            raise Unsupported("it has more or less than a weight and an epsilon")
         (width,) = full_shape(norm.weight)
-        eps = norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
 
         def own(hidden: Tensor, weight: Tensor) -> Any:
             return functional_call(norm, {"weight": weight}, hidden)
 
-        offset = float(own(torch.ones(1, width), torch.zeros(width)).mean().round())  # 1 in Gemma
-        inputs = [self._noise(1, self._tokens, width), self._noise(width)]
-        if not self._agree(own, partial(rms_norm, eps=eps, offset=offset), inputs):
-            return None
-        return lambda hidden: rms_norm(hidden, norm.weight, eps, offset)
+        ones = torch.ones(1, 1, width, device=self._device)
+        at_zero = own(ones, 0 * ones[0, 0])
+        if not isinstance(at_zero, Tensor):
+            raise Unsupported("it has several outputs")
+        offset = float(at_zero.mean().round())  # 1 in Gemma
+        options = [item for item in vars(norm).items() if isinstance(item[1], int | float | str | None)]
+        fused = partial(rms_norm, eps=eps, offset=offset)
+        self._compare((type(norm), width, *options), own, fused, [(1, self._tokens, width), (width,)])
+        self.forwards[norm] = lambda hidden: rms_norm(hidden, norm.weight, eps, offset)
 
-    def _mlp(self, mlp: Any) -> Forward | None:
-        points = torch.linspace(-4, 4, 17)
-        alike = (
-            name for name, act in ACTIVATIONS.items() if torch.allclose(act(points), mlp.act_fn(points), atol=1e-6)
-        )
-        activation = next(alike)
+    def _mlp(self, mlp: Any) -> None:
+        activation = _activation_of(mlp)
+        width = getattr(mlp.gate_proj, "out_features", None)
+        if not (activation and width):
+            raise Unsupported("it is neither SwiGLU nor GeGLU")
 
         def own(gate: Tensor, up: Tensor) -> Any:
             # An MLP that uses anything else, such as dropout or a limit, fails on this stand-in.
             layers = {"gate_proj": lambda _: gate, "up_proj": lambda _: up, "down_proj": lambda inner: inner}
             return type(mlp).forward(SimpleNamespace(**layers, act_fn=mlp.act_fn), gate)
 
-        inputs = [4 * self._noise(1, self._tokens, mlp.gate_proj.out_features) for _ in range(2)]
-        if not self._agree(own, partial(gated, activation=activation), inputs):
-            return None
-        return lambda hidden: mlp.down_proj(gated(mlp.gate_proj(hidden), mlp.up_proj(hidden), activation))
+        fused = partial(gated, activation=activation)
+        self._compare((type(mlp), width, activation), own, fused, [(1, self._tokens, width)] * 2, spread=4)
+        self.forwards[mlp] = lambda hidden: mlp.down_proj(gated(mlp.gate_proj(hidden), mlp.up_proj(hidden), activation))
 
-    def _attention(self, attention: Any) -> Forward | None:
+    def _attention(self, attention: Any) -> None:
         forward = inspect.unwrap(type(attention).forward)
-        own = forward.__globals__[_ROTARY]
+        own = forward.__globals__.get(_ROTARY)
+        size = getattr(attention, "head_dim", None)
+        query_heads = getattr(getattr(attention, "config", None), "num_attention_heads", None)
+        if not (own and size and query_heads):
+            raise Unsupported("it applies rotary positions in its own way")
+        key_heads = getattr(attention.config, "num_key_value_heads", None) or query_heads
         fused = partial(_rotate_both, own)
-        size = attention.head_dim
-        query_heads = attention.config.num_attention_heads
-        key_heads = getattr(attention.config, "num_key_value_heads", query_heads)
-        angles = self._noise(1, self._tokens, size // 2).repeat(1, 1, 2)
-        inputs = [self._noise(1, self._tokens, heads, size).transpose(1, 2) for heads in (query_heads, key_heads)]
 
-        def on_angles(apply: Forward) -> Forward:
-            return lambda query, key: torch.cat(apply(query, key, angles.cos(), angles.sin()), dim=1)
+        def on_angles(apply: Forward, query: Tensor, key: Tensor) -> Tensor:
+            angles = torch.arange(self._tokens * (size // 2), device=self._device).view(1, self._tokens, -1)
+            cos, sin = (part.repeat(1, 1, 2).to(self._dtype) for part in (angles.cos(), angles.sin()))
+            turned = apply(query.transpose(1, 2), key.transpose(1, 2), cos, sin)
+            if not isinstance(turned, tuple):
+                raise Unsupported("it turns queries and keys apart")
+            return torch.cat(turned, dim=1)
 
-        if not self._agree(on_angles(own), on_angles(fused), inputs):
-            return None
-        return MethodType(_with_global(forward, _ROTARY, fused), attention)
+        shapes = [(1, self._tokens, heads, size) for heads in (query_heads, key_heads)]
+        self._compare((own, *shapes), partial(on_angles, own), partial(on_angles, fused), shapes)
+        self.forwards[attention] = MethodType(_with_global(forward, _ROTARY, fused), attention)
 
-    def _noise(self, *shape: int) -> Tensor:
+    def _noise(self, shape: Sequence[int]) -> Tensor:
         return torch.randn(shape, generator=self._random, device=self._device, dtype=self._dtype)
 
     @torch.enable_grad()
-    def _agree(self, own: Forward, fused: Forward, inputs: Sequence[Tensor]) -> bool:
-        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    def _compare(
+        self, kind: Hashable, own: Forward, fused: Forward, shapes: Sequence[Sequence[int]], spread: float = 1
+    ) -> None:
+        """Values and gradients, on random inputs of these shapes."""
+        if kind in self._compared:
+            return
+        inputs = [(spread * self._noise(shape)).requires_grad_() for shape in shapes]
         expected = own(*inputs)
         found = fused(*inputs)
-        upstream = self._noise(*expected.shape)
-        grads = [torch.autograd.grad(output, inputs, upstream) for output in (expected, found)]
-        pairs = [(expected, found), *zip(*grads, strict=True)]
-        return all(torch.dist(a.float(), b.float()) <= _TOLERANCE[self._dtype] * a.float().norm() for a, b in pairs)
+        if not isinstance(expected, Tensor) or (expected.shape, expected.dtype) != (found.shape, found.dtype):
+            raise Unsupported("its output has another form")
+        upstream = self._noise(expected.shape)
+        grads = [torch.autograd.grad(output, inputs, upstream, materialize_grads=True) for output in (expected, found)]
+        for wanted, got in [(expected, found), *zip(*grads, strict=True)]:
+            error = float(torch.dist(wanted.detach().float(), got.detach().float()) / wanted.detach().float().norm())
+            if not error <= _TOLERANCE[self._dtype]:
+                raise Unsupported(f"its values or gradients differ from the fused ones by {error:.2%}")
+        self._compared.add(kind)
+
+
+def _activation_of(mlp: Any) -> str | None:
+    if isinstance(mlp.act_fn, nn.Module) and mlp.act_fn.state_dict():
+        return None
+    points = torch.linspace(-4, 4, 17)
+    own = mlp.act_fn(points)
+    return next((name for name, act in ACTIVATIONS.items() if torch.allclose(act(points), own, atol=1e-6)), None)
 
 
 def _rotate_both(own: Forward, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:

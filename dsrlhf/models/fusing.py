@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsrlhf.errors import first_line
+from dsrlhf.errors import described, is_out_of_memory
 
 _RECOMPILE_LIMIT = 64  # of one function: by width, dtype and grad mode. Past torch's own 8, it would run unfused
 
@@ -25,16 +25,17 @@ class Compiled:
     def __call__(self, *args: Any) -> Any:
         if self.failure:
             return self._function(*args)
+        # Each thread has its own settings, and the sampler's thread and autograd's call this too.
+        if torch.compiler.config.recompile_limit < _RECOMPILE_LIMIT:
+            torch.compiler.config.recompile_limit = _RECOMPILE_LIMIT
         if self._compiled is None:
-            config = torch.compiler.config
-            config.recompile_limit = max(config.recompile_limit, _RECOMPILE_LIMIT)
             self._compiled = torch.compile(self._function, dynamic=self._dynamic)
         try:
             return self._compiled(*args)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # Triton needs a C compiler and Python's headers, which many images lack
-            failure = first_line(error)
+            if is_out_of_memory(error):
+                raise
+            failure = described(getattr(error, "inner_exception", error))  # Dynamo's first line names only its backend
         result = self._function(*args)  # raises if the compiler was not at fault
         self.failure = failure
         warnings.warn(f"Some operations run unfused, as torch.compile failed: {failure}", stacklevel=1)

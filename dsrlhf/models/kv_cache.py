@@ -11,7 +11,15 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from dsrlhf.data.tokens import PackedBatch
-from dsrlhf.models.attention import PACKED, Window, masked_attention, packed_attention
+from dsrlhf.models.attention import (
+    FLASH_OPTIONS,
+    PACKED,
+    Window,
+    masked_attention,
+    packed_attention,
+    why_not_flash,
+)
+from dsrlhf.models.fallback import Unsupported
 
 CACHED = "dsrlhf_cached"
 
@@ -129,8 +137,10 @@ class FlashNextToken(NextToken):
         cap: float | None,
         sinks: Tensor | None,
     ) -> Tensor:
-        if cap is not None or sinks is not None:
-            raise NotImplementedError("a soft cap on attention scores, or sinks")
+        if not {"enable_gqa", "seqused_k"} <= FLASH_OPTIONS:
+            raise Unsupported(f"in torch {torch.__version__} it cannot read a cache; upgrade to 2.13")
+        if reason := why_not_flash(query, keys, values, cap, sinks):
+            raise Unsupported(reason)
         output = varlen_attn(
             query.contiguous(),
             keys.flatten(0, 1),

@@ -96,7 +96,7 @@ class Network:
             ids, mask = batch.padded(self.pad_id)
             output = self.backbone(input_ids=ids, attention_mask=mask.long(), **options)
             restore = itemgetter(mask.flatten())
-        if router_loss:
+        if router_loss and getattr(output, "router_logits", None):
             router_loss.record([restore(logits.flatten(0, -2)) for logits in output.router_logits], batch, group)
         return restore(output[0].flatten(0, 1))
 
@@ -108,6 +108,8 @@ class Network:
 
     def read(self, hidden: Tensor, positions: Tensor, head: Head) -> Tensor:
         """A head's outputs at ascending positions of the row, from what `hidden_states` gave."""
+        assert self.head is not None
+        hidden = hidden.to(self.head.weight.dtype)  # Mamba's are fp32 in a bf16 model
         if self.sequence_group:
             return self.sequence_group.read(hidden, positions, head)
         return head(hidden[positions], slice(None))

@@ -3,107 +3,119 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import product
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.errors import InputError
+from dsrlhf.models.fallback import Unsupported
 from dsrlhf.models.fused_layers import FusedLayers
 from dsrlhf.models.mixers import SeparateLayers
 from dsrlhf.models.multimodal import decoder_of, is_multimodal
 from dsrlhf.models.network import ForwardPath, Network
 from dsrlhf.models.policy import Policy
+from dsrlhf.models.rounding import Expected, last_bits_changed, random_ids
 from dsrlhf.models.router_loss import RouterLoss, recording
 from dsrlhf.models.sequence_parallel import SequenceGroup
 
-# Runs a test with the model's weights available. False if it fails or raises on any rank.
-Attempt = Callable[[Callable[[], bool]], bool]
+# `fallback.why_not` on every rank, with the model's weights available.
+WhyNot = Callable[[Callable[[], object]], str | None]
 
-# Relative error that rounding explains: over the whole depth of a model, and in its head alone.
-_MODEL_TOLERANCE = {torch.float32: 3e-4, torch.bfloat16: 0.1}
-_HEAD_TOLERANCE = {torch.float32: 3e-4, torch.bfloat16: 0.02}
-# The test sequences: a whole one, a prefix of it, and one whose embeddings are replaced by NaN.
+# The test sequences: a whole one, a prefix of it, one whose embeddings are replaced by NaN, and some more, since a
+# scorer has only one output for each.
 _WHOLE, _PREFIX, _POISONED = 0, 1, 2
+_LENGTHS = (16, 9, 5, 3, 4, 6, 7, 8)
+_ALL = range(len(_LENGTHS))
 
 
 def choose_path(
-    network: Network, attempt: Attempt, device: torch.device, dtype: torch.dtype, gathers_each_layer: bool = False
-) -> None:
+    network: Network, why_not: WhyNot, device: torch.device, dtype: torch.dtype, gathers_each_layer: bool = False
+) -> dict[ForwardPath, str]:
+    """Sets `network.path`, and returns why each faster path failed."""
     check = _PathCheck(network, device, dtype)
     network.use(ForwardPath.OWN)
-    if not attempt(check.record_own_forward):
-        raise InputError(f"{network.source} cannot run on token ids alone ({check.failure}). Use a text model.")
-    network.is_causal = attempt(check.is_causal)
-    if isinstance(network, Policy) and not network.is_causal:
-        raise InputError(f"{network.source} lets a token see later ones, so it cannot learn to predict them.")
+    if reason := why_not(check.record_own_forward):
+        raise InputError(f"{network.source} cannot run on token ids alone: {reason}. Use a text model.")
+    reason = why_not(check.is_causal)
+    network.is_causal = reason is None
+    if reason and isinstance(network, Policy):
+        raise InputError(f"{network.source} lets a token see later ones, so it cannot learn to predict them: {reason}.")
 
-    if attempt(check.head_agrees):
+    faster = (ForwardPath.PACKED, ForwardPath.PADDED)
+    failures: dict[ForwardPath, str] = {}
+    if reason := why_not(check.head_agrees):
+        failures = dict.fromkeys(faster, reason)
+    else:
         own = network.backbone
         backbones = dict.fromkeys([own, decoder_of(network.model)] if is_multimodal(network.model.config) else [own])
-        for path, backbone in product((ForwardPath.PACKED, ForwardPath.PADDED), backbones):
-            network.use(path)
-            network.backbone = backbone
-            if attempt(check.backbone_agrees):
-                return
-            if path is ForwardPath.PACKED and _keeps_mixers_apart(network, check, attempt, gathers_each_layer):
-                return
+        for path in faster:
+            for backbone in backbones:
+                network.use(path)
+                network.backbone = backbone
+                reason = why_not(check.backbone_agrees)
+                if reason and path is ForwardPath.PACKED:
+                    reason = _keep_mixers_apart(network, check, why_not, gathers_each_layer, reason)
+                if not reason:
+                    return failures
+            failures[path] = str(reason)
         network.backbone = own
     network.use(ForwardPath.OWN)
-    if not attempt(check.padding_is_harmless):
-        raise InputError(f"{network.source} gives other outputs in a padded batch than alone, so it cannot be batched.")
+    if reason := why_not(check.padding_is_harmless):
+        raise InputError(f"{network.source} cannot be batched: {reason}.")
+    return failures
 
 
-def _keeps_mixers_apart(network: Network, check: "_PathCheck", attempt: Attempt, one_call: bool) -> bool:
-    """Tries to stop layers from leaking state between packed sequences, and returns whether that worked."""
+def _keep_mixers_apart(
+    network: Network, check: "_PathCheck", why_not: WhyNot, one_call: bool, failure: str
+) -> str | None:
+    """Tries to stop layers from leaking state between packed sequences. Returns why packing still fails."""
     layers = network.separate_layers or SeparateLayers(network.blocks, one_call)
     spreading: list[type] = []
 
-    def has_a_new_leak() -> bool:
+    def find_a_new_leak() -> None:
         spreading[:] = [kind for kind in check.leaking_layers(layers)[:1] if kind not in layers.kinds]
-        return bool(spreading)
+        if not spreading:
+            raise Unsupported("no layer leaks")
 
-    if not layers.kinds and not attempt(has_a_new_leak):
-        return False
+    if not layers.kinds and why_not(find_a_new_leak):
+        return failure
     network.tells_boundaries = not layers.kinds
-    if network.tells_boundaries and attempt(check.backbone_agrees):
-        return True
+    if network.tells_boundaries and not why_not(check.backbone_agrees):
+        return None
     network.tells_boundaries = False
     network.separate_layers = layers
-    while attempt(has_a_new_leak):
+    while not why_not(find_a_new_leak):
         layers.add(spreading[0])
-    return attempt(check.backbone_agrees)
+    return why_not(check.backbone_agrees)
 
 
 def fuse_layers(
-    network: Network, layers: FusedLayers, attempt: Attempt, device: torch.device, dtype: torch.dtype
+    network: Network, layers: FusedLayers, why_not: WhyNot, device: torch.device, dtype: torch.dtype
 ) -> str | None:
     """Turn the fused layers on, or return why they stay off."""
     if network.path is ForwardPath.OWN:
         return "it needs its own forward pass"
-    if not attempt(lambda: not layers.compiler_failure):
-        return f"torch.compile failed ({layers.compiler_failure or 'on another rank'})"
-    batch = _PathCheck(network, device, dtype).batch(_POISONED, _WHOLE, _PREFIX)
-    hidden: list[Tensor] = []
-
-    def agrees_with_the_first() -> bool:
-        hidden.append(network.hidden_states(batch))
-        return _close(hidden[-1], hidden[0], _MODEL_TOLERANCE[dtype])
-
-    attempt(agrees_with_the_first)
+    if reason := why_not(layers.require_compiled):
+        return reason
+    batch = _PathCheck(network, device, dtype).batch(*_ALL)
+    states = partial(network.hidden_states, batch)
+    expected: list[Expected] = []
+    if reason := why_not(lambda: expected.append(Expected.of(states, network.model, dtype))):
+        return reason
     layers.install()
-    network.is_fused = attempt(agrees_with_the_first)
-    if network.is_fused:
-        return None
-    layers.remove()
-    return "it gives other outputs with fused ones"
+    reason = why_not(lambda: expected[0].require(states(), "with fused ones, its hidden states"))
+    network.is_fused = reason is None
+    if reason:
+        layers.remove()
+    return reason
 
 
 def split_sequences(
-    network: Network, group: SequenceGroup, attempt: Attempt, device: torch.device, dtype: torch.dtype
+    network: Network, group: SequenceGroup, why_not: WhyNot, device: torch.device, dtype: torch.dtype
 ) -> str | None:
     """Turn sequence parallelism on, or return why the model does not support it."""
     heads = getattr(network.model.config.get_text_config(), "num_attention_heads", 1)
@@ -113,47 +125,45 @@ def split_sequences(
         return "some of its layers carry a state from token to token"
     if heads % group.size:
         return f"{group.size} ranks cannot share its {heads} attention heads"
-    batch = _PathCheck(network, device, dtype).batch(_POISONED, _WHOLE, _PREFIX)
-    outputs: list[Tensor] = []
-
-    def agrees_with_the_first() -> bool:
-        outputs.append(network.outputs(batch))
-        return torch.allclose(outputs[-1], outputs[0], rtol=_MODEL_TOLERANCE[dtype], atol=_MODEL_TOLERANCE[dtype])
-
-    attempt(agrees_with_the_first)
+    check = _PathCheck(network, device, dtype)
+    expected: list[Expected] = []
+    if reason := why_not(lambda: expected.append(check.expected_outputs())):
+        return reason
     network.sequence_group = group
-    if attempt(agrees_with_the_first):
-        return None
-    network.sequence_group = None
-    return "it gives other outputs when a sequence is split"
+    reason = why_not(lambda: expected[0].require(check.outputs(*_ALL), "when a sequence is split, its outputs"))
+    if reason:
+        network.sequence_group = None
+    return reason
 
 
-def repeats_a_block(network: Network, attempt: Attempt, device: torch.device) -> bool:
+def repeats_a_block(network: Network, why_not: WhyNot, device: torch.device) -> bool:
     batch = _three_tokens(device)
     calls: Counter[nn.Module] = Counter()
 
-    def runs() -> bool:
+    def count_calls() -> None:
         with ExitStack() as hooks:
             for block in network.blocks.values():
                 hooks.enter_context(block.register_forward_pre_hook(lambda module, _: calls.update([module])))
             network.outputs(batch)
-        return True
 
-    return attempt(runs) and max(calls.values(), default=0) > 1
+    return not why_not(count_calls) and max(calls.values(), default=0) > 1
 
 
-def add_router_loss(network: Network, loss: RouterLoss, attempt: Attempt, device: torch.device) -> None:
-    """Sets `network.router_loss`, if the model reports its routers' logits."""
+def add_router_loss(network: Network, loss: RouterLoss, why_not: WhyNot, device: torch.device) -> str | None:
+    """Set `network.router_loss`, or return why the model trains without it."""
     batch = _three_tokens(device)
 
-    def reports() -> bool:
+    def record_once() -> None:
         with recording(loss) as terms:
             network.outputs(batch)
-        return len(terms) == 1
+        if len(terms) != 1:
+            raise Unsupported("it does not report its routers' logits")
 
     network.router_loss = loss
-    if not attempt(reports):
+    reason = why_not(record_once)
+    if reason:
         network.router_loss = None
+    return reason
 
 
 def _three_tokens(device: torch.device) -> PackedBatch:
@@ -161,81 +171,91 @@ def _three_tokens(device: torch.device) -> PackedBatch:
 
 
 class _PathCheck:
+    """A test raises `Unsupported` if it fails."""
+
+    # Of the model's own forward, on the whole sequence and then on its prefix.
+    own_outputs: Expected
+    own_hidden: Expected | None  # what it fed its head, if that is one linear layer
+
     def __init__(self, network: Network, device: torch.device, dtype: torch.dtype) -> None:
         self.network = network
         self.device = device
         self.dtype = dtype
-        self.failure = ""
-        vocabulary = network.source.token_count
-        added = network.source.chat.tokenizer.added_tokens_decoder  # a multimodal model treats some of them apart
-        ordinary = np.setdiff1d(np.arange(vocabulary), [network.pad_id, *added])
-        ids = np.random.default_rng(0).choice(ordinary, 17).tolist()
+        self.is_policy = isinstance(network, Policy)
+        ids = random_ids(network.source, sum(_LENGTHS), excluded=[network.pad_id])
+        parts = [ids[start:end] for start, end in pairwise([0, *accumulate(_LENGTHS)])]
+        parts[_PREFIX] = ids[: _LENGTHS[_PREFIX]]
         # Some classifiers look for the end-of-sequence token to pool at.
-        ending = [] if isinstance(network, Policy) or network.head else network.source.chat.closing_ids
-        sequences = (ids[:12] + ending, ids[:7] + ending, ids[12:])
-        self.sequences = [Tokens.of(part, [True] * len(part)) for part in sequences]
-        self.own_outputs: list[Tensor] = []
-        self.own_hidden: list[Tensor] = []  # what the model fed its head
+        ending = [] if self.is_policy or network.head else network.source.chat.closing_ids
+        self.sequences = [Tokens.of(part + ending, [True] * len(part + ending)) for part in parts]
 
     def batch(self, *indices: int) -> PackedBatch:
         return PackedBatch.pack(self.sequences, indices, self.device)
 
-    def record_own_forward(self) -> bool:
-        def record(_: Any, inputs: tuple[Tensor, ...]) -> None:
-            self.own_hidden.append(inputs[0].flatten(0, -2))
+    def outputs(self, *indices: int) -> Tensor:
+        return self.network.outputs(self.batch(*indices))
 
-        head = self.network.head
-        hook = head.register_forward_pre_hook(record) if head is not None else None
-        try:
-            self.own_outputs = [self.network.outputs(self.batch(index)) for index in (_WHOLE, _PREFIX)]
-        except Exception as error:
-            self.failure = f"{type(error).__name__}: {error}"
-            raise
-        finally:
-            if hook:
-                hook.remove()
-        return True
+    def expected_outputs(self) -> Expected:
+        return Expected.of(partial(self.outputs, *_ALL), self.network.model, self.dtype, self.is_policy)
 
-    def is_causal(self) -> bool:
-        whole, prefix = self.own_hidden or self.own_outputs
-        return _close(whole[: len(prefix)], prefix, _MODEL_TOLERANCE[self.dtype], centre=not self.own_hidden)
+    def record_own_forward(self) -> None:
+        outputs, hidden = self._own_forward()
+        noisy_outputs = noisy_hidden = None
+        if self.dtype != torch.float32:
+            with last_bits_changed(self.network.model):
+                noisy_outputs, noisy_hidden = self._own_forward()
+        self.own_outputs = Expected(outputs, noisy_outputs, self.is_policy)
+        self.own_hidden = None if hidden is None else Expected(hidden, noisy_hidden)
 
-    def head_agrees(self) -> bool:
-        outputs = self.network.outputs_from(self.own_hidden[_WHOLE], self.batch(_WHOLE))
-        return _close(outputs, self.own_outputs[_WHOLE], _HEAD_TOLERANCE[self.dtype], centre=len(outputs) > 1)
+    def _own_forward(self) -> tuple[Tensor, Tensor | None]:
+        fed: list[Tensor] = []
+        with ExitStack() as hooks:
+            if head := self.network.head:
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0])))
+            outputs = torch.cat([self.outputs(_WHOLE), self.outputs(_PREFIX)])
+        if not outputs.isfinite().all():
+            raise InputError(f"{self.network.source} gives outputs that are not finite. Check its weights.")
+        states = [each.flatten(0, -2) for each in fed]
+        return outputs, torch.cat(states) if list(map(len, states)) == list(_LENGTHS[:_POISONED]) else None
 
-    def backbone_agrees(self) -> bool:
+    def is_causal(self) -> None:
+        if not (self.own_hidden or self.is_policy):
+            raise Unsupported("it has no output for each token")
+        own = self.own_hidden or self.own_outputs
+        count = _LENGTHS[_PREFIX] - (self.own_hidden is None)  # the first token has no log-prob
+        # The whole sequence's first rows, and the prefix's.
+        first = Expected(own.values[:count], None if own.noisy is None else own.noisy[:count], own.are_log_probs)
+        first.require(own.values[-count:], "with and without them, its outputs")
+
+    def head_agrees(self) -> None:
+        if self.own_hidden is None:
+            raise Unsupported("its head is not one linear layer over its hidden states")
+        outputs = self.network.outputs_from(self.own_hidden.values, self.batch(_WHOLE, _PREFIX))
+        self.own_outputs.require(outputs, "its outputs and its last linear layer's")
+
+    def backbone_agrees(self) -> None:
         """A neighbour made of NaNs exposes any leak between sequences, however far below rounding error it is."""
-        hidden = self._poisoned_states(self.batch(_POISONED, _WHOLE, _PREFIX))
-        return _close(
-            hidden[len(self.sequences[_POISONED]) :], torch.cat(self.own_hidden), _MODEL_TOLERANCE[self.dtype]
-        )
+        assert self.own_hidden
+        hidden = self._poisoned_states(self.batch(_POISONED, _WHOLE, _PREFIX))[_LENGTHS[_POISONED] :]
+        if hidden.isnan().any():
+            raise Unsupported("one sequence affects its neighbours")
+        self.own_hidden.require(hidden, "its hidden states", _LENGTHS[:_POISONED])
 
     def leaking_layers(self, layers: SeparateLayers) -> list[type]:
         batch = self.batch(_POISONED, _WHOLE)
-        with layers.watching(len(batch.input_ids), len(self.sequences[_POISONED])) as spreading:
+        with layers.watching(len(batch.input_ids), _LENGTHS[_POISONED]) as spreading:
             self._poisoned_states(batch)
         return spreading
 
     def _poisoned_states(self, batch: PackedBatch) -> Tensor:
-        poisoned = len(self.sequences[_POISONED])
-
         def poison(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:
             embeddings = embeddings.clone()
-            embeddings[0, :poisoned] = torch.nan
+            embeddings[0, : _LENGTHS[_POISONED]] = torch.nan
             return embeddings
 
         with self.network.model.get_input_embeddings().register_forward_hook(poison):
             return self.network.hidden_states(batch)
 
-    def padding_is_harmless(self) -> bool:
-        outputs = self.network.outputs(self.batch(_WHOLE, _PREFIX))
-        own = torch.cat(self.own_outputs)
-        return torch.allclose(outputs, own, rtol=_MODEL_TOLERANCE[self.dtype], atol=_MODEL_TOLERANCE[self.dtype])
-
-
-def _close(found: Tensor, expected: Tensor, tolerance: float, centre: bool = False) -> bool:
-    """Log-probs are measured by their spread (`centre`): their common offset would hide a wrong scale."""
-    expected = expected.float()
-    size = (expected - expected.mean() if centre else expected).norm()
-    return found.shape == expected.shape and bool((found.float() - expected).norm() <= tolerance * size + 1e-5)
+    def padding_is_harmless(self) -> None:
+        alone = torch.cat([self.outputs(index) for index in _ALL])
+        self.expected_outputs().require(alone, "its outputs in a padded batch and alone")

@@ -1,10 +1,11 @@
 """A language model's backbone under a scalar head. It works for families that transformers has no classifier for."""
 
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from transformers.modeling_outputs import SequenceClassifierOutput
 
 from dsrlhf.models.multimodal import holds
 from dsrlhf.models.network import backbone_of
@@ -32,5 +33,7 @@ def put_scalar_head(model: Any, score: nn.Linear) -> None:
 
 def _forward(model: Any, backbone: nn.Module, input_ids: Tensor, attention_mask: Tensor, **options: Any) -> Any:
     """For rows that are padded on the right."""
-    every = model.score(backbone(input_ids=input_ids, attention_mask=attention_mask, **options)[0])
-    return SimpleNamespace(logits=every[range(len(every)), attention_mask.sum(1) - 1])
+    hidden = backbone(input_ids=input_ids, attention_mask=attention_mask, **options)[0]
+    every = model.score(hidden.to(model.score.weight.dtype))
+    rows = torch.arange(len(every), device=every.device)
+    return SequenceClassifierOutput(logits=every[rows, attention_mask.sum(1) - 1])

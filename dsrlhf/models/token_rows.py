@@ -106,5 +106,5 @@ def _embed(layer: nn.Module, frozen: Callable[[Tensor], Tensor], slots: Tensor, 
     if rows is None:
         return embedded
     slot = slots[ids]
-    scale = torch.as_tensor(getattr(layer, "embed_scale", 1.0)).to(embedded)  # Gemma scales inside this layer
+    scale = torch.as_tensor(getattr(layer, "embed_scale", 1.0)).to(embedded.dtype)  # Gemma scales inside this layer
     return torch.where(slot[..., None] >= 0, nn.functional.embedding(slot.clamp(min=0), rows.values) * scale, embedded)

@@ -52,7 +52,7 @@ class Assembly:
             if part.kind == "model":
                 rewards[part.key] = self.models[part.key] = self._start_model(part, engine, say, raw)
             elif part.kind == "judge":
-                judge = LLMJudge(part, self._judge_sources.get(part.key), world, engine, self._folder)
+                judge = LLMJudge(part, self._judge_sources.get(part.key), world, engine, self._folder, say)
                 rewards[part.key] = self.judges[part.key] = judge
             else:
                 rewards[part.key] = self._start_function(part, world, say)

@@ -31,7 +31,13 @@ class LLMJudge:
     """Its methods are collective. Rank 0 alone keeps the cache and talks to an endpoint."""
 
     def __init__(
-        self, part: Part, source: ModelSource | None, world: World, engine: Callable[[Any], Engine[Any]], folder: Path
+        self,
+        part: Part,
+        source: ModelSource | None,
+        world: World,
+        engine: Callable[[Any], Engine[Any]],
+        folder: Path,
+        say: Callable[[str], None],
     ) -> None:
         """`source` is the model of a local judge. The cache goes in `folder`, unless the settings name another."""
         options = part.options
@@ -49,7 +55,7 @@ class LLMJudge:
             limits = LengthLimits.of(
                 source, source.context_length, options.judge_max_tokens, f"{part.prefix}.judge_max_tokens"
             )
-            self._ask = partial(self._ask_model, Generator.builtin(engine(partial(Policy, source)), limits))
+            self._ask = partial(self._ask_model, Generator.builtin(engine(partial(Policy, source)), limits, say))
         else:
             endpoint = Endpoint(part)
             self._ask = lambda prompts: world.on_main_without_timeout(partial(self._ask_endpoint, endpoint, prompts))

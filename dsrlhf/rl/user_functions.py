@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsrlhf.engine.out_of_memory import is_out_of_memory
 from dsrlhf.engine.world import World
-from dsrlhf.errors import Diverged, InputError
+from dsrlhf.errors import Diverged, InputError, is_out_of_memory
 from dsrlhf.rl.types import LossInputs
 from dsrlhf.user_code import UserFunction, describe_error
 

@@ -5,10 +5,9 @@ stop tokens: responses follow the distribution that the trainer computes, trunca
 """
 
 import inspect
-import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from enum import Enum, auto
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum
 
 import numpy as np
 import torch
@@ -18,12 +17,13 @@ from dsrlhf.config.model_section import ModelSettings
 from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.data.tokens import Tokens
 from dsrlhf.engine.memory import free_bytes, free_memory
-from dsrlhf.engine.out_of_memory import is_out_of_memory
 from dsrlhf.engine.setup import EngineSetup
-from dsrlhf.errors import DsrlhfError, InputError
+from dsrlhf.errors import DsrlhfError, InputError, is_out_of_memory
+from dsrlhf.models.fallback import why_not
 from dsrlhf.models.kv_cache import CACHED, FlashNextToken, NextToken
 from dsrlhf.models.network import ForwardPath, set_attention
 from dsrlhf.models.policy import Policy
+from dsrlhf.models.rounding import Expected, random_ids
 from dsrlhf.models.sampler_memory import SamplerMemory
 from dsrlhf.models.shape import shape_of_model
 from dsrlhf.rollout.continuous_batch import ContinuousBatch, Job
@@ -32,23 +32,29 @@ from dsrlhf.rollout.decoders import Decoder, OwnDecoder, PackedDecoder, Uncached
 from dsrlhf.rollout.policy_copy import PolicyCopy
 from dsrlhf.rollout.sampler import Completion, Request
 
-# Mean log-prob error against an uncached forward that rounding explains.
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
+# The start-up check's prompts and responses, in tokens. Half of the rows end at once and give way to the others, which
+# are the most padded. The last tokens come from a replayed graph.
+_PROMPT_LENGTHS = sorted([*range(5, 13)] * 3, reverse=True)
+_RESPONSE_LENGTHS = [1] * 12 + [4, 6] * 6
 
 
 class DecodeMode(Enum):
     """Fastest first. The start-up check picks the first that matches the model's own forward."""
 
-    FLASH = auto()  # graphed, with flash attention over the cache
-    GRAPHED = auto()  # packed, with CUDA graphs
-    PACKED = auto()
-    PADDED = auto()
-    BY_LENGTH = auto()  # only prompts of one length go together
-    UNCACHED = auto()  # the same, and each token computes the whole sequence again
+    FLASH = "in a CUDA graph with flash attention"
+    GRAPHED = "in a CUDA graph"
+    PACKED = "packed"
+    PADDED = "in padded waves"
+    BY_LENGTH = "in waves of one length"
+    UNCACHED = "without a cache, slowly"  # in waves of one length too
+
+    @property
+    def is_graphed(self) -> bool:
+        return self in (DecodeMode.FLASH, DecodeMode.GRAPHED)
 
     @property
     def packs(self) -> bool:
-        return self in (DecodeMode.FLASH, DecodeMode.GRAPHED, DecodeMode.PACKED)
+        return self.is_graphed or self is DecodeMode.PACKED
 
     @property
     def needs_one_length(self) -> bool:
@@ -56,23 +62,21 @@ class DecodeMode(Enum):
 
 
 class BuiltinSampler:
-    def __init__(self, policy: Policy, setup: EngineSetup, settings: RolloutSettings) -> None:
+    def __init__(
+        self, policy: Policy, setup: EngineSetup, settings: RolloutSettings, say: Callable[[str], None]
+    ) -> None:
         self._source = policy.source
         self._own_attention = policy.own_attention
         self._settings = settings
         self._setup = setup
+        self._say = say
         self._device = device = setup.world.device
         self._copy = PolicyCopy(policy, device, setup.dtype)
         self._model = self._copy.model
         self._memory = SamplerMemory(shape_of_model(self._model, policy.source), setup.dtype.itemsize)
         self._most_slots = settings.sequences_at_once("builtin", device.type)
-        self._modes = [DecodeMode.PADDED, DecodeMode.BY_LENGTH, DecodeMode.UNCACHED]
-        has_other_state = policy.tells_boundaries or policy.separate_layers  # than keys and values
-        if policy.path is ForwardPath.PACKED and not has_other_state:
-            self._modes.insert(0, DecodeMode.PACKED)
-            # A graph cannot be captured while the trainer's thread uses the device.
-            if device.type == "cuda" and not (settings.enforce_eager or settings.max_staleness):
-                self._modes = [DecodeMode.FLASH, DecodeMode.GRAPHED, *self._modes]
+        self._modes = [mode for mode in DecodeMode if device.type == "cuda" or not mode.is_graphed]
+        self._ruled_out = {mode: _rules_out(mode, policy, settings) for mode in self._modes}
         self.mode = self._modes[0]
         self._is_checked = False
 
@@ -159,45 +163,63 @@ class BuiltinSampler:
             decoder = UncachedDecoder(self._model)
         else:
             decoder = OwnDecoder(self._model, pads=self.mode is DecodeMode.PADDED)
-        record = CudaGraph if self.mode in (DecodeMode.FLASH, DecodeMode.GRAPHED) else None
+        record = CudaGraph if self.mode.is_graphed else None
         yield from ContinuousBatch(jobs, slots, decoder, record, self._source.chat, stop_ids, self._device).run()
 
     def _choose_mode(self) -> None:
+        failed: dict[str, list[str]] = defaultdict(list)  # modes, by reason
         for mode in self._modes:
             self.mode = mode
-            if self._decodes_correctly((6, 6, 6) if mode.needs_one_length else (9, 3, 6)):
-                self._use_attention()
-                if mode is DecodeMode.UNCACHED and self._setup.world.is_main:
-                    warnings.warn(
-                        f"{self._source} gives other outputs with its cache, so it samples without one, slowly.",
-                        stacklevel=1,
-                    )
-                return
-        raise InputError(f"{self._source} gives other outputs in a batch than alone, so it cannot be sampled from.")
+            reason = self._ruled_out[mode] or why_not(self._check_mode)
+            if not reason:
+                break
+            failed[reason].append(mode.value)
+        reasons = "".join(f" Not {' or '.join(modes)}: {why}." for why, modes in failed.items())
+        if reason:
+            raise InputError(f"The built-in sampler cannot decode {self._source}.{reasons} Use vLLM or a server.")
+        self._use_attention()
+        self._say(f"The built-in sampler decodes {self.mode.value}.{reasons}")
 
     def _use_attention(self, own: bool = False) -> None:
         set_attention(self._model, CACHED if self.mode.packs and not own else self._own_attention)
 
     @torch.no_grad()
-    def _decodes_correctly(self, lengths: Sequence[int]) -> bool:
-        """Whether a few tokens, decoded in a batch that shrinks, have the log-probs of the model's plain forward."""
-        random = np.random.default_rng(0)
-        prompts = [tuple(random.integers(self._source.token_count, size=length).tolist()) for length in lengths]
-        # The second prompt is the most padded, and outlives the others. Its last tokens come from a replayed graph.
-        limits = (1, 6, 2)
-        jobs = [Job(index, Request(prompt, (index,), 1.0), limits[index]) for index, prompt in enumerate(prompts)]
-        try:
-            self._use_attention()
-            completion = dict(self._decode(jobs, len(jobs), stop_ids=()))[1]
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # any failure of a model's code or of a kernel means that this mode does not suit it
-            return False
+    def _check_mode(self) -> None:
+        """Raises `Unsupported` unless a few responses have the log-probs of the model's plain forward."""
+        lengths = [6] * len(_PROMPT_LENGTHS) if self.mode.needs_one_length else _PROMPT_LENGTHS
+        # Each repeats two tokens. What follows then depends on the cache far more than after random ones.
+        pairs = np.reshape(random_ids(self._source, 2 * len(lengths)), (-1, 2))
+        prompts = [tuple(np.resize(pair, length).tolist()) for pair, length in zip(pairs, lengths, strict=True)]
+        jobs = [Job(row, Request(prompts[row], (row,), 1.0), limit) for row, limit in enumerate(_RESPONSE_LENGTHS)]
+        self._use_attention()
+        done = dict(self._decode(jobs, len(jobs), stop_ids=()))
+
+        # First tokens come from the prefill, and are compared apart.
+        places = sorted((column, row) for row in done for column in range(len(done[row].ids)))
+        found = torch.tensor([done[row].log_probs[column] for column, row in places])
+        rows, positions = torch.tensor([(row, lengths[row] + column) for column, row in places]).to(self._device).T
+        sequences = [torch.tensor([*prompt, *done[row].ids]) for row, prompt in enumerate(prompts)]
+        padded = torch.nn.utils.rnn.pad_sequence(sequences, True, prompts[0][0]).to(self._device)
+
+        def own_log_probs() -> Tensor:
+            logits = self._model(input_ids=padded, use_cache=False).logits[rows, positions - 1]
+            return logits.float().log_softmax(-1).gather(1, padded[rows, positions, None])[:, 0].cpu()
+
         self._use_attention(own=True)
-        ids = torch.tensor([*prompts[1], *completion.ids], device=self._device)
-        every = self._model(input_ids=ids[None], use_cache=False).logits[0, lengths[1] - 1 : -1].float().log_softmax(-1)
-        expected = every.gather(1, ids[lengths[1] :, None])[:, 0].cpu()
-        return bool((expected - torch.tensor(completion.log_probs)).abs().mean() <= _TOLERANCE[self._setup.dtype])
+        expected = Expected.of(own_log_probs, self._model, self._setup.dtype, are_log_probs=True)
+        expected.require(found, "its log-probs and a plain forward pass's", [len(jobs), len(found) - len(jobs)])
+
+
+def _rules_out(mode: DecodeMode, policy: Policy, settings: RolloutSettings) -> str | None:
+    if mode.packs and policy.path is not ForwardPath.PACKED:
+        return "the model does not run with packed sequences"
+    if mode.packs and (policy.tells_boundaries or policy.separate_layers):
+        return "the model carries more state than keys and values"
+    if mode.is_graphed and settings.enforce_eager:
+        return "rollout.enforce_eager is set"
+    if mode.is_graphed and settings.max_staleness:
+        return "under rollout.max_staleness the trainer would use the device during a capture"
+    return None
 
 
 def _waves(jobs: Sequence[Job], slots: int, budget: int) -> Iterator[list[Job]]:

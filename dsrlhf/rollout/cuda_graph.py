@@ -28,12 +28,13 @@ class CudaGraph:
     def _rehearse(self) -> None:
         """Libraries set themselves up for the stream. A step that waits for the GPU raises here, not in a capture."""
         self._stream.wait_stream(torch.cuda.current_stream())
+        mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")
         try:
             with torch.cuda.stream(self._stream):
                 self._step()
         finally:
-            torch.cuda.set_sync_debug_mode("default")
+            torch.cuda.set_sync_debug_mode(mode)
             torch.cuda.current_stream().wait_stream(self._stream)
 
     def _capture(self) -> None:

@@ -48,9 +48,15 @@ class Generator:
     wait_until_free: Callable[[], None] = lambda: None  # where another thread uses the sampler too
 
     @classmethod
-    def builtin(cls, engine: Engine[Policy], limits: LengthLimits, settings: RolloutSettings | None = None) -> Self:
+    def builtin(
+        cls,
+        engine: Engine[Policy],
+        limits: LengthLimits,
+        say: Callable[[str], None],
+        settings: RolloutSettings | None = None,
+    ) -> Self:
         settings = settings or RolloutSettings(max_new_tokens=limits.reply)
-        sampler = BuiltinSampler(engine.network, engine.setup, settings)
+        sampler = BuiltinSampler(engine.network, engine.setup, settings, say)
 
         def weights() -> Iterable[tuple[str, Tensor]]:
             model = engine.setup.model

@@ -44,7 +44,7 @@ class PolicyCopy:
         for name, trained in Experts.within(policy.model):
             Experts.of(self.model.get_submodule(name)).adapted = trained.adapted
         for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
-            self._assign(name, buffer)
+            self._assign(name, buffer.to(device))
         if policy.is_fused:
             FusedLayers(self.model, device, dtype).install()
         if device.type == "cpu" and dtype == torch.float32:
@@ -58,7 +58,8 @@ class PolicyCopy:
         downs = {}
         ups = {}
         of_experts: dict[tuple[str, int], dict[str, Tensor]] = defaultdict(dict)
-        for name, tensor in named_tensors:
+        for name, stored in named_tensors:
+            tensor = stored.to(self._device)
             if ".lora_A." in name:
                 downs[name.partition(".lora_A.")[0]] = tensor
             elif ".lora_B." in name:
@@ -86,7 +87,6 @@ class PolicyCopy:
     def _assign(self, name: str, tensor: Tensor) -> None:
         owner, _, leaf = name.rpartition(".")
         module = self.model.get_submodule(owner)
-        tensor = tensor if tensor.is_meta else tensor.to(self._device)
         if packing := self._packings.get(name):
             set_weight(module, leaf, packed_parameter(tensor, packing))
         elif leaf in stored_parameters(module):

@@ -73,7 +73,7 @@ def start_generator(
     if name == "builtin":
         unused = ", ".join(f"rollout.{key}" for key in rollout.unused_by(name))
         say(line + (f" It does not use {unused}." if unused else ""))
-        return Generator.builtin(engine, limits, rollout)
+        return Generator.builtin(engine, limits, say, rollout)
 
     lora_rank = policy.lora.r if policy.lora else 0
     lacks_kernels = name == "vllm" and on_gpu and engine.setup.dtype.itemsize > 2  # for adapters in fp32

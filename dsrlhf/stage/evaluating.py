@@ -97,4 +97,4 @@ def evaluator_for(options: TrainingEvalSettings, stage: Stage, engine: Engine[Po
     if not options.parts():
         return None
     limits = LengthLimits.of(stage.source, options.max_length, options.max_new_tokens, "eval.max_new_tokens")
-    return Evaluator(options, stage, Player(Generator.builtin(engine, limits)))
+    return Evaluator(options, stage, Player(Generator.builtin(engine, limits, stage.run.console.say)))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dsrlhf.errors import first_line
+from dsrlhf.errors import described
 from dsrlhf.runs.console import Console
 
 
@@ -12,4 +12,4 @@ def report_on(folder: Path, console: Console) -> None:
 
         console.say(f"Report: {write_report([folder])}")
     except Exception as error:  # it must neither fail a run, nor hide why one failed
-        console.say(f"No report was written: {first_line(error)}")
+        console.say(f"No report was written: {described(error)}")

@@ -17,6 +17,7 @@ from dsrlhf.envs.single_turn import SingleTurn
 from dsrlhf.envs.user_env import UserEnvs
 from dsrlhf.errors import printable
 from dsrlhf.evaluation.asking import start_of
+from dsrlhf.models.attention import avoid_cudnn_attention
 from dsrlhf.models.saved import SavedModel
 from dsrlhf.rl.episodes import EpisodeRules
 from dsrlhf.rl.types import Episode
@@ -102,6 +103,7 @@ def chat(
 ) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    avoid_cudnn_attention()
     bots = [_ChatModel(model, temperature, max_new_tokens, envs) for model in models]
     fresh: list[list[Message]] = [[{"role": "system", "content": system}] if system else [] for _ in bots]
     streams = len(bots) == 1

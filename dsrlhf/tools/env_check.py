@@ -79,7 +79,7 @@ def check_env(settings: PPOSettings, inputs: Inputs, prompts: int, shown: int) -
         succeeded = [episode for episode in episodes if not episode.error]
         parts = settings.reward.training_parts()
         assembly = Assembly(parts, inputs.reward_fns, settings.model.trust_remote_code, scratch)
-        reward = assembly.start(parts, world, partial(frozen_engine, setup, stack), console.say)
+        reward = assembly.start(parts, world, partial(frozen_engine, setup, stack, console), console.say)
         rewards = reward([sample_of(episode) for episode in succeeded]).total
         _show_scores(succeeded, rewards, console)
 

@@ -44,7 +44,7 @@ def sample_pairs(prompts: Conversion, sampling: Sampling, scorer: OfflineReward)
     reward = scorer.reward
     chat = source.chat
     policy = scorer.engine(partial(Policy, source))
-    generator = Generator.builtin(policy, LengthLimits(max_length, settings.max_new_tokens))
+    generator = Generator.builtin(policy, LengthLimits(max_length, settings.max_new_tokens), scorer.console.say)
     generator.sync()
     params = SamplingParams.of(settings)
 

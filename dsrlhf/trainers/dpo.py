@@ -45,7 +45,7 @@ def train(settings: DPOSettings, stage: Stage) -> None:
 
     def loss_fn(batch: PackedBatch, targets: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         log_probs = sequence_sums(policy.log_probs(batch).log_probs, batch.loss_counts).view(-1, 2)
-        return loss_and_metrics(log_probs, targets[[index // 2 for index in batch.indices[::2]]].to(log_probs))
+        return loss_and_metrics(log_probs, batch.select_pairs(targets).to(log_probs))
 
     val_reference = reference(list(range(len(val_set))), validating=True) if val_set else None
 

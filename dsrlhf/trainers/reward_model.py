@@ -70,7 +70,7 @@ def train(settings: RewardModelSettings, stage: Stage) -> None:
         chosen, rejected = scorer.scores(batch).view(-1, 2).T
         metrics = {"accuracy": chosen > rejected, "margin": chosen - rejected}
         if targets is not None:
-            targets = targets[[index // 2 for index in batch.indices[::2]]].to(chosen)
+            targets = batch.select_pairs(targets).to(chosen)
         return pair_loss(chosen, rejected, targets), metrics
 
     def score(pairs: Sequence[Sequence[Tokens]]) -> Tensor:

@@ -1,6 +1,5 @@
 """What an update keeps for its backward pass: `model.gradient_checkpointing=auto`, offload and MLP tiles."""
 
-import weakref
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -10,7 +9,6 @@ import torch
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.engine import activations
 from dsrlhf.engine.engine import Engine
-from dsrlhf.models import checkpointing
 from dsrlhf.models.checkpointing import CheckpointedBlocks, dense_mlps, tile
 from dsrlhf.models.network import ForwardPath
 from dsrlhf.models.policy import Policy
@@ -84,21 +82,6 @@ def packed_policy(path):
     policy = Policy(ModelSource("model.path", path), torch.float32)
     policy.use(ForwardPath.PACKED)
     return policy, PackedBatch.pack([Tokens.of(range(200))], [0], torch.device("cpu"))
-
-
-@pytest.mark.parametrize("offloads", [False, True])
-def test_an_offloaded_block_lets_go_of_its_input(offloads, files, monkeypatch):
-    """A copy stands in for the move to the host, which on a CPU would be no move."""
-    copying = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor)
-    monkeypatch.setattr(checkpointing, "save_on_cpu", lambda pin_memory: copying)
-    policy, batch = packed_policy(files.policy)
-    inputs = []
-    for block in policy.blocks.values():
-        block.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))
-    CheckpointedBlocks(policy.blocks.values(), 2, offloads)
-    hidden = policy.hidden_states(batch)
-    assert [each() is None for each in inputs] == [offloads] * 2
-    hidden.sum().backward()
 
 
 def test_a_tiled_mlp_never_holds_its_width_for_the_whole_row(files):

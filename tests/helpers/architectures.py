@@ -11,7 +11,11 @@ from transformers import AutoConfig, AutoTokenizer
 from benchmarks import tiny_architectures
 from tests.helpers import plain, running, tiny
 
-TOLERANCE = 1e-4
+# Relative errors against plain transformers in fp32, and the log-prob gap.
+TOLERANCES = {
+    "fp32": {"loss": 1e-4, "gradient": 1e-4, "update": 1e-3, "sampler": 1e-4},
+    "bf16": {"loss": 0.01, "gradient": 0.1, "update": 0.4, "sampler": 0.1},
+}
 _EMBEDDING = (tiny_architectures.VOCABULARY, 64)
 _COMMON = {"engine.dtype": "fp32", "trainer.logger": "console", "trainer.report": False}
 
@@ -40,13 +44,16 @@ def sft_settings(model, out):
     return _COMMON | plain.optim_settings() | own | {"model.path": str(model), "trainer.output_dir": str(out)}
 
 
-def check_sft(model, out):
+def check_sft(model, out, dtype="fp32"):
     """The loss of packed sequences, the gradient's norm, and each exported weight after one update."""
-    expected = plain.Trained(load(model))
+    tolerance, start = TOLERANCES[dtype], load(model)
+    for weight in start.parameters() if dtype == "bf16" else ():
+        weight.data.copy_(weight.bfloat16())
+    expected = plain.Trained(start)
     loss = plain.sft_loss(expected.model, AutoTokenizer.from_pretrained(model), tiny.CHATS)
     (found,) = running.metrics(out)
-    assert found["train/loss"] == pytest.approx(loss.item(), rel=TOLERANCE), "loss"
-    assert found["train/grad_norm"] == pytest.approx(expected.step(loss), rel=TOLERANCE), "gradient"
+    assert found["train/loss"] == pytest.approx(loss.item(), rel=tolerance["loss"]), "loss"
+    assert found["train/grad_norm"] == pytest.approx(expected.step(loss), rel=tolerance["gradient"]), "gradient"
     check_same_kind(model, out / "final")
 
     exported = load(out / "final").state_dict()
@@ -56,7 +63,7 @@ def check_sft(model, out):
     reached = {name: weight for name, weight in expected.model.named_parameters() if weight.grad is not None}
     error = torch.stack([(exported[name] - weight).norm() for name, weight in reached.items()]).norm()
     change = torch.stack([(expected.start[name] - weight).norm() for name, weight in reached.items()]).norm()
-    assert error <= 10 * TOLERANCE * change, f"update: {error / change:.1e}"
+    assert error <= tolerance["update"] * change, f"update: {error / change:.1e}"
 
 
 def check_same_kind(model, export):
@@ -89,10 +96,10 @@ def ppo_settings(model, out):
     }
 
 
-def check_ppo(model, out):
+def check_ppo(model, out, dtype="fp32"):
     """The sampler has the trainer's log-probs, before an update and after it."""
     first, second = running.metrics(out)
     gap = max(first["rollout/logprob_gap"], second["rollout/logprob_gap"])
-    assert gap < TOLERANCE, f"sampler: {gap:.1e}"
+    assert gap < TOLERANCES[dtype]["sampler"], f"sampler: {gap:.1e}"
     assert abs(first["kl/per_token"]) < 1e-6 < abs(second["kl/per_token"]), "KL from the reference"
     check_same_kind(model, out / "final")

@@ -11,7 +11,10 @@ from unittest.mock import patch
 import torch
 
 from dsrlhf.engine.engine import Engine
+from dsrlhf.engine.world import World
+from dsrlhf.models import attention, fused_layers
 from dsrlhf.rollout.builtin import BuiltinSampler
+from dsrlhf.rollout.slots import Slots
 from dsrlhf.runs import checkpoints
 from dsrlhf.runs.run import Run
 
@@ -134,6 +137,35 @@ def small_memory(tokens, where="forward", spare=0, ranks=None):
 
     with patch.object(Engine, "__init__", init):
         yield
+
+
+def host_tensor_in_a_layer():
+    norm = fused_layers.rms_norm
+    return patch.object(fused_layers, "rms_norm", lambda x, weight, *a, **k: norm(x, weight.cpu(), *a, **k))
+
+
+def host_tensor_in_a_collective():
+    gather = World.gather_rows
+    return patch.object(World, "gather_rows", lambda world, *args: gather(replace(world, device="cpu"), *args))
+
+
+def wait_in_a_graph():
+    sample = Slots.sample
+
+    def sample_and_look(slots, *args, **kwargs):
+        sample(slots, *args, **kwargs)
+        slots.active.any().item()
+
+    return patch.object(Slots, "sample", sample_and_look)
+
+
+def every_rank_on_the_first_gpu():
+    return patch.object(torch.cuda, "set_device")
+
+
+def fp32_into_flash():
+    flash = attention.flash_attention
+    return patch.object(attention, "flash_attention", lambda *states, **k: flash(*(s.float() for s in states), **k))
 
 
 SAMPLERS = {"builtin": "BuiltinSampler", "vllm": "VLLMSampler", "server": "ServerSampler"}

@@ -1,6 +1,7 @@
 """Runs a JSON list of jobs in one process or on each rank, since starting takes longer than a tiny run.
 
-A job is a command line, or an object with a "command", the "fault" to plant ([name, *arguments]) and an "exit" status.
+A job is a command line, or an object with a "command", the "fault" to plant ([name, *arguments]), an "exit" status, and
+the folder for a "record" (see on_gpu.py).
 """
 
 import json
@@ -12,7 +13,7 @@ from unittest.mock import patch
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from dsrlhf.cli import main as cli
-from tests.helpers import faults
+from tests.helpers import faults, on_gpu
 
 
 def run_jobs(entries):
@@ -20,7 +21,9 @@ def run_jobs(entries):
         job = entry if isinstance(entry, dict) else {"command": entry}
         name, *arguments = job.get("fault", [None])
         # A rank other than 0 would wait to be ended after an error.
-        with getattr(faults, name)(*arguments) if name else nullcontext(), patch.object(cli, "time"):
+        fault = getattr(faults, name)(*arguments) if name else nullcontext()
+        record = on_gpu.recording(job["record"]) if "record" in job else nullcontext()
+        with fault, record, patch.object(cli, "time"):
             exit_code = cli.main(job["command"], standalone_mode=False) or 0
         if exit_code != job.get("exit", 0):
             sys.exit(exit_code or f"{job} succeeded")

@@ -19,6 +19,7 @@ from click.testing import CliRunner
 from safetensors.torch import load_file
 
 from dsrlhf.cli.main import main
+from tests import simulated_gpu
 from tests.helpers import forked, many_runs
 
 ROOT = Path(__file__).parents[2]
@@ -164,9 +165,20 @@ def require_gpus(ranks):
 
 def on_ranks(ranks, jobs, folder):
     """See many_runs.py. Returns the output."""
-    if torch.cuda.is_available():  # CUDA does not survive a fork
+    if torch.cuda.is_available() and not simulated_gpu.IS_ON:  # a real GPU does not survive the imports and a fork
         return under_deepspeed(ranks, jobs, folder)
     return forked.on_ranks(ranks, free_port(), folder / "ranks.log", many_runs.run_jobs, jobs)
+
+
+def recorded_job(command, settings, out):
+    """On a GPU. Its record lies beside the run folder."""
+    return {"command": arguments(command, settings | {"trainer.output_dir": out}), "record": f"{out}.record"}
+
+
+def run_jobs(ranks, jobs, folder):
+    """One rank is this process. Returns the output of more."""
+    require_gpus(ranks)
+    return many_runs.run_jobs(jobs) or "" if ranks == 1 else on_ranks(ranks, jobs, folder)
 
 
 def under_deepspeed(ranks, jobs, folder):

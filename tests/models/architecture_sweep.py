@@ -1,6 +1,6 @@
 """Which of transformers' causal and image-text architectures train, sample and export as plain transformers does.
 
-    python -m tests.models.architecture_sweep FOLDER [MODEL_TYPE ...]
+    python -m tests.models.architecture_sweep FOLDER [MODEL_TYPE ...] [--dtype bf16]
 
 Each gets a tiny random model, one step of full fine-tuning, and two of PPO with LoRA and a critic. FOLDER keeps the
 models and a result for each, and a second call goes on where the first stopped.
@@ -30,26 +30,25 @@ STAGES = {
 }
 
 
-def try_stage(stage: str, model: Path, out: Path) -> tuple[str, str]:
-    """The verdict, and the way in which the model ran or else the reason."""
+def try_stage(stage: str, model: Path, out: Path, dtype: str) -> tuple[str, str]:
+    """The verdict, and the ways in which the model ran or else the reason."""
     settings, check = STAGES[stage]
     shutil.rmtree(out, ignore_errors=True)
     try:
-        result = running.invoke(*running.arguments(stage, settings(model, out)))
+        result = running.invoke(*running.arguments(stage, settings(model, out) | {"engine.dtype": dtype}))
     except Exception:
         return "crashed", traceback.format_exc(limit=-4)
     if result.exit_code:
         return "refused" if result.exit_code == 2 else "stopped", result.stderr.strip()[-400:]
     try:
-        check(model, out)
+        check(model, out, dtype)
     except Exception as error:
         return "wrong", f"{type(error).__name__}: {error}"[:400]
     shutil.rmtree(out)
-    fallback = re.search("runs with (padded batches|its own forward pass)", " ".join(result.output.split()))
-    return "passed", fallback[1] if fallback else "packed"
+    return "passed", re.findall(r"(?:runs with|sampler decodes) (.*)", result.output)[-1]
 
 
-def try_architecture(folder: Path, model_type: str) -> dict[str, str]:
+def try_architecture(folder: Path, dtype: str, model_type: str) -> dict[str, str]:
     record, model = folder / f"{model_type}.json", folder / model_type
     if record.is_file():
         return dict(json.loads(record.read_text()))
@@ -60,11 +59,11 @@ def try_architecture(folder: Path, model_type: str) -> dict[str, str]:
     result = {"verdict": "untrainable", "detail": reason or ""}
     if reason is None:
         architectures.add_tokenizer(model)
-        verdict, detail = try_stage("sft", model, folder / f"{model_type}-sft")
+        verdict, detail = try_stage("sft", model, folder / f"{model_type}-sft", dtype)
         result = {"verdict": verdict, "detail": detail}
     if result["verdict"] == "passed":
-        verdict, detail = try_stage("ppo", model, folder / f"{model_type}-ppo")
-        result = result if verdict == "passed" else {"verdict": verdict, "detail": f"PPO: {detail}"}
+        verdict, detail = try_stage("ppo", model, folder / f"{model_type}-ppo", dtype)
+        result |= {"sampler": detail} if verdict == "passed" else {"verdict": verdict, "detail": f"PPO: {detail}"}
     record.write_text(json.dumps(result))
     return result
 
@@ -73,17 +72,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("model_types", nargs="*", default=tiny_architectures.MODEL_TYPES)
+    parser.add_argument("--dtype", choices=architectures.TOLERANCES, default="fp32")
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}  # for the workers. Some configs name a hub model
     counts: Counter[str] = Counter()
     with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn")) as pool:
-        results = pool.map(partial(try_architecture, arguments.folder.resolve()), arguments.model_types)
+        results = pool.map(
+            partial(try_architecture, arguments.folder.resolve(), arguments.dtype), arguments.model_types
+        )
         for model_type, result in zip(arguments.model_types, results, strict=True):
-            has_passed = result["verdict"] == "passed"
-            counts[f"passed, {result['detail']}" if has_passed else result["verdict"]] += 1
-            if not has_passed:
+            counts[result["verdict"]] += 1
+            if result["verdict"] == "passed":  # the ways, without the reasons against others
+                counts.update(f"passed, with {way}" for way in result["detail"].partition(".")[0].split(", "))
+                counts[f"passed, decoding {result['sampler'].partition('.')[0]}"] += 1
+            else:
                 print(f"{model_type}: {result['verdict']}: {result['detail']}", flush=True)
     print(f"transformers {transformers.__version__}:", json.dumps(dict(sorted(counts.items())), indent=2))
 

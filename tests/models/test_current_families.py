@@ -31,6 +31,10 @@ FAMILIES = {
 IDS = torch.tensor([[5, 80, 200, 9, 33]])
 
 
+def assert_packed(output):
+    assert output.count(" runs with ") == output.count(" runs with packed sequences") > 0, output
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("families")
@@ -41,9 +45,9 @@ def saved(tmp_path_factory):
 @pytest.mark.sweep(3)
 def test_it_trains_packed_samples_and_exports_whole(family, saved, tmp_path):
     model = saved(family)
-    assert "does not suit" not in running.run("sft", architectures.sft_settings(model, tmp_path / "sft"))
+    assert_packed(running.run("sft", architectures.sft_settings(model, tmp_path / "sft")))
     architectures.check_sft(model, tmp_path / "sft")
-    assert "does not suit" not in running.run("ppo", architectures.ppo_settings(model, tmp_path / "ppo"))
+    assert_packed(running.run("ppo", architectures.ppo_settings(model, tmp_path / "ppo")))
     architectures.check_ppo(model, tmp_path / "ppo")
     adapted = PeftModel.from_pretrained(architectures.load(model), tmp_path / "ppo/adapter")
     exported = architectures.load(tmp_path / "ppo/final")
@@ -57,7 +61,7 @@ def test_the_same_under_zero_3_on_two_ranks(family, saved, tmp_path):
     model, sharded = saved(family), layouts.sharded(tmp_path)
     sft = running.arguments("sft", architectures.sft_settings(model, tmp_path / "sft") | sharded)
     ppo = running.arguments("ppo", architectures.ppo_settings(model, tmp_path / "ppo") | sharded)
-    assert "does not suit" not in running.on_ranks(2, [sft, ppo], tmp_path)
+    assert_packed(running.on_ranks(2, [sft, ppo], tmp_path))
     architectures.check_sft(model, tmp_path / "sft")
     architectures.check_ppo(model, tmp_path / "ppo")
 
@@ -68,7 +72,7 @@ def test_the_other_stages_and_commands(family, saved, rm, files, tmp_path):
     settings = rm | {"model.path": saved(family), "data.val_files": files.val_pairs, "optim.lr": 0.01}
     running.run("dpo", settings | {"trainer.output_dir": tmp_path / "dpo"})
     assert running.metrics(tmp_path / "dpo")[0]["train/loss"] == pytest.approx(math.log(2), rel=1e-4)
-    assert "does not suit" not in running.run("train-rm", settings | {"trainer.output_dir": tmp_path / "rm"})
+    assert_packed(running.run("train-rm", settings | {"trainer.output_dir": tmp_path / "rm"}))
     assert running.invoke("export", tmp_path / "rm", "--out", tmp_path / "export").exit_code == 0
     trained = running.metrics(tmp_path / "rm")[-1]["val/loss"]
     for model in ("rm/final", "export"):
@@ -142,7 +146,7 @@ def test_a_kernel_that_takes_boundaries_gets_the_whole_row(saved, out, monkeypat
 
     monkeypatch.setattr(modeling_lfm2, "causal_conv1d_fn", kernel)
     monkeypatch.delattr(SeparateLayers, "add")
-    assert "does not suit" not in running.run("sft", architectures.sft_settings(saved("lfm2"), out))
+    assert_packed(running.run("sft", architectures.sft_settings(saved("lfm2"), out)))
     assert max(rows) == len(tiny.CHATS)
     architectures.check_sft(saved("lfm2"), out)
 

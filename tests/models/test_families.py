@@ -7,12 +7,14 @@ from transformers import AutoTokenizer
 
 from tests.helpers import plain, running, tiny
 
-PADDED, OWN = "runs with padded batches", "runs with its own forward pass"
+PACKED = "runs with packed sequences"
+PADDED = "runs with padded batches. No packed sequences: "
+OWN = "runs with its own forward pass on padded batches. No packed sequences: "
 FALLBACKS = {
-    "bloom": PADDED,  # attention of its own
-    "falcon": PADDED,
-    "llama4_text": PADDED,  # attention within chunks
-    "roberta": OWN,  # a head of several layers
+    "bloom": PADDED + "one sequence affects its neighbours",  # attention of its own
+    "falcon": PADDED + "one sequence affects its neighbours",
+    "llama4_text": PADDED + "it attends within chunks",
+    "roberta": OWN + "its head is not one linear layer",
 }
 ENCODERS = ("bert", "distilbert", "albert")
 POLICIES = [family for family in tiny.FAMILIES if family not in ENCODERS]
@@ -30,7 +32,7 @@ def test_fine_tuning(family, sft, files, out, tmp_path):
     model = tiny.save_model(tmp_path / family, family)
     changes = {"model.path": model, "model.lora_rank": 0, "data.val_files": files.val_chats, "trainer.max_steps": 2}
     output = running.run("sft", sft | plain.optim_settings() | changes | {"model.router_aux_loss_coef": 0})
-    assert FALLBACKS[family] in output if family in FALLBACKS else "does not suit" not in output
+    assert FALLBACKS.get(family, PACKED) in output
     assert_matches(out, plain.sft(model, tiny.CHATS, steps=2))
 
 
@@ -76,9 +78,10 @@ def test_any_checkpoint_gets_a_scalar_head_that_is_exported(family, labels, rm, 
     assert running.metrics(out)[-1]["val/loss"] < running.metrics(out)[0]["val_start/loss"] - 0.03
 
 
-def test_a_model_that_sees_the_future_is_refused(sft, tmp_path):
-    message = running.refusal("sft", sft | {"model.path": tiny.save_model(tmp_path / "bert", "bert")})
-    assert "see later ones" in message
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_model_that_sees_the_future_is_refused(dtype, sft, tmp_path):
+    changes = {"model.path": tiny.save_model(tmp_path / "bert", "bert"), "engine.dtype": dtype}
+    assert "see later ones" in running.refusal("sft", sft | changes)
 
 
 def test_an_unknown_treatment_of_logits_falls_back(sft, files, out, tmp_path):
@@ -89,12 +92,12 @@ def test_an_unknown_treatment_of_logits_falls_back(sft, files, out, tmp_path):
     assert_matches(out, plain.sft(model, tiny.CHATS, steps=1))
 
 
-@pytest.mark.parametrize(("family", "fallback"), [("llama", None), ("cohere", None), ("lfm2", None), ("bloom", PADDED)])
-def test_the_check_decides_alike_in_bf16(family, fallback, sft, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "cohere", "lfm2", "mamba", "bloom", "roberta"])
+def test_the_check_decides_alike_in_bf16(family, sft, tmp_path):
     output = running.run(
         "sft", sft | {"model.path": tiny.save_model(tmp_path / family, family), "engine.dtype": "bf16"}
     )
-    assert fallback in output if fallback else "does not suit" not in output
+    assert FALLBACKS.get(family, PACKED) in output
 
 
 def test_a_checkpoint_without_its_language_head_is_refused(sft, files):

@@ -1,5 +1,4 @@
 import warnings
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -100,10 +99,3 @@ def test_the_private_attention_attribute_follows_the_public_setter(files):
     assert attention_implementation(policy.model) == "sdpa"
     policy.use(ForwardPath.PACKED)
     assert attention_implementation(policy.model) == attention.PACKED
-
-
-def test_torch_accepts_the_flash_call():
-    """On tensors without data, so that this much is checked without a GPU."""
-    query, key = (torch.empty(9, heads, 8, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
-    batch = SimpleNamespace(lengths=[4, 5], boundaries=torch.empty(3, dtype=torch.int32, device="meta"))
-    assert attention.flash_attention(query, key, key, batch, scale=0.3, window=3).shape == (9, 4, 8)

@@ -30,6 +30,10 @@ def fused_policy(family, folder, dtype=torch.float32):
     return policy, layers, model
 
 
+def unfused(layers):
+    return {type(module).__name__ for module, reason in layers.reasons.items() if reason}
+
+
 def assert_same_gradients(policy, model, path, lengths, tolerance):
     sequences = [Tokens.of(range(9, 9 + length), [True] * length) for length in lengths]
     policy.use(path)
@@ -57,7 +61,7 @@ def assert_same_gradients(policy, model, path, lengths, tolerance):
 def test_values_and_gradients_match_transformers(family, fused, mismatched, tmp_path):
     with compiling.by(None):
         policy, layers, model = fused_policy(family, tmp_path)
-        assert (len(layers.forwards), layers.mismatched) == (fused, mismatched)
+        assert (len(layers.forwards), unfused(layers)) == (fused, mismatched)
         for path in (ForwardPath.PACKED, ForwardPath.PADDED):
             assert_same_gradients(policy, model, path, (5, 21), 1e-4)
 
@@ -75,7 +79,7 @@ def test_each_kernel_is_one_graph_for_any_number_of_tokens(tmp_path):
         compiled = len(graphs)
         for lengths in ((32,), (4, 44), (3, 5, 90)):  # some are equal to a width
             assert_same_gradients(policy, model, ForwardPath.PACKED, lengths, 1e-4)
-    assert not layers.compiler_failure
+    layers.require_compiled()
     assert len(graphs) == compiled == len(fused_ops.KERNELS) + 2  # keys have fewer heads than queries
 
 
@@ -87,7 +91,8 @@ def test_inductors_kernels_match_transformers(family, dtype, tolerance, tmp_path
     with compiling.by("inductor"):
         policy, layers, model = fused_policy(family, tmp_path, dtype)
         assert_same_gradients(policy, model, ForwardPath.PACKED, (5, 21), tolerance)
-        assert (layers.compiler_failure, layers.mismatched) == ("", set())
+        layers.require_compiled()
+        assert not unfused(layers)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +107,7 @@ def test_inductors_kernels_match_transformers(family, dtype, tolerance, tmp_path
 def test_a_fused_run_matches_plain_pytorch(command, layout, files, tmp_path):
     settings = layouts.settings_of(command, layout, files, tmp_path) | FUSED
     with compiling.by(None) as calls:
-        assert "unfused" not in running.run(command, settings)
+        assert "runs with packed sequences, fused layers.\n" in running.run(command, settings)
     assert calls["_gate_grads"] > 10
     layouts.assert_matches(
         settings["trainer.output_dir"], layouts.truth(command, files.policy, files.reward, layout.lora)
@@ -115,7 +120,8 @@ def test_a_missing_compiler_is_said_and_the_run_goes_on(sft):
         raise RuntimeError("no C compiler")
 
     with compiling.by(missing):
-        assert "runs with unfused layers, which is slower: torch.compile failed" in running.run("sft", sft | FUSED)
+        output = running.run("sft", sft | FUSED)
+    assert "packed sequences. No fused layers: torch.compile failed (RuntimeError: no C compiler)." in output
 
 
 def test_a_layer_that_computes_something_else_is_named_and_left(sft, tmp_path, monkeypatch):
@@ -125,7 +131,7 @@ def test_a_layer_that_computes_something_else_is_named_and_left(sft, tmp_path, m
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", clamped)
     with compiling.by(None):
         output = running.run("sft", sft | FUSED | {"model.path": tiny.save_model(tmp_path / "model", "llama")})
-    assert "run unfused: LlamaMLP." in output
+    assert "fused layers. No fused layers in LlamaMLP: its values or gradients differ" in output
 
 
 def test_the_whole_model_is_compared_too(sft, out, monkeypatch):
@@ -137,7 +143,7 @@ def test_the_whole_model_is_compared_too(sft, out, monkeypatch):
 
     monkeypatch.setattr(FusedLayers, "install", spoiled)
     with compiling.by(None):
-        assert "it gives other outputs with fused ones" in running.run("sft", sft | FUSED)
+        assert "No fused layers: with fused ones, its hidden states differ by" in running.run("sft", sft | FUSED)
     running.run("sft", sft | {"trainer.output_dir": out / "plain"})
     assert running.results(out) == running.results(out / "plain")
 

@@ -1,38 +1,18 @@
-import gc
 import json
-import weakref
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.models import kv_cache
-from dsrlhf.models.network import ForwardPath
-from dsrlhf.models.policy import Policy
-from dsrlhf.models.source import ModelSource
 from dsrlhf.rollout import builtin, continuous_batch
-from dsrlhf.rollout.builtin import BuiltinSampler, DecodeMode
+from dsrlhf.rollout.builtin import DecodeMode
 from dsrlhf.rollout.policy_copy import PolicyCopy
 from dsrlhf.rollout.sampler import Request
 from dsrlhf.rollout.slots import Slots
 from tests.helpers import plain, running, tiny
-
-PROMPTS = [(9,), (70, 80, 90), tuple(range(100, 130))]
-
-
-def make_sampler(path, budget=4096, mode=DecodeMode.PACKED, **settings):
-    world = SimpleNamespace(device=torch.device("cpu"))
-    setup = SimpleNamespace(world=world, dtype=torch.float32, tokens_per_micro_batch=budget)
-    policy = Policy(ModelSource("model.path", path), torch.float32)
-    policy.use(ForwardPath.PACKED if mode is DecodeMode.PACKED else ForwardPath.PADDED)
-    sampler = BuiltinSampler(policy, setup, RolloutSettings(**settings))
-    sampler.sync(plain.load(path).state_dict().items())
-    assert sampler.mode is mode
-    return sampler
+from tests.helpers.sampling import PROMPTS, assert_samples_as_plain, make_sampler
 
 
 def embedded_shapes(sampler):
@@ -55,18 +35,6 @@ def test_batching_does_not_change_a_sample(budget, slots, unseen, mode, files, m
     assert sampler.generate([]) == []
 
 
-def assert_samples_as_plain(sampler, path, count):
-    """Past a sliding window, with prompts that open alike."""
-    prompts, model = [*PROMPTS, PROMPTS[2][:20], (*PROMPTS[2][:25], 7)], plain.load(path)
-    requests = [Request(prompts[index % 5], (index,), 0.8) for index in range(8)]
-    stops = [4, *model.generation_config.eos_token_id]
-    for request, completion in zip(requests, sampler.generate(requests), strict=True):
-        assert completion.ids == plain.sample(model, list(request.prompt), request.seed, 0.8, count, stops)
-        logits = model(torch.tensor([[*request.prompt, *completion.ids]])).logits[0, len(request.prompt) - 1 : -1]
-        wanted = (logits / 0.8).log_softmax(-1)[range(len(logits)), completion.ids]
-        assert completion.log_probs == pytest.approx(wanted.tolist(), abs=1e-4)
-
-
 @pytest.mark.parametrize(
     "family", ["llama", "qwen3", "gpt2", "opt", "phi", "gpt_neox", "mistral", "gemma2", "gemma3_text", "qwen3_moe"]
 )
@@ -74,66 +42,6 @@ def test_the_packed_decoder_samples_as_plain_transformers_while_its_cache_grows(
     monkeypatch.setattr(continuous_batch, "GROWTH", 3)
     path = tiny.save_model(tmp_path / family, family, stops_early=True)
     assert_samples_as_plain(make_sampler(path, budget=80, max_new_tokens=12, max_num_seqs=5), path, 12)
-
-
-def documented_varlen_attn(query, key, value, q_starts, k_starts, max_q, max_k, *, scale, window_size, **options):
-    """One query for each sequence, by torch's description of its kernel, in operations that can be traced."""
-    torch.nn.attention.varlen.varlen_attn(
-        *(tensor.to("meta") for tensor in (query, key, value, q_starts, k_starts)),
-        *(max_q, max_k),
-        **options | {"scale": scale, "window_size": window_size, "seqused_k": options["seqused_k"].to("meta")},
-    )
-    ages = (k_starts[:-1] + options["seqused_k"] - 1)[:, None] - torch.arange(len(key))
-    visible = (ages >= 0) & (ages < options["seqused_k"][:, None])
-    if window_size[0] >= 0:
-        visible &= ages <= window_size[0]
-    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-    scores = torch.einsum("qhd,khd->qhk", query, key) * scale
-    return torch.einsum("qhk,khd->qhd", scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1), value)
-
-
-@pytest.mark.parametrize(("family", "mode"), [("qwen2", DecodeMode.GRAPHED), ("mistral", DecodeMode.FLASH)])
-def test_a_recorded_step_samples_and_can_be_replayed(family, mode, tmp_path, monkeypatch):
-    """Like a CUDA graph, a trace fixes tensors, shapes and Python's values, and refuses to read a tensor's."""
-    traces, calls = [], []
-
-    class Trace:
-        def __init__(self, step):
-            self.step, self.graph = step, None
-
-        def __call__(self):
-            calls.append(self)
-            if self.graph:
-                self.graph()
-            else:
-                self.graph = make_fx(lambda: self.step())()
-                traces.append(str(self.graph.graph))
-
-    monkeypatch.setattr(continuous_batch, "GROWTH", 5)
-    monkeypatch.setitem(continuous_batch.STEPS_UNSEEN, "cpu", 3)
-    monkeypatch.setattr(builtin, "CudaGraph", Trace)
-    monkeypatch.setattr(kv_cache, "varlen_attn", documented_varlen_attn)
-    path = tiny.save_model(tmp_path / family, family, stops_early=True)
-    sampler = make_sampler(path, max_new_tokens=12, max_num_seqs=4)
-    sampler.mode = mode
-    assert_samples_as_plain(sampler, path, 12)
-    assert 2 <= len(traces) <= 4 < len(calls) / 3
-    assert all("searchsorted" in trace for trace in traces)
-
-
-def test_a_recorded_steps_cache_is_freed_as_generation_ends(files, monkeypatch):
-    sampler, caches = make_sampler(files.policy, max_new_tokens=4), weakref.WeakSet()
-    write = kv_cache.KVCache.write
-    monkeypatch.setattr(kv_cache.KVCache, "write", lambda cache, *args: caches.add(cache) or write(cache, *args))
-    monkeypatch.setattr(builtin, "CudaGraph", lambda step: step)
-    sampler.mode = DecodeMode.GRAPHED
-    gc.disable()
-    try:
-        completions = sampler.generate([Request(PROMPTS[1], (index,), 1.0) for index in range(4)])
-        assert max(len(completion.ids) for completion in completions) > 1
-        assert not caches
-    finally:
-        gc.enable()
 
 
 def test_a_finished_slot_takes_the_next_request(files):

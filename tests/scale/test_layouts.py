@@ -105,7 +105,7 @@ def test_run_matches_plain_pytorch(name, run, files, folder):
     else:
         expected = truth(command, files.policy, files.reward, layout.lora)
     assert_matches(run(name)[0], expected)
-    assert "unfused" not in run(name)[1]
+    assert "No fused layers" not in run(name)[1]
 
 
 @pytest.mark.parametrize(("command", "family", "lora"), EXPERT_RUNS)

@@ -15,7 +15,7 @@ from dsrlhf.config import shipped
 from dsrlhf.config.sections import HIDDEN
 from dsrlhf.data.data_files import Say, Split, data_files_among, find_files, format_of, is_bookkeeping, of_split
 from dsrlhf.data.fingerprint import contents_digest, sample_digest, stream_digest
-from dsrlhf.errors import InputError, first_line, without_secrets
+from dsrlhf.errors import InputError, first_line, raised_by, without_secrets
 
 Source = Path | str  # a local file; or a URL, or a hub data set's name
 
@@ -63,6 +63,8 @@ def _file_system(url: str) -> Iterator[tuple[Any, str]]:
         cause = f" ({shown(first_line(error.__cause__))})" if error.__cause__ else ""
         raise InputError(f"Found no data file at {shown(url)}{cause}. Check the address.") from None
     except Exception as error:  # each file system has errors of its own
+        if raised_by(error, ("dsrlhf", "fsspec")) == "dsrlhf" and not isinstance(error, OSError):
+            raise
         raise InputError(f"Cannot read {shown(url)}: {shown(first_line(error))}") from None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dsrlhf.config.stages import StageSettings
-from dsrlhf.errors import first_line, without_secrets
+from dsrlhf.errors import described, without_secrets
 from dsrlhf.guard.history import Row
 from dsrlhf.runs.console import Console
 from dsrlhf.runs.folder import TRACKING, Responses, State
@@ -42,7 +42,7 @@ class Tracking:
                 # This imports the library. Two threads that import at once can see each other's half-made modules.
                 tracker = _TRACKERS[name](self._settings)
             except Exception as error:  # a broken installation must not end the run either
-                self._console.say(f"Training goes on without {name}, which failed to load: {first_line(error)}")
+                self._console.say(f"Training goes on without {name}, which failed to load: {described(error)}")
                 continue
             self._console.say(f"{tracker.name}: {without_secrets(tracker.hint)}")
             progress_file = journal.folder / TRACKING / f"{name}.json"

@@ -1,0 +1,122 @@
+"""The kernels that only a GPU runs: flash attention, compiled functions, and the built-in sampler's graphs."""
+
+import gc
+import json
+import os
+import sys
+import threading
+import weakref
+
+import pytest
+import torch
+
+from dsrlhf.data.tokens import PackedBatch, Tokens
+from dsrlhf.models import fusing, kv_cache
+from dsrlhf.models.attention import Window, packed_attention
+from dsrlhf.models.fused_ops import KERNELS
+from dsrlhf.models.log_probs import HeadQuery, chunked_log_probs
+from dsrlhf.rollout import continuous_batch
+from dsrlhf.rollout.builtin import DecodeMode
+from dsrlhf.rollout.sampler import Request
+from tests.helpers import on_gpu, plain, running, sampling, tiny
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_flash_attention_matches_the_cpu_path(window):
+    torch.manual_seed(0)
+    sequences = [Tokens.of(range(length)) for length in (1, 40, 7, 200)]
+    states = [torch.randn(1, heads, 248, 64).bfloat16() for heads in (4, 2, 2)]
+    upstream, results = torch.randn(1, 248, 4, 64), []
+    for device, dtype in (("cuda", torch.bfloat16), ("cpu", torch.float32)):
+        inputs = [tensor.to(device, dtype).requires_grad_() for tensor in states]
+        batch = PackedBatch.pack(sequences, range(4), torch.device(device))
+        output, _ = packed_attention(torch.nn.Module(), *inputs, Window(window), packed_batch=batch, scaling=0.1)
+        results.append([t.float().cpu() for t in (output, *torch.autograd.grad(output, inputs, upstream.to(output)))])
+    torch.testing.assert_close(*results, rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mistral", "gemma2"])
+def test_a_graph_samples_as_plain_transformers_while_its_cache_grows(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(continuous_batch, "GROWTH", 5)
+    monkeypatch.setitem(continuous_batch.STEPS_UNSEEN, "cuda", 3)
+    path = tiny.save_model(tmp_path / family, family, stops_early=True)
+    sampler = sampling.make_sampler(path, mode=DecodeMode.GRAPHED, device="cuda", max_new_tokens=12, max_num_seqs=4)
+    sampling.assert_samples_as_plain(sampler, path, 12)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mistral"])
+def test_flash_attention_reads_the_cache_as_plain_transformers_does(family, tmp_path, monkeypatch):
+    """Past a sliding window, while the cache grows and rows are refilled and moved."""
+    monkeypatch.setattr(continuous_batch, "GROWTH", 5)
+    path = tiny.save_model(tmp_path / family, family, stops_early=True)
+    options = {"device": "cuda", "dtype": torch.bfloat16, "max_new_tokens": 40, "max_num_seqs": 8}
+    sampler = sampling.make_sampler(path, mode=DecodeMode.FLASH, **options)
+    requests = [Request(sampling.PROMPTS[index % 3], (index,), 1.0, top_p=0.9) for index in range(24)]
+    completions, model = sampler.generate(requests), plain.load(path)
+    assert max(len(completion.ids) for completion in completions) > 16
+    for request, completion in zip(requests, completions, strict=True):
+        assert completion.log_probs == pytest.approx(sampling.plain_log_probs(model, request, completion), abs=0.1)
+
+
+def test_a_graphs_cache_is_freed_as_generation_ends(files, monkeypatch):
+    sampler = sampling.make_sampler(files.policy, mode=DecodeMode.GRAPHED, device="cuda", max_new_tokens=8)
+    caches, write = weakref.WeakSet(), kv_cache.KVCache.write
+    monkeypatch.setattr(kv_cache.KVCache, "write", lambda cache, *args: caches.add(cache) or write(cache, *args))
+    gc.disable()
+    try:
+        completions = sampler.generate([Request(sampling.PROMPTS[1], (index,), 1.0) for index in range(4)])
+        assert max(len(completion.ids) for completion in completions) > 4
+        assert not caches
+    finally:
+        gc.enable()
+
+
+@pytest.mark.filterwarnings("error:Some operations run unfused")
+@pytest.mark.parametrize(("temperature", "with_entropy", "cap"), [(1, False, None), (0.7, True, None), (1, True, 3.0)])
+def test_compiled_log_probs_match_the_cpu_path(temperature, with_entropy, cap):
+    torch.manual_seed(0)
+    tensors, targets = (
+        (torch.randn(37, 64).bfloat16(), torch.randn(20000, 64).bfloat16() / 8),
+        torch.randint(20000, (37,)),
+    )
+    upstream, results = torch.randn(2, 37), []
+    for device, dtype in (("cuda", torch.bfloat16), ("cpu", torch.float32)):
+        inputs = [tensor.to(device, dtype).requires_grad_() for tensor in tensors]
+        output = chunked_log_probs(*inputs, None, HeadQuery(targets.to(device), temperature, with_entropy, cap=cap))
+        results.append([t.float().cpu() for t in (output, *torch.autograd.grad(output, inputs, upstream.to(device)))])
+    torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
+
+
+def test_another_thread_compiles_more_shapes_than_torchs_own_limit(monkeypatch):
+    widths, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        widths.append(len(inputs[0]))
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
+    double = fusing.kernel(lambda values: 2 * values)
+    double(torch.ones(2, device="cuda"))
+    thread = threading.Thread(target=lambda: [double(torch.ones(width, device="cuda")) for width in range(3, 14)])
+    thread.start()
+    thread.join()
+    assert widths == list(range(2, 14))
+
+
+@pytest.mark.slow
+@on_gpu.simulated_only
+def test_each_compiled_function_becomes_an_h100_binary(tmp_path, monkeypatch):
+    triton = next(running.ROOT.glob(".peers/triton-*"), None)
+    assert triton, "`make test-simulated` installs Triton"
+    monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}{os.pathsep}{triton}")
+    for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        monkeypatch.setenv(cache, str(tmp_path / cache))
+    exit_code, output = running.launch(sys.executable, "-m", "tests.simulated_gpu.h100_binaries", tmp_path / "found")
+    assert exit_code == 0, output[-6000:]
+    binaries = json.loads((tmp_path / "found").read_text())
+    assert binaries.keys() == {
+        *(kernel._function.__name__ for kernel in KERNELS),
+        "_log_probs_and_entropy",
+        "_logits_grad",
+    }
+    assert all(targets and set(targets) == {"sm_90a"} for targets in binaries.values()), binaries

@@ -1,0 +1,39 @@
+"""Jobs of several ranks, as users start them."""
+
+from datetime import timedelta
+
+import pytest
+import yaml
+
+from tests.helpers import forked, on_gpu, plain, running, tiny
+
+
+def test_a_pipeline_on_eight_ranks_under_deepspeed(files, out, tmp_path):
+    """More ranks than the batch has rows."""
+    running.require_gpus(8)
+    recipe = {
+        "common": {"model": {"path": files.policy, "lora_rank": 4}, "trainer": {"max_steps": 1, "logger": "console"}},
+        "sft": {"data": {"train_files": files.chats}, "optim": plain.OPTIM},
+        "rm": {"data": {"train_files": files.pairs}},
+        "ppo": {"data": {"train_files": files.prompts}, "rollout": {"name": "builtin", "n": 2, "max_new_tokens": 8}},
+    }
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    words = ("pipeline", "--recipe", tmp_path / "recipe.yaml", "--out", out, "common.trainer.report=false")
+    exit_code, output = running.deepspeed("--module", "dsrlhf", *words, ranks=8)
+    assert exit_code == 0, output[-6000:]
+    assert output.count("ZeRO-3, bf16, 8 x cuda") == 3
+    assert output.count(on_gpu.FASTEST_MODEL) == 5  # SFT, the reward model, and PPO's actor, reward model and critic
+    assert on_gpu.FASTEST_SAMPLER in output
+    assert "UserWarning" not in output
+    (wanted,) = plain.sft(files.policy, tiny.CHATS, steps=1, rank=4).log
+    assert {name: running.metrics(out / "sft")[0][name] for name in wanted} == pytest.approx(wanted, rel=0.05)
+    assert running.metrics(out / "ppo")[0]["rollout/logprob_gap"] < 0.03
+
+
+@on_gpu.simulated_only
+def test_every_group_has_the_runs_timeout(sft, tmp_path):
+    words = running.arguments("sft", sft | {"engine.timeout_minutes": 77})
+    forked.on_ranks(2, running.free_port(), tmp_path / "log", on_gpu.print_timeouts_after, words)
+    timeouts = [line for line in (tmp_path / "log").read_text().splitlines() if line.startswith("timeout ")]
+    assert len(timeouts) >= 4  # on each rank, the default group and DeepSpeed's
+    assert set(timeouts) == {f"timeout {timedelta(minutes=77)}"}

@@ -1,0 +1,43 @@
+"""The built-in sampler without an engine."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from dsrlhf.config.rollout_section import RolloutSettings
+from dsrlhf.models.network import ForwardPath
+from dsrlhf.models.policy import Policy
+from dsrlhf.models.source import ModelSource
+from dsrlhf.rollout.builtin import BuiltinSampler, DecodeMode
+from dsrlhf.rollout.sampler import Request
+from tests.helpers import plain
+
+PROMPTS = [(9,), (70, 80, 90), tuple(range(100, 130))]
+
+
+def make_sampler(path, budget=4096, mode=DecodeMode.PACKED, device="cpu", dtype=torch.float32, **settings):
+    setup = SimpleNamespace(
+        world=SimpleNamespace(device=torch.device(device)), dtype=dtype, tokens_per_micro_batch=budget
+    )
+    policy = Policy(ModelSource("model.path", path), dtype)
+    policy.use(ForwardPath.PACKED if mode.packs else ForwardPath.PADDED)
+    sampler = BuiltinSampler(policy, setup, RolloutSettings(**settings), print)
+    sampler.sync(policy.model.state_dict().items())
+    assert sampler.mode is mode
+    return sampler
+
+
+def plain_log_probs(model, request, completion):
+    logits = model(torch.tensor([[*request.prompt, *completion.ids]])).logits[0, len(request.prompt) - 1 : -1]
+    return (logits / request.temperature).log_softmax(-1)[range(len(logits)), completion.ids].tolist()
+
+
+def assert_samples_as_plain(sampler, path, count):
+    """Past a sliding window, with prompts that open alike."""
+    prompts, model = [*PROMPTS, PROMPTS[2][:20], (*PROMPTS[2][:25], 7)], plain.load(path)
+    requests = [Request(prompts[index % 5], (index,), 0.8) for index in range(8)]
+    stops = [4, *model.generation_config.eos_token_id]
+    for request, completion in zip(requests, sampler.generate(requests), strict=True):
+        assert completion.ids == plain.sample(model, list(request.prompt), request.seed, 0.8, count, stops)
+        assert completion.log_probs == pytest.approx(plain_log_probs(model, request, completion), abs=1e-4)
