@@ -43,3 +43,4 @@ nav:
       - engine.md
       - guard.md
       - development.md
+      - simulated-gpu.md

@@ -44,7 +44,7 @@ def beside_trl(options: str) -> Part:
 
 PARTS = {
     "doctor": Part("-m dsrlhf doctor rollout.name=builtin"),
-    "cuda": tests("tests/gpu"),
+    "cuda": tests("tests/gpu/test_kernels.py tests/gpu/test_fallbacks.py tests/gpu/test_memory.py"),
     "7b-sft": target("sft"),
     "doctor-vllm": Part("-m dsrlhf doctor rollout.name=vllm", needs="vllm"),
     "7b-generation": target("builtin"),
@@ -53,6 +53,8 @@ PARTS = {
     "7b-ppo": beside_trl(
         "--shape 7b --cases ppo --micro-batch 4 --set engine.max_tokens_per_rank=2560 rollout.name=builtin"
     ),
+    "stages": tests("tests/gpu/test_stages.py"),
+    "waits": tests("tests/gpu/test_waits.py tests/gpu/test_launch.py tests/gpu/test_rounding.py"),
     "parity": tests("tests/trainers/test_parity.py"),
     "memory": tests("tests/engine tests/planning"),
     "vllm": tests("tests/vllm/test_lifetime.py tests/vllm/test_in_process.py", "vllm"),

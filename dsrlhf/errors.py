@@ -92,7 +92,7 @@ def first_line(error: BaseException) -> str:
 
 def described(error: BaseException) -> str:
     """With its type, for an error whose text need not make sense alone."""
-    return f"{type(error).__name__}: {first_line(error).removesuffix('.')}"
+    return f"{type(error).__name__}: {first_line(error).removesuffix('.'):.200}"
 
 
 def raised_by(error: BaseException, packages: Collection[str]) -> str | None:

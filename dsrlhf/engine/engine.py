@@ -28,7 +28,7 @@ from dsrlhf.engine.blocks import gather_by_block
 from dsrlhf.engine.execution import choose_execution
 from dsrlhf.engine.flops import FlopCounter
 from dsrlhf.engine.frozen_base import FrozenBase
-from dsrlhf.engine.loading import load_network, quantize_frozen
+from dsrlhf.engine.loading import load_network, move_buffers, quantize_frozen
 from dsrlhf.engine.memory import free_memory, move_from_files
 from dsrlhf.engine.new_tokens import fill_fresh_rows, train_token_rows
 from dsrlhf.engine.optimizer import Optimizer
@@ -113,6 +113,7 @@ class Engine(Generic[N]):
             self._add_adapter(training, targets)
         self.borrowed = base.lend_to(network, setup) if base else 0.0
         quantize_frozen(network, setup, isinstance(network, Scorer))
+        move_buffers(network, device)
         if setup.zero_stage < 3:
             move_from_files(network.model, self.world.device, base.weights.values() if base else ())
         has_whole_blocks = setup.zero_stage < 3 or gather_by_block(network)

@@ -59,6 +59,9 @@ def quantize_frozen(network: Network, setup: EngineSetup, is_scorer: bool) -> No
     if packs and not (is_scorer and adapter_beside_4bit_merge(network.source.path)):
         pack_blocks(network.blocks, setup.world.device)
     unpack_experts_once(network.model)
-    if setup.quantizes or network.source.stored_format:
-        for buffer in network.model.buffers():  # DeepSpeed takes a model with any sharded weight to be in place
-            buffer.data = buffer.data.to(setup.world.device)
+
+
+def move_buffers(network: Network, device: torch.device) -> None:
+    """DeepSpeed takes a model with any sharded weight to be in place, and a checkpoint's buffers load into the host."""
+    for buffer in network.model.buffers():
+        buffer.data = buffer.data.to(device)

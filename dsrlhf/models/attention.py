@@ -73,8 +73,10 @@ def packed_attention(
     require_plain_inputs(attention_mask, options)
     if query.ndim != 4 or len(query) != 1 or key.shape[2] != query.shape[2]:
         raise Unsupported("its attention is not from each token to the same tokens")
+    if not query.dtype == key.dtype == value.dtype:
+        raise Unsupported("its attention mixes precisions")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    reason = vars(module)["why_not_flash"] = why_not_flash(query, key, value, softcap, s_aux)
+    reason = vars(module)["why_not_flash"] = why_not_flash(query, value, softcap, s_aux)
     attention = partial(_sequence_by_sequence, cap=softcap) if reason else flash_attention
     attention = partial(attention, batch=packed_batch, scale=scale, window=attention_mask.size)
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
@@ -83,10 +85,18 @@ def packed_attention(
         query = torch.cat([query, (s_aux / scale).to(query.dtype).expand(len(query), -1)[..., None]], dim=2)
         attention = partial(attention, has_sinks=True)
     if sequence_group:
-        return sequence_group.attend(attention, query, key, value, len(packed_batch.input_ids))[None], None
-    if shared := packed_batch.shared:
-        return shared.distinct(attention(*map(shared.whole, (query, key, value))))[None], None
-    return attention(query, key, value)[None], None
+        output = sequence_group.attend(attention, query, key, value, len(packed_batch.input_ids))
+    elif shared := packed_batch.shared:
+        output = shared.distinct(attention(*map(shared.whole, (query, key, value))))
+    else:
+        output = attention(query, key, value)
+    return checked_output(output, query, value)[None], None
+
+
+def checked_output(output: Tensor, query: Tensor, value: Tensor) -> Tensor:
+    """A wrong one would fail in the model's next layer, and pass for the model's fault."""
+    assert (output.shape, output.dtype) == ((*query.shape[:2], value.shape[-1]), value.dtype)
+    return output
 
 
 def require_plain_inputs(mask: object, options: Mapping[str, Any]) -> None:
@@ -119,11 +129,11 @@ def _sequence_by_sequence(
     return torch.cat(outputs)
 
 
-def why_not_flash(query: Tensor, key: Tensor, value: Tensor, cap: float | None, sinks: Tensor | None) -> str | None:
+def why_not_flash(query: Tensor, value: Tensor, cap: float | None, sinks: Tensor | None) -> str | None:
     size = query.shape[-1]
     if not (query.is_cuda and _has_flash(query.device)):
         return "it takes a GPU from Ampere on, and a torch that is built with it"
-    if {query.dtype, key.dtype, value.dtype} != {torch.bfloat16}:
+    if query.dtype != torch.bfloat16:
         return "it attends in fp32"
     if cap is not None or sinks is not None:
         return "its attention has a soft cap or sinks"

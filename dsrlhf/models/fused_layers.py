@@ -4,7 +4,7 @@ A name only makes a layer a candidate. Its own code must give the fused operatio
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -33,7 +33,7 @@ class FusedLayers:
         self._tokens = _TOKENS.get(device.type, 5)
         self.forwards: dict[nn.Module, Forward] = {}
         self.reasons: dict[nn.Module, str | None] = {}  # for each candidate, why it is not fused
-        self._compared: set[Hashable] = set()  # the kinds of layer that agree
+        self._compared: set[tuple[Any, ...]] = set()  # the kinds of layer that agree
         for module in model.modules():
             if fuse := self._fuser_of(module):
                 self.reasons[module] = why_not(partial(fuse, module))
@@ -121,7 +121,7 @@ class FusedLayers:
 
     @torch.enable_grad()
     def _compare(
-        self, kind: Hashable, own: Forward, fused: Forward, shapes: Sequence[Sequence[int]], spread: float = 1
+        self, kind: tuple[Any, ...], own: Forward, fused: Forward, shapes: Sequence[Sequence[int]], spread: float = 1
     ) -> None:
         """Values and gradients, on random inputs of these shapes."""
         if kind in self._compared:

@@ -15,6 +15,7 @@ from dsrlhf.models.attention import (
     FLASH_OPTIONS,
     PACKED,
     Window,
+    checked_output,
     masked_attention,
     packed_attention,
     why_not_flash,
@@ -96,7 +97,9 @@ class NextToken:
         self._layer += 1
         scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
         cap, sinks = options.get("softcap"), options.get("s_aux")
-        return self._read(query[:, :, 0], keys, values, window, scale, cap, sinks)[:, None]
+        return checked_output(self._read(query[:, :, 0], keys, values, window, scale, cap, sinks), query, value)[
+            :, None
+        ]
 
     def _read(
         self,
@@ -139,7 +142,7 @@ class FlashNextToken(NextToken):
     ) -> Tensor:
         if not {"enable_gqa", "seqused_k"} <= FLASH_OPTIONS:
             raise Unsupported(f"in torch {torch.__version__} it cannot read a cache; upgrade to 2.13")
-        if reason := why_not_flash(query, keys, values, cap, sinks):
+        if reason := why_not_flash(query, values, cap, sinks):
             raise Unsupported(reason)
         output = varlen_attn(
             query.contiguous(),

@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dsrlhf.data.tokens import PackedBatch
 from dsrlhf.models.attention import PACKED, packed_inputs
+from dsrlhf.models.fallback import Unsupported
 from dsrlhf.models.fixed_adapter import FixedAdapter
 from dsrlhf.models.mixers import SeparateLayers, boundary_arguments
 from dsrlhf.models.multimodal import decoder_of, holds, is_multimodal, models_of_text
@@ -117,7 +118,11 @@ class Network:
     def own_logits(self, batch: PackedBatch) -> Tensor:
         """What the model's own forward returns for the right-padded batch."""
         ids, mask = batch.padded(self.pad_id)
-        return self.model(input_ids=ids, attention_mask=mask.long(), **self.more_inputs(ids), **self._no_cache).logits
+        output = self.model(input_ids=ids, attention_mask=mask.long(), **self.more_inputs(ids), **self._no_cache)
+        logits = getattr(output, "logits", None)
+        if not isinstance(logits, Tensor) or logits.shape[:-1] not in (ids.shape, ids.shape[:1]):
+            raise Unsupported("it returns no logits for each token or sequence")
+        return logits
 
     def more_inputs(self, ids: Tensor) -> dict[str, Tensor]:
         return {}

@@ -199,24 +199,25 @@ class _PathCheck:
         return Expected.of(partial(self.outputs, *_ALL), self.network.model, self.dtype, self.is_policy)
 
     def record_own_forward(self) -> None:
-        outputs, hidden = self._own_forward()
+        outputs, hidden = self._own_forward(_WHOLE, _PREFIX)
         noisy_outputs = noisy_hidden = None
         if self.dtype != torch.float32:
             with last_bits_changed(self.network.model):
-                noisy_outputs, noisy_hidden = self._own_forward()
+                noisy_outputs, noisy_hidden = self._own_forward(_WHOLE, _PREFIX)
         self.own_outputs = Expected(outputs, noisy_outputs, self.is_policy)
         self.own_hidden = None if hidden is None else Expected(hidden, noisy_hidden)
 
-    def _own_forward(self) -> tuple[Tensor, Tensor | None]:
+    def _own_forward(self, *indices: int) -> tuple[Tensor, Tensor | None]:
         fed: list[Tensor] = []
         with ExitStack() as hooks:
             if head := self.network.head:
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0])))
-            outputs = torch.cat([self.outputs(_WHOLE), self.outputs(_PREFIX)])
+            outputs = torch.cat([self.outputs(index) for index in indices])
         if not outputs.isfinite().all():
             raise InputError(f"{self.network.source} gives outputs that are not finite. Check its weights.")
         states = [each.flatten(0, -2) for each in fed]
-        return outputs, torch.cat(states) if list(map(len, states)) == list(_LENGTHS[:_POISONED]) else None
+        is_by_token = list(map(len, states)) == [_LENGTHS[index] for index in indices]
+        return outputs, torch.cat(states) if is_by_token else None
 
     def is_causal(self) -> None:
         if not (self.own_hidden or self.is_policy):
@@ -228,10 +229,17 @@ class _PathCheck:
         first.require(own.values[-count:], "with and without them, its outputs")
 
     def head_agrees(self) -> None:
-        if self.own_hidden is None:
+        """The model's own forward is given its logits in fp32, so that whatever it does to them adds no rounding."""
+        head = self.network.head
+        if head is None or self.own_hidden is None:
             raise Unsupported("its head is not one linear layer over its hidden states")
-        outputs = self.network.outputs_from(self.own_hidden.values, self.batch(_WHOLE, _PREFIX))
-        self.own_outputs.require(outputs, "its outputs and its last linear layer's")
+        with head.register_forward_hook(lambda _module, _inputs, logits: logits.float()):
+            own, hidden = self._own_forward(_WHOLE)
+        assert hidden is not None
+        expected = Expected(own, None if self.dtype == torch.float32 else own, self.is_policy)
+        expected.require(
+            self.network.outputs_from(hidden, self.batch(_WHOLE)), "its outputs and its last linear layer's"
+        )
 
     def backbone_agrees(self) -> None:
         """A neighbour made of NaNs exposes any leak between sequences, however far below rounding error it is."""

@@ -31,9 +31,19 @@ def put_scalar_head(model: Any, score: nn.Linear) -> None:
     model.config.num_labels = 1
 
 
+def compute_in_fp32(layer: nn.Linear) -> None:
+    """bf16 has 32 values between 7 and 8, so scores that are near each other would tie."""
+
+    def forward(hidden: Tensor) -> Tensor:
+        scores = hidden.float() @ layer.weight.float().T
+        return scores if layer.bias is None else scores + layer.bias
+
+    layer.forward = forward  # type: ignore[method-assign, assignment]
+
+
 def _forward(model: Any, backbone: nn.Module, input_ids: Tensor, attention_mask: Tensor, **options: Any) -> Any:
     """For rows that are padded on the right."""
     hidden = backbone(input_ids=input_ids, attention_mask=attention_mask, **options)[0]
-    every = model.score(hidden.to(model.score.weight.dtype))
+    every = model.score(hidden)
     rows = torch.arange(len(every), device=every.device)
     return SequenceClassifierOutput(logits=every[rows, attention_mask.sum(1) - 1])

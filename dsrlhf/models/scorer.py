@@ -17,7 +17,7 @@ from dsrlhf.errors import InputError
 from dsrlhf.models.multimodal import holds
 from dsrlhf.models.network import ForwardPath, Network
 from dsrlhf.models.policy import load_language_model
-from dsrlhf.models.scalar_head import SCORE_FILE, head_width, put_scalar_head
+from dsrlhf.models.scalar_head import SCORE_FILE, compute_in_fp32, head_width, put_scalar_head
 from dsrlhf.models.source import ModelSource, has_scalar_head
 
 
@@ -55,6 +55,9 @@ class Scorer(Network):
     def __init__(self, source: ModelSource, model: Any) -> None:
         head = getattr(model, "score", None)
         super().__init__(source, model, head if type(head) is nn.Linear else None)
+        for layer in set(model.modules()) - set(self.backbone.modules()):
+            if type(layer) is nn.Linear and layer.out_features == model.config.num_labels:
+                compute_in_fp32(layer)
         self.heads_to_train = [
             name
             for name, child in model.named_children()

@@ -5,7 +5,7 @@ stop tokens: responses follow the distribution that the trainer computes, trunca
 """
 
 import inspect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
 
@@ -35,7 +35,7 @@ from dsrlhf.rollout.sampler import Completion, Request
 # The start-up check's prompts and responses, in tokens. Half of the rows end at once and give way to the others, which
 # are the most padded. The last tokens come from a replayed graph.
 _PROMPT_LENGTHS = sorted([*range(5, 13)] * 3, reverse=True)
-_RESPONSE_LENGTHS = [1] * 12 + [4, 6] * 6
+_RESPONSE_LENGTHS = [1] * 12 + [3] * 3 + [6] * 9
 
 
 class DecodeMode(Enum):
@@ -194,7 +194,7 @@ class BuiltinSampler:
         self._use_attention()
         done = dict(self._decode(jobs, len(jobs), stop_ids=()))
 
-        # First tokens come from the prefill, and are compared apart.
+        # Each column is compared apart, as the prefill, a plain step, a capture and a replay can each be at fault.
         places = sorted((column, row) for row in done for column in range(len(done[row].ids)))
         found = torch.tensor([done[row].log_probs[column] for column, row in places])
         rows, positions = torch.tensor([(row, lengths[row] + column) for column, row in places]).to(self._device).T
@@ -207,7 +207,8 @@ class BuiltinSampler:
 
         self._use_attention(own=True)
         expected = Expected.of(own_log_probs, self._model, self._setup.dtype, are_log_probs=True)
-        expected.require(found, "its log-probs and a plain forward pass's", [len(jobs), len(found) - len(jobs)])
+        columns = Counter(column for column, _ in places)
+        expected.require(found, "its log-probs and a plain forward pass's", list(columns.values()))
 
 
 def _rules_out(mode: DecodeMode, policy: Policy, settings: RolloutSettings) -> str | None:

@@ -39,5 +39,10 @@ class CudaGraph:
 
     def _capture(self) -> None:
         # NCCL's watchdog makes CUDA calls from a thread of its own.
-        with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
-            self._step()
+        capture = torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local")
+        # Ending a spoiled capture raises a second error, which hides the cause and skips the return to this stream.
+        try:
+            with torch.cuda.stream(torch.cuda.current_stream()), capture:
+                self._step()
+        except RuntimeError as error:
+            raise error.__context__ or error from None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dsrlhf.data.batching import plan_micro_batches
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.models.attention import packed_inputs
+from dsrlhf.models.fallback import Unsupported
 from dsrlhf.models.kv_cache import KVCache, NextToken, Prefill
 
 Prompts = Mapping[int, tuple[int, ...]]  # by row
@@ -124,7 +125,9 @@ class OwnDecoder:
             optional |= {"attention_mask": self._mask, "position_ids": positions}
         arguments = {name: value for name, value in optional.items() if name in self._accepted}
         output = self._model(input_ids=ids, use_cache=True, **{self._cache_name: self._cache}, **arguments)
-        self._cache = output[self._cache_name]
+        self._cache = getattr(output, self._cache_name, None)
+        if not hasattr(self._cache, "reorder_cache"):
+            raise Unsupported("it has no cache whose rows can be reordered")
         return output.logits[:, -1]
 
 

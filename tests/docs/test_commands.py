@@ -143,6 +143,8 @@ def run_command(program, *words):
             parsed = torchrun.parse_args(words)
             assert parsed.module and parsed.training_script == "dsrlhf"
             return run_dsrlhf(parsed.training_script_args)
+        case "python" if words[:2] == ("-m", "tests.simulated_gpu"):
+            return run_command(*words[4:])
         case "python" if words[:2] != ("-m", "sglang.launch_server"):
             return run_script(words[0], words[1:])
         case "make":

@@ -68,7 +68,7 @@ def test_the_sampler_decodes_fewer_at_once(ppo, out, tmp_path):
 
     def decode(sampler, jobs, slots, stop_ids):
         for done, response in enumerate(original(sampler, jobs, slots, stop_ids)):
-            if slots > 6 and done == 2:
+            if stop_ids and slots > 6 and done == 2:  # the start-up check has no stop tokens
                 faults.exhaust_memory()
             yield response
 

@@ -72,8 +72,8 @@ def paths(network):
     yield "causality", HEALTHY, outcome(check.is_causal)
     yield "head", HEALTHY, outcome(check.head_agrees)
     if isinstance(network, Policy):
-        with patch.object(network, "_scale", 1.25):
-            yield "head", "logits times 1.25", outcome(check.head_agrees)
+        with patch.object(network, "_scale", 1.03):
+            yield "head", "logits times 1.03", outcome(check.head_agrees)
     network.use(ForwardPath.PACKED)
     yield "packing", HEALTHY, outcome(check.backbone_agrees)
     with changing(
@@ -102,6 +102,12 @@ def fusing(network):
         yield "fused model", case, (reason is None, max(shares))
 
 
+DECODING_FAULTS = {
+    "a moved row leaves its cache behind": lambda: patch.object(kv_cache.KVCache, "copy_rows"),
+    "a replay reads the capture's tokens": faults.tokens_frozen_in_a_graph,
+}
+
+
 def decoding(network):
     if not isinstance(network, Policy):
         return
@@ -110,12 +116,13 @@ def decoding(network):
     setup = SimpleNamespace(world=SimpleNamespace(device=DEVICE), dtype=DTYPE, tokens_per_micro_batch=4096)
     sampler = BuiltinSampler(network, setup, RolloutSettings(), print)
     sampler._copy.load(network.model.state_dict().items())
-    # The modes take turns, beside the default one.
+    # The slower modes take turns, and so do the faults.
     others = [DecodeMode.GRAPHED, DecodeMode.PADDED]
     for sampler.mode in (others[rounding.SEED % 2], DecodeMode.FLASH):
         yield "decoding", HEALTHY, outcome(sampler._check_mode)
-    with patch.object(kv_cache.KVCache, "copy_rows"):
-        yield "decoding", "a moved row leaves its cache behind", outcome(sampler._check_mode)
+    case, fault = list(DECODING_FAULTS.items())[rounding.SEED % 2]
+    with fault():
+        yield "decoding", case, outcome(sampler._check_mode)
 
 
 def sharing(network):

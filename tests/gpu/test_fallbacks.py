@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
 from dsrlhf.models import attention, kv_cache
 from tests import simulated_gpu
@@ -53,6 +54,26 @@ def test_a_wait_in_the_models_own_code_costs_only_the_graph(ppo, out, tmp_path):
         "decodes packed. Not in a CUDA graph with flash attention or in a CUDA graph: its code raises RuntimeError: "
         "called a synchronizing CUDA operation." in output
     )
+    assert running.metrics(out)[0]["rollout/logprob_gap"] < 0.03
+
+
+def test_a_capture_that_the_models_code_spoils_costs_only_the_graph(ppo, monkeypatch):
+    rotate = modeling_llama.LlamaRotaryEmbedding.forward
+
+    def copying(rotary, *args, **kwargs):
+        torch.ones(1).to("cuda", non_blocking=True)  # no wait, and yet a graph cannot hold it
+        return rotate(rotary, *args, **kwargs)
+
+    monkeypatch.setattr(modeling_llama.LlamaRotaryEmbedding, "forward", copying)
+    assert (
+        "decodes packed. Not in a CUDA graph with flash attention or in a CUDA graph: its code raises"
+        in running.run("ppo", ppo)
+    )
+
+
+def test_a_graph_that_replays_wrongly_is_not_used(ppo, out):
+    with faults.tokens_frozen_in_a_graph():
+        assert "decodes packed. Not in a CUDA graph with flash attention" in running.run("ppo", ppo)
     assert running.metrics(out)[0]["rollout/logprob_gap"] < 0.03
 
 

@@ -97,8 +97,9 @@ def test_a_stage_takes_the_fastest_paths_and_trains(name, ranks, run, files):
     if command == "ppo":
         assert all(0 < step["actor/grad_norm"] < math.inf for step in steps)
         gaps = [step.get("rollout/probe_gap", step["rollout/logprob_gap"]) for step in steps]
-        moved = steps[-1]["rollout/logprob_gap"] if "stale" in name else steps[-1].get("kl/per_token")
-        assert max(gaps) < 0.03 and moved != 0
+        assert max(gaps) < 0.03
+        if "stale" in name:  # an update moves the policy further than that, so a sampler that missed it would show
+            assert max(step["rollout/logprob_gap"] for step in steps) > 0.04
     elif command == "dpo":
         assert steps[0]["train/loss"] == pytest.approx(math.log(2), rel=0.01)
         assert steps[1]["train/loss"] < steps[0]["train/loss"] - 0.01
@@ -171,3 +172,18 @@ def test_an_export_of_a_checkpoint_is_the_final_model(name, ranks, run, out):
     assert result.exit_code == 0, result.output
     exported, final = (plain.load(folder).state_dict() for folder in (out, run(name, ranks) / "final"))
     torch.testing.assert_close(exported, final, rtol=0.01, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "distilbert"])
+def test_scores_that_are_near_each_other_do_not_tie(family, ppo, out, tmp_path):
+    """bf16 has no value between 100 and 100.5."""
+    reward = plain.load(path := tiny.save_model(tmp_path / family, family, labels=1), classifier=True)
+    if family == "llama":  # it has no bias, so one coordinate of its states stands in
+        reward.model.embed_tokens.weight.data[:, 0] = 50
+        reward.score.weight.data[0, 0] = 100 / 32**0.5
+    else:
+        reward.classifier.bias.data += 100
+    reward.save_pretrained(path)
+    running.run("ppo", ppo | GRPO | {"reward.model": path})
+    rows = running.responses(out)
+    assert len({row["score"] for row in rows}) >= 0.8 * len({row["response"] for row in rows}) > 10

@@ -14,6 +14,8 @@ from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.world import World
 from dsrlhf.models import attention, fused_layers
 from dsrlhf.rollout.builtin import BuiltinSampler
+from dsrlhf.rollout.cuda_graph import CudaGraph
+from dsrlhf.rollout.decoders import PackedDecoder
 from dsrlhf.rollout.slots import Slots
 from dsrlhf.runs import checkpoints
 from dsrlhf.runs.run import Run
@@ -157,6 +159,24 @@ def wait_in_a_graph():
         slots.active.any().item()
 
     return patch.object(Slots, "sample", sample_and_look)
+
+
+@contextmanager
+def tokens_frozen_in_a_graph():
+    """Each replay reads the tokens that the step before the capture has sampled."""
+    step, capture, frozen = PackedDecoder.step, CudaGraph._capture, {}
+
+    def noting(decoder, tokens, *args):
+        is_capturing = torch.cuda.is_current_stream_capturing()
+        frozen["live"] = tokens
+        return step(decoder, frozen["copy"] if is_capturing else tokens, *args)
+
+    def copying(graph):
+        frozen["copy"] = frozen["live"].clone()
+        capture(graph)
+
+    with patch.object(PackedDecoder, "step", noting), patch.object(CudaGraph, "_capture", copying):
+        yield
 
 
 def every_rank_on_the_first_gpu():

@@ -8,6 +8,7 @@ models and a result for each, and a second call goes on where the first stopped.
 
 import argparse
 import json
+import logging
 import multiprocessing
 import os
 import re
@@ -39,7 +40,7 @@ def try_stage(stage: str, model: Path, out: Path, dtype: str) -> tuple[str, str]
     except Exception:
         return "crashed", traceback.format_exc(limit=-4)
     if result.exit_code:
-        return "refused" if result.exit_code == 2 else "stopped", result.stderr.strip()[-400:]
+        return "refused" if result.exit_code == 2 else "stopped", result.stderr.strip()[-600:]
     try:
         check(model, out, dtype)
     except Exception as error:
@@ -55,6 +56,7 @@ def try_architecture(folder: Path, dtype: str, model_type: str) -> dict[str, str
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     reason = None if (model / "config.json").is_file() else tiny_architectures.save_tiny(model_type, model)
     result = {"verdict": "untrainable", "detail": reason or ""}
     if reason is None:

@@ -11,10 +11,10 @@ PACKED = "runs with packed sequences"
 PADDED = "runs with padded batches. No packed sequences: "
 OWN = "runs with its own forward pass on padded batches. No packed sequences: "
 FALLBACKS = {
-    "bloom": PADDED + "one sequence affects its neighbours",  # attention of its own
-    "falcon": PADDED + "one sequence affects its neighbours",
+    "bloom": PADDED + "its code raises",  # attention of its own
+    "falcon": PADDED,
     "llama4_text": PADDED + "it attends within chunks",
-    "roberta": OWN + "its head is not one linear layer",
+    "roberta": OWN + "its hidden states differ",  # a head of several layers
 }
 ENCODERS = ("bert", "distilbert", "albert")
 POLICIES = [family for family in tiny.FAMILIES if family not in ENCODERS]
@@ -82,6 +82,11 @@ def test_any_checkpoint_gets_a_scalar_head_that_is_exported(family, labels, rm, 
 def test_a_model_that_sees_the_future_is_refused(dtype, sft, tmp_path):
     changes = {"model.path": tiny.save_model(tmp_path / "bert", "bert"), "engine.dtype": dtype}
     assert "see later ones" in running.refusal("sft", sft | changes)
+
+
+def test_in_bf16_a_small_error_in_the_logits_scale_shows(sft, tmp_path):
+    model = tiny.save_model(tmp_path / "odd", logits_scaling=1.03, num_hidden_layers=12)
+    assert OWN in running.run("sft", sft | {"model.path": model, "engine.dtype": "bf16"})
 
 
 def test_an_unknown_treatment_of_logits_falls_back(sft, files, out, tmp_path):

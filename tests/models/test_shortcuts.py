@@ -71,7 +71,7 @@ def test_bf16_attention_on_a_cpu_has_the_formulas_gradients(length, computed_in)
     states = [torch.randn(1, heads, length, 16).bfloat16().requires_grad_() for heads in (4, 2, 2)]
     batch = PackedBatch.pack([Tokens.of([1] * length, [True] * length)], [0], CPU)
     with patch.object(attention, "scaled_dot_product_attention", wraps=attention.scaled_dot_product_attention) as call:
-        ours, _ = attention.packed_attention(None, *states, attention.Window(None), packed_batch=batch)
+        ours, _ = attention.packed_attention(torch.nn.Module(), *states, attention.Window(None), packed_batch=batch)
     assert (call.call_args.args[0].dtype, ours.dtype) == (computed_in, torch.bfloat16)
 
     query, key, value = (each.double().repeat_interleave(4 // each.shape[1], dim=1) for each in states)

@@ -27,6 +27,7 @@ PROPERTIES = SimpleNamespace(
     gcnArchName="",
 )
 
+_kernels = torch.library.Library("aten", "IMPL")
 native = ctypes.CDLL(os.environ["SIMULATED_GPU_LIBRARY"])
 native.get_allocated.restype = native.get_peak.restype = native.end_capture.restype = ctypes.c_int64
 native.set_limit.argtypes = native.free_graph.argtypes = [ctypes.c_int64]
@@ -82,6 +83,10 @@ def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
     native.begin_capture()
     try:
         yield
+    except RuntimeError as error:
+        if "stream is capturing" not in str(error):
+            raise
+        raise RuntimeError("CUDA error: operation failed due to a previous error during capture") from error
     finally:
         cuda_graph.handle = native.end_capture()
 
@@ -187,18 +192,25 @@ def run_eagerly(traced, inputs):
     return run
 
 
+def add_gpu_only_kernels():
+    """Products with an `out_dtype`, and a histogram of integers."""
+    for name in ("mm", "bmm"):
+        _kernels.impl(f"{name}.dtype", lambda left, right, dtype: left.to(dtype) @ right.to(dtype), "CPU")
+    histc = torch.histc
+    torch.histc = lambda x, *a, **k: histc(x.float(), *a, **k).to(x.dtype) if x.is_cuda else histc(x, *a, **k)
+
+
 def install():
     importlib.import_module("dsrlhf")  # which keeps the next from fetching a kernel
     importlib.import_module("bitsandbytes")  # while there is no GPU, so that it takes its CPU kernels
 
     attention.install()
+    add_gpu_only_kernels()
     native.install(device_count())
     vars(torch.cuda).update(device_functions() | stream_functions() | memory_functions() | random_functions())
     vars(torch.cuda.nvtx).update(range_push=returning(0), range_pop=returning(0))
     torch._C._cuda_getDevice = lambda: native.get_device()
     nccl.install(on_joining=lambda: native.set_own_device(int(os.environ.get("LOCAL_RANK", 0))))
 
-    compile, histc = torch.compile, torch.histc
+    compile = torch.compile
     torch.compile = lambda model=None, **options: compile(model, **{"backend": run_eagerly} | options)
-    # Only the GPU's kernel takes integers.
-    torch.histc = lambda x, *a, **k: histc(x.float(), *a, **k).to(x.dtype) if x.is_cuda else histc(x, *a, **k)
