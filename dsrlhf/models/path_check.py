@@ -39,7 +39,8 @@ def choose_path(
     check = _PathCheck(network, device, dtype)
     network.use(ForwardPath.OWN)
     if reason := why_not(check.record_own_forward):
-        raise InputError(f"{network.source} cannot run on token ids alone: {reason}. Use a text model.")
+        fix = "Use a text model" + (", or try engine.dtype=fp32" if dtype != torch.float32 else "")
+        raise InputError(f"{network.source} cannot run on token ids alone: {reason}. {fix}.")
     reason = why_not(check.is_causal)
     network.is_causal = reason is None
     if reason and isinstance(network, Policy):

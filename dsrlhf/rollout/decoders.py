@@ -79,7 +79,10 @@ class PackedDecoder:
 
     def _forward(self, ids: Tensor, positions: Tensor, attention: Prefill | NextToken, wanted: Tensor | int) -> Tensor:
         inputs = packed_inputs(ids, positions)
-        return self._model(**inputs, use_cache=False, logits_to_keep=wanted, decoding=attention).logits
+        logits: Tensor = self._model(**inputs, use_cache=False, logits_to_keep=wanted, decoding=attention).logits
+        if isinstance(wanted, Tensor) and logits.shape[1] != len(wanted):
+            raise Unsupported("it cannot give the logits of chosen tokens alone")
+        return logits
 
 
 class OwnDecoder:
