@@ -37,16 +37,16 @@ class Diverged(DsrlhfError):
         self.metrics = metrics or {}  # as metrics
 
 
-class JudgeUnavailable(DsrlhfError):
-    """A judge's endpoint gave no answer, or refused."""
-
-
 class Unavailable(DsrlhfError):
     """An environment is down. A run saves its step, and pauses."""
 
 
 class ServerError(DsrlhfError):
     """A sampler's or a teacher's server gave no answer that can be used. A run saves its step, and fails."""
+
+
+class JudgeUnavailable(ServerError):
+    """A judge gave no answer, refused, or cannot be understood."""
 
 
 class Interrupted(DsrlhfError):

@@ -14,6 +14,8 @@ from dsrlhf.user_code import argument_names
 if TYPE_CHECKING:
     from torch import Tensor
 
+_FP32_SPACING = 2.0**-23  # relative
+
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
@@ -80,9 +82,9 @@ def grpo(rewards: Tensor, groups: Tensor, mask: Tensor, by_deviation: bool = Tru
 
     With `by_deviation` it is divided by the group's standard deviation.
     """
-    totals = rewards.sum(1).double()
+    totals = rewards.double().sum(1)
     sizes = groups.bincount()[groups]
-    advantages = totals - _group_sums(totals, groups) / sizes
+    advantages = _beyond_rounding(totals - _group_sums(totals, groups) / sizes, rewards, groups)
     if by_deviation:
         std = (_group_sums(advantages.square(), groups) / (sizes - 1).clamp(min=1)).sqrt()
         advantages = advantages / (std + 1e-6)
@@ -91,10 +93,10 @@ def grpo(rewards: Tensor, groups: Tensor, mask: Tensor, by_deviation: bool = Tru
 
 def rloo(rewards: Tensor, groups: Tensor, mask: Tensor) -> Tensor:
     """A response's reward against the mean of the others in its group (Ahmadian et al., 2024)."""
-    totals = rewards.sum(1).double()
+    totals = rewards.double().sum(1)
     others = groups.bincount()[groups] - 1
     advantages = (totals - (_group_sums(totals, groups) - totals) / others).where(others > 0, 0)
-    return advantages.to(rewards.dtype)[:, None] * mask
+    return _beyond_rounding(advantages, rewards, groups).to(rewards.dtype)[:, None] * mask
 
 
 def group_centred(rewards: Tensor, groups: Tensor, mask: Tensor) -> Tensor:
@@ -120,10 +122,10 @@ def gpg(rewards: Tensor, groups: Tensor, mask: Tensor) -> Tensor:
 
 def opo(rewards: Tensor, groups: Tensor, mask: Tensor) -> Tensor:
     """Against the group's mean, in which each response counts by its length (Hao et al., 2025)."""
-    totals = rewards.sum(1).double()
+    totals = rewards.double().sum(1)
     lengths = mask.sum(1).double()
     baselines = _group_sums(lengths * totals, groups) / _group_sums(lengths, groups)
-    return (totals - baselines).to(rewards.dtype)[:, None] * mask
+    return _beyond_rounding(totals - baselines, rewards, groups).to(rewards.dtype)[:, None] * mask
 
 
 def gdpo(part_scores: Tensor, part_weights: Tensor, groups: Tensor, mask: Tensor, by_deviation: bool = True) -> Tensor:
@@ -132,6 +134,12 @@ def gdpo(part_scores: Tensor, part_weights: Tensor, groups: Tensor, mask: Tensor
     for scores, weight in zip(part_scores, part_weights, strict=True):
         of_parts += weight * grpo(scores[:, None], groups, mask, by_deviation)
     return of_parts
+
+
+def _beyond_rounding(advantages: Tensor, rewards: Tensor, groups: Tensor) -> Tensor:
+    """0 in a group whose totals differ only by how their terms were rounded, which normalising would blow up."""
+    rounding = _FP32_SPACING * _group_sums(rewards.double().abs().sum(1), groups)
+    return advantages.where(_group_sums(advantages.abs(), groups) > rounding, 0)
 
 
 def _group_sums(values: Tensor, groups: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ class EvalSettings(RewardOptions):
             raise ValueError("Set only one of eval.model, eval.rule, eval.function and eval.judge.")
         if self.mt_bench and not self.judge:
             raise ValueError("MT-Bench needs eval.judge: a local model, or a model's name at eval.judge_url.")
-        if self.mt_bench and (keys := self.changed("n", "judge_prompt")):
+        if self.mt_bench and (keys := self.changed("n", "judge_prompt", "judge_scale")):
             raise ValueError(f"eval.{keys[0]} does nothing with eval.mt_bench, which sets its own. Remove it.")
         self.check("eval")
         return self

@@ -32,7 +32,11 @@ class RewardOptions(Section):
     judge: Location | None = Field(None, description="An LLM judge: a local model, or its name at `judge_url`")
     judge_url: Location | None = Field(None, description="An OpenAI-compatible endpoint, up to and with `/v1`")
     judge_prompt: Location | None = Field(
-        None, description="The judge's prompt: a file with `{question}` and `{answer}`"
+        None,
+        description="The judge's prompt: a file with `{answer}`, and any of `{question}` and the row's `{columns}`",
+    )
+    judge_scale: Annotated[list[float], BeforeValidator(as_list)] = Field(
+        [1.0, 10.0], description="Its lowest and highest verdict"
     )
     judge_max_tokens: TokenCount | None = Field(None, description="Longest verdict. Default: 1024")
     judge_temperature: NonNegativeFloat | None = Field(0.0, description="`null` sends none, as some models require")
@@ -76,7 +80,14 @@ class RewardOptions(Section):
         rules = {self.rule, *self.rules_by_source().values()}
         can_threshold = self.rule or self.function or self.judge or self.probability
         can_time_out = self.rule or self.function or self.judge_url
-        judge_options = ("judge_url", "judge_prompt", "judge_max_tokens", "judge_temperature", "judge_cache")
+        judge_options = (
+            "judge_url",
+            "judge_prompt",
+            "judge_scale",
+            "judge_max_tokens",
+            "judge_temperature",
+            "judge_cache",
+        )
         # Options, the setting that they need, and whether that is set.
         requirements = [
             (("label", "input", "probability"), "model", self.model),
@@ -90,6 +101,8 @@ class RewardOptions(Section):
             (judge_options, "judge", self.judge),
             (("judge_concurrency", "judge_retries"), "judge_url", self.judge_url),
         ]
+        if len(self.judge_scale) != 2 or self.judge_scale[0] >= self.judge_scale[1]:
+            raise ValueError(f"{prefix}.judge_scale takes the lowest verdict and then the highest, as in [0,1].")
         if self.judge_url:
             check_address(f"{prefix}.judge_url", self.judge_url, JUDGE_KEY)
         for options, needed, is_present in requirements:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from deepspeed import zero
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -21,7 +20,7 @@ from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.weight_stream import consume_on_main
 from dsrlhf.files import remove_folder, writing
 from dsrlhf.models import lora
-from dsrlhf.models.model_folder import Stream, write_model
+from dsrlhf.models.model_folder import Stream, save_tensors, write_model
 from dsrlhf.models.network import Network
 from dsrlhf.models.nf4 import is_packed
 from dsrlhf.models.policy import Policy
@@ -108,6 +107,8 @@ def export(engine: Engine[Any], folder: Path, merged: bool = True) -> None:
             folder / "final", network, lambda to: write_model(network.model, network.source, stream, to, is_scorer)
         )
 
+    if not merged:  # an earlier end of this run may have left one, which would pass for these weights
+        world.on_main(lambda: remove_folder(folder / "final"))
     if network.lora:
         consume_on_main(world, adapter_tensors(engine), adapter)
     if merged:
@@ -140,7 +141,7 @@ def adapter_config(network: Network) -> Any:
 
 def save_adapter(network: Network, tensors: dict[str, Tensor], folder: Path) -> None:
     adapter_config(network).save_pretrained(folder)
-    save_file(tensors, folder / WEIGHTS, metadata=adapter_metadata(network))
+    save_tensors(tensors, folder / WEIGHTS, adapter_metadata(network))
 
 
 def adapter_metadata(network: Network) -> dict[str, str]:

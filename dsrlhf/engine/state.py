@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from dsrlhf.config.adapter import CONFIG, WEIGHTS
@@ -22,6 +21,7 @@ from dsrlhf.engine.optimizer import MOMENTS, Part
 from dsrlhf.errors import InputError
 from dsrlhf.files import writing
 from dsrlhf.models import lora
+from dsrlhf.models.model_folder import save_tensors
 from dsrlhf.models.sharding import full_shape
 
 _FILE_VALUES = 2**29  # 2 GiB, which is also about what a rank holds in host memory while saving
@@ -75,7 +75,7 @@ def save_state(engine: Engine[Any], folder: Path) -> list[Path]:
             with writing(folder / name):
                 folder.mkdir(parents=True, exist_ok=True)
                 metadata = adapter_metadata(engine.network) | {"optimizer_steps": str(steps)}
-                save_file(tensors, folder / name, metadata=metadata)
+                save_tensors(tensors, folder / name, metadata)
                 written.append(folder / name)
                 if name == WEIGHTS:
                     adapter_config(engine.network).save_pretrained(folder)

@@ -62,14 +62,17 @@ class PromptTask:
         reward_fns = self._reward_fns
         files = [source for source in sources if isinstance(source, Path)]
         are_local = files == sources
-        are_ready = are_local and all(direct.is_ready(file, Choices("prompt"), reward_fns.columns) for file in files)
+        are_ready = are_local and all(
+            direct.is_ready(file, Choices("prompt"), reward_fns.named_columns) for file in files
+        )
         with TemporaryDirectory() as scratch:
             if not are_ready:
                 files = [Path(scratch, "prompts.parquet")]
                 self.notes.append(direct.convert(sources, Choices("prompt"), files[0])[0])
-            columns = {"prompt", "data_source", *CONVERSATION_COLUMNS, *self._variables, *reward_fns.columns}
+            columns = {"prompt", "data_source", *CONVERSATION_COLUMNS, *self._variables}
             for file in files:
                 reward_fns.check_columns(self.name, column_names(file))
+                columns |= reward_fns.columns_among(column_names(file))
                 if envs:
                     columns |= envs.columns_among(column_names(file), self.name)
             return list(read_rows(files, columns))
@@ -123,7 +126,10 @@ class PromptTask:
 
     def _sample_of(self, answer: Answer) -> Sample:
         sample = replace(
-            self._samples[answer.prompt_id], response=answer.response or "", reply_start=answer.reply_start
+            self._samples[answer.prompt_id],
+            response=answer.response or "",
+            reply_start=answer.reply_start,
+            is_cut=answer.finish_reason == "length",
         )
         if answer.messages is None:
             return sample

@@ -48,6 +48,7 @@ def add_lora(
     network.model.requires_grad_(False)
     if layers:
         _inject(config, network)
+        config.target_modules = set(layers)  # peft has cut them to endings, which it would take for fused experts' too
     for name, parameter in network.model.named_parameters():
         if is_adapter(name):
             # Computing adapters in bf16 is twice as fast as in fp32; the optimizer keeps fp32 master weights.

@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
@@ -22,7 +22,10 @@ def merge_adapter(model: Any, adapter: Adapter, dtype: torch.dtype) -> Any:
         untie(model.config)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        adapted = PeftModel.from_pretrained(model, str(adapter.folder), torch_device="cpu")
+        config = PeftConfig.from_pretrained(str(adapter.folder))
+        if adapter.expert_targets and adapter.layers:  # mere endings of names may be taken for the experts' too
+            config.target_modules = set(adapter.layers)
+        adapted = PeftModel.from_pretrained(model, str(adapter.folder), config=config, torch_device="cpu")
     for warning in caught:
         if "missing adapter keys" in str(warning.message):  # peft would go on with those layers as they start
             raise ValueError(str(warning.message))

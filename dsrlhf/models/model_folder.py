@@ -49,7 +49,7 @@ def write_model(model: Any, source: ModelSource, stream: Stream, folder: Path, i
 def _without_scalar_head(stream: Stream, folder: Path) -> Stream:
     for name, tensor in stream:
         if name == "score.weight":
-            save_file({name: tensor}, folder / SCORE_FILE, metadata={"format": "pt"})
+            save_tensors({name: tensor}, folder / SCORE_FILE)
         else:
             yield name, tensor
 
@@ -84,13 +84,21 @@ def _matches(name: str, patterns: Collection[str]) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
+def save_tensors(tensors: dict[str, Tensor], file: Path, metadata: dict[str, str] | None = None) -> None:
+    """With the permissions of any new file. safetensors alone would let only the owner read it."""
+    file.touch()
+    mode = file.stat().st_mode
+    save_file(tensors, file, metadata or {"format": "pt"})
+    file.chmod(mode)
+
+
 def save_weights(stream: Stream, folder: Path) -> None:
     """Laid out as transformers does it: one file, or several with an index."""
     parts: dict[Path, list[str]] = {}
     total = 0
     for shard in _shards(stream):
         part = folder / f"part-{len(parts)}"
-        save_file(shard, part, metadata={"format": "pt"})
+        save_tensors(shard, part)
         parts[part] = list(shard)
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()

@@ -17,7 +17,7 @@ from dsrlhf.config.adapter import CONFIG, Adapter, is_adapter_folder, is_adapter
 from dsrlhf.config.model_section import RewardModelModelSettings
 from dsrlhf.config.syntax import Flat, read_yaml
 from dsrlhf.config.template_variables import KEY, typed
-from dsrlhf.data.fingerprint import model_fingerprint
+from dsrlhf.data.fingerprint import is_same_input, model_fingerprint
 from dsrlhf.errors import InputError, first_line
 from dsrlhf.models.merging import merge_adapter
 from dsrlhf.models.model_folder import write_model
@@ -161,6 +161,8 @@ def _base_of(folder: Path, trust_remote_code: bool, base: str | None) -> tuple[M
         with_tokenizer = Adapter.read(stored["model.adapter"])
     source = ModelSource.of_settings(settings, {}, with_tokenizer)
     source.key = f"{folder}'s base"
+    if adapter and run and not (base or merged_start):
+        _require_same_base(run, path)
     if adapter:
         source.make_room_for(adapter)
         return source, adapter.is_scorer
@@ -168,6 +170,17 @@ def _base_of(folder: Path, trust_remote_code: bool, base: str | None) -> tuple[M
         source.language_model_only = not names_a_wrapper(file.keys())
     is_reward_model = manifest.is_file() and json.loads(manifest.read_bytes())["stage"] == "rm"
     return source, is_reward_model or folder.name == "critic"
+
+
+def _require_same_base(run: Path, path: str) -> None:
+    try:
+        trained_on = json.loads((run / "status.json").read_bytes())["inputs"]["model.path"]
+    except (ValueError, LookupError, TypeError):
+        return  # it is not one of our runs
+    if not is_same_input(trained_on, model_fingerprint(path)):
+        raise InputError(
+            f"{path} has changed since {run} was trained on it. Give the right one to `dsrlhf export` with --base."
+        )
 
 
 def _load_trained(model: Any, folder: Path) -> None:

@@ -12,7 +12,9 @@ from dsrlhf.rewards.verdicts import Verdict
 
 _READ_SECONDS = 600
 _MAX_RETRY_AFTER_SECONDS = 600
-_THIS_PROMPT_ONLY = re.compile(r"context.{0,20}(length|size|window)|too long|content.?(filter|policy)", re.IGNORECASE)
+_THIS_PROMPT_ONLY = re.compile(
+    r"context.{0,20}(length|size|window)|too long|content.?(filter|policy)|invalid.?prompt", re.IGNORECASE
+)
 
 
 class Endpoint:
@@ -42,7 +44,7 @@ class Endpoint:
             raise self._error(f"did not answer in {options.judge_retries + 1} tries: {cause}") from None
         text = " ".join(self._pool.without_key(response.data.decode(errors="replace")).split())
         if response.status == 400 and _THIS_PROMPT_ONLY.search(text):
-            return Verdict("")
+            return Verdict("", refusal=text[:300])
         if response.status != 200:
             key = f"Put its key in {JUDGE_KEY}."
             fix = {401: key, 403: key, 404: "Check the model's name, and that the address ends in /v1."}

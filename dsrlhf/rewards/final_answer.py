@@ -10,6 +10,10 @@ _BRACES = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]", re.DOTALL)
 _HASHES = re.compile(r"(?<!#)#{4,}+(?=\s*+([^\n#][^\n]{0,2000}))")
 _NUMBERED_TITLE = re.compile(r"\d+(?:\.\d+)*[.):]\s+\**[^\W\d]")
 _TITLE = re.compile(r"[^\w\\$]*(?:[^\W\d]{3}|[\d.]+\s+[A-Z][a-z])")
+_STATED = re.compile(
+    r"^[ *_]{0,9}(?:final )?answer[ *_]{0,9}:[ *_]{0,9}(\S[^\n]{0,2000})", re.IGNORECASE | re.MULTILINE
+)
+_VALUE = re.compile(r".*[\d\\$]|\S+\s*$")  # a number, a formula or one word, and not "see above"
 _TEXT = re.compile(r"\S")
 _WRAPPERS = [(symbol, symbol) for symbol in ("**", "__", "*", "`", "$$", "$")]
 _WRAPPERS += [("\\(", "\\)"), ("\\[", "\\]"), ("\\text{", "}"), ("\\textbf{", "}"), ("\\mathbf{", "}")]
@@ -26,9 +30,10 @@ def after_thinking(sample: Sample) -> str:
     return "" if thinking.is_still_thinking(whole) else thinking.split_thinking(whole)[1]
 
 
-def answer_of(sample: Sample) -> Answer:
+def answer_of(sample: Sample, may_be_stated: bool = False) -> Answer:
+    """With `may_be_stated`, a line that starts with "Answer:" marks one too."""
     reply = after_thinking(sample)
-    if (marked := marked_answer(reply)) is not None:
+    if (marked := marked_answer(reply, may_be_stated)) is not None:
         return Answer(marked, is_marked=True)
     sampled = reply[max(len(reply) - len(sample.response), 0) :]  # without the prompt's prefill
     return Answer(unwrapped(sampled), is_marked=False)
@@ -39,9 +44,11 @@ def _reply_start(sample: Sample) -> str:
     return sample.reply_start or sample.prompt.reply_start or thinking.opening_tag_at_end(last_turn)
 
 
-def marked_answer(text: str) -> str | None:
+def marked_answer(text: str, may_be_stated: bool = False) -> str | None:
     """The last of those in <answer> tags, in \\boxed{} or after ####."""
     found = [answer for answer in (_last_tagged(text), _last_boxed(text), _last_after_hashes(text)) if answer]
+    if may_be_stated:
+        found += [(line.start(), line[1]) for line in _STATED.finditer(text) if _VALUE.match(line[1])]
     if not found:
         return None
     _, last = max(found)  # by position

@@ -56,7 +56,8 @@ class FunctionReward:
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self._parameters = {p.name for p in named}
         self._per_sample = "solution_str" in self._parameters and "responses" not in self._parameters
-        if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        self.takes_every_column = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        if self.takes_every_column:
             self._parameters |= set(_VERL if self._per_sample else _TEXTS)
         self._required = {p.name for p in named if p.default is p.empty}
         if "responses" not in self._parameters and not self._per_sample:
@@ -85,7 +86,7 @@ class FunctionReward:
 
     @property
     def columns(self) -> frozenset[str]:
-        """The data columns that it reads."""
+        """The data columns that it names."""
         columns = frozenset(self._parameters - {*_TEXTS, "solution_str"})
         if "ground_truth" in self._parameters:
             columns |= GROUND_TRUTH_COLUMNS
@@ -124,6 +125,8 @@ class FunctionReward:
         """Calls the function. `renew` restarts the time limit."""
         rows = [_available_arguments(sample) for sample in samples]
         given = [name for name in self._parameters if name in self._required or any(name in row for row in rows)]
+        if self.takes_every_column:
+            given = list(dict.fromkeys([*given, *(name for sample in samples for name in sample.columns)]))
         if not self._per_sample:
             return self._awaited(self._function(**{name: [row.get(name) for row in rows] for name in given}))
         calls = [

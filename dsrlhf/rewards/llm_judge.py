@@ -15,16 +15,19 @@ from dsrlhf.data.conversations import Conversation, Message, Question
 from dsrlhf.data.fingerprint import model_fingerprint
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.world import World
-from dsrlhf.errors import DsrlhfError
+from dsrlhf.errors import DsrlhfError, JudgeUnavailable
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
 from dsrlhf.rewards.endpoint import Endpoint
 from dsrlhf.rewards.reward import Sample, Scores
-from dsrlhf.rewards.verdicts import ReplyCache, Verdict, as_text, filled, rating_prompt, read_rating
+from dsrlhf.rewards.verdicts import RatingPrompt, ReplyCache, Verdict, read_rating
 from dsrlhf.rollout.generator import Generator, LengthLimits
 
 Prompts = Mapping[str, list[Message]]  # by their key in the cache
 TRUNCATED = "verdict_truncated"  # a component of its scores
+_MOST_UNREADABLE = 0.2
+# That share is taken over this many calls or more, which hold at least so many verdicts, and if they can so many.
+_FEWEST_CALLS, _FEWEST_VERDICTS, _ENOUGH_VERDICTS = 3, 40, 200
 
 
 class LLMJudge:
@@ -43,10 +46,12 @@ class LLMJudge:
         options = part.options
         self._options = options
         self._world = world
-        self._template = rating_prompt(part)
+        self._prompt = RatingPrompt(part)
         self._prefix = part.prefix
         self._empty: dict[str, Verdict] = {}  # the latest call's. They are not cached, so that they are asked again
         self._truncated: set[str] = set()
+        self._refusals: dict[str, str] = {}  # the endpoint's words, by key
+        self._recent: list[tuple[int, int]] = []  # of each call: its unreadable verdicts, and all
         self._cache = ReplyCache(Path(options.judge_cache or folder) / "verdicts.jsonl")
         model_id = model_fingerprint(part.value) if source else [options.judge_url, part.value]
         self._identity = [model_id, options.judge_max_tokens, options.judge_temperature]
@@ -68,23 +73,53 @@ class LLMJudge:
         return self.replies(self._rating_prompts(samples), ask)
 
     def __call__(self, samples: Sequence[Sample]) -> Scores:
-        """Ratings of 1 to 10 become 0 to 1. Without a readable one the score is NaN, which callers leave out."""
+        """The judge's scale becomes 0 to 1. Without a readable rating the score is NaN, which callers leave out."""
         verdicts = self._verdicts(self._rating_prompts(samples), ask=True)
-        ratings = [read_rating(verdict.text) for verdict in verdicts]
-        scores = [math.nan if rating is None else (rating - 1) / 9 for rating in ratings]
+        lowest, highest = self._prompt.scale
+        ratings = [read_rating(verdict.text, self._prompt.scale) for verdict in verdicts]
+        self._require_readable(
+            [each for each, rating in zip(verdicts, ratings, strict=True) if rating is None], len(verdicts)
+        )
+        scores = [math.nan if rating is None else (rating - lowest) / (highest - lowest) for rating in ratings]
         return Scores(scores, {"raw": ratings, TRUNCATED: [float(verdict.is_truncated) for verdict in verdicts]})
 
+    def _require_readable(self, unreadable: Sequence[Verdict], count: int) -> None:
+        """What is left out is seldom a random share, so a run that leaves out much trains on the wrong thing."""
+        if len(unreadable) == count > 0 and all(verdict.refusal for verdict in unreadable):
+            raise JudgeUnavailable(f"{self._prefix}.judge refused all {count} prompts: {unreadable[0].refusal}")
+        recent = self._recent
+        recent.append((len(unreadable), count))
+        while len(recent) > _FEWEST_CALLS and sum(size for _, size in recent[1:]) >= _ENOUGH_VERDICTS:
+            del recent[0]
+        failed, total = map(sum, zip(*recent, strict=True))
+        is_lasting = len(recent) >= _FEWEST_CALLS and total >= _FEWEST_VERDICTS
+        if unreadable and is_lasting and failed >= _MOST_UNREADABLE * total:
+            raise JudgeUnavailable(
+                f"{failed} of the last {total} verdicts of {self._prefix}.judge could not be read. "
+                f"{self._trouble_with(unreadable[-1])}"
+            )
+
+    def _trouble_with(self, verdict: Verdict) -> str:
+        if verdict.refusal:
+            return f"Its endpoint answered: {verdict.refusal}"
+        if verdict.is_truncated:
+            return f"The last was cut short. Raise {self._prefix}.judge_max_tokens."
+        lowest, highest = self._prompt.scale
+        return (
+            f"The last ends in {verdict.text[-100:]!r}, and must hold one number from {lowest:g} to {highest:g}, as "
+            f"in [[{highest:g}]]. Change {self._prefix}.judge_scale or {self._prefix}.judge_prompt."
+        )
+
     def notices(self) -> list[str]:
-        if not self._truncated:
-            return []
-        return [f"{len(self._truncated)} verdict(s) were truncated. Raise {self._prefix}.judge_max_tokens."]
+        notices = []
+        if self._truncated:
+            notices.append(f"{len(self._truncated)} verdict(s) were truncated. Raise {self._prefix}.judge_max_tokens.")
+        if refusals := list(self._refusals.values()):
+            notices.append(f"The judge refused {len(refusals)} prompt(s), the first with: {refusals[0]}")
+        return notices
 
     def _rating_prompts(self, samples: Sequence[Sample]) -> list[list[Message]]:
-        prompts = []
-        for sample in samples:
-            fields = {"question": as_text(sample.prompt), "answer": sample.episode_text or sample.response}
-            prompts.append([{"role": "user", "content": filled(self._template, fields)}])
-        return prompts
+        return [[{"role": "user", "content": self._prompt.about(sample)}] for sample in samples]
 
     def _verdicts(self, prompts: Sequence[list[Message]], ask: bool) -> list[Verdict]:
         keys = [hashlib.sha256(json.dumps([self._identity, prompt]).encode()).hexdigest()[:32] for prompt in prompts]
@@ -100,6 +135,7 @@ class LLMJudge:
 
         verdicts = self._world.on_main(look_up)
         self._truncated.update(key for key, verdict in zip(keys, verdicts, strict=True) if verdict.is_truncated)
+        self._refusals |= {key: each.refusal for key, each in zip(keys, verdicts, strict=True) if each.refusal}
         return verdicts
 
     def _keep(self, key: str, verdict: Verdict) -> None:

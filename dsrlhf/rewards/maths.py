@@ -10,7 +10,7 @@ from typing import Any
 
 from dsrlhf.errors import printable
 from dsrlhf.rewards.final_answer import Answer
-from dsrlhf.rewards.numbers import is_close, lone_number, same_number
+from dsrlhf.rewards.numbers import lone_number, same_number
 
 _MAX_CHARS = 2000  # math-verify gets only this much of an answer's end. Its time grows much faster than its input
 _MAX_LOG_CHARS = 200
@@ -24,7 +24,7 @@ def same_maths(truth: str, answer: Answer) -> bool:
     """math-verify gives up on an expression after 5 seconds, which counts as wrong."""
     wanted, given = lone_number(truth), lone_number(answer.text)
     if wanted is not None and given is not None:
-        return same_number(wanted, given)
+        return same_number(given, wanted)
 
     text = answer.text[-_MAX_CHARS:]
     # A marked answer is an expression, with or without dollars around it, unless prose comes with it.
@@ -41,7 +41,7 @@ def _verified(gold: Any, candidate: Any) -> bool:
     if not verify(gold, candidate, timeout_seconds=_SECONDS):
         return False
     wanted, given = _numbers(gold), _numbers(candidate)
-    return len(wanted) != len(given) or all(map(is_close, sorted(wanted), sorted(given)))
+    return len(wanted) != len(given) or all(map(same_number, sorted(given), sorted(wanted)))
 
 
 def _numbers(expression: Any) -> list[Fraction]:
@@ -66,7 +66,7 @@ def _values(expression: Any) -> list[Fraction]:
         return [value for item in expression for value in _values(item)]
     if expression.has(sympy.UnevaluatedExpr):  # a percentage, which math-verify also takes without its sign
         raise ValueError
-    return [Fraction(float(expression))]
+    return [Fraction(f"{float(expression):.14g}")]  # without the last digits, which evaluating it has rounded
 
 
 @lru_cache(maxsize=4096)

@@ -35,16 +35,12 @@ def last_number(text: str) -> Fraction | None:
     return leading_number(numbers[-1]) if numbers else None
 
 
-def same_number(one: Fraction, other: Fraction) -> bool:
-    """Two whole numbers must be equal. Others may differ by rounding, relative to their size."""
-    if one.denominator == other.denominator == 1:
-        return one == other
-    return is_close(one, other)
-
-
-def is_close(one: Fraction, other: Fraction) -> bool:
-    difference = abs(one - other)
-    size = max(abs(one), abs(other))
+def same_number(given: Fraction, truth: Fraction) -> bool:
+    """A whole number must be met exactly. Another may be rounded, relative to its size."""
+    if truth.denominator == 1:
+        return given == truth
+    difference = abs(given - truth)
+    size = max(abs(given), abs(truth))
     return difference <= max(RELATIVE_TOLERANCE * size, min(_SIX_DECIMALS, _FOUR_DIGITS * size))
 
 

@@ -24,10 +24,11 @@ class Sample:
     turns: Sequence[Message] = ()  # all that follows the prompt, in data or in an episode of several turns
     reply_start: str = field(default="", repr=False)  # the rendered prompt's prefill, such as <think>
     episode_text: str = field(default="", repr=False)  # the replies and observations of such an episode
+    is_cut: bool = field(default=False, repr=False)  # by a length limit
 
     @classmethod
-    def of(cls, prompt: "Prompt", response: str) -> "Sample":
-        return cls(prompt.conversation, response, prompt.columns, reply_start=prompt.reply_start)
+    def of(cls, prompt: "Prompt", response: str, is_cut: bool) -> "Sample":
+        return cls(prompt.conversation, response, prompt.columns, reply_start=prompt.reply_start, is_cut=is_cut)
 
     @property
     def conversation(self) -> Conversation:

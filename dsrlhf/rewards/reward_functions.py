@@ -1,7 +1,7 @@
 """Reward functions (built-in rules and the user's own), and the checks that they allow before anything heavy loads."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dsrlhf.config.model_paths import check_model_folder
@@ -9,7 +9,7 @@ from dsrlhf.config.reward_sections import Part
 from dsrlhf.rewards.function import FunctionReward
 from dsrlhf.rewards.reward import Reward, Thresholded, WeightedSum
 from dsrlhf.rewards.rules import RuleReward
-from dsrlhf.rewards.verdicts import rating_prompt
+from dsrlhf.rewards.verdicts import RatingPrompt
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,11 @@ class RewardFunctions:
     """The parts of a reward that need no model, by their setting's key, such as reward.rule."""
 
     by_key: Mapping[str, RuleReward | FunctionReward] = field(default_factory=dict)
+    judge_prompts: Mapping[str, RatingPrompt] = field(default_factory=dict)  # they read columns too
 
     @classmethod
     def load(
-        cls, parts: Iterable[Part], callables: Mapping[str, Callable[..., Any]] | None = None
+        cls, parts: Collection[Part], callables: Mapping[str, Callable[..., Any]] | None = None
     ) -> "RewardFunctions":
         """`callables` are a script's functions, by key."""
 
@@ -33,26 +34,40 @@ class RewardFunctions:
                 part.value, part.key, options.workers, options.timeout_seconds, given, options.concurrency
             )
 
-        return cls({part.key: load(part) for part in parts if part.is_program})
+        prompts = {part.key: RatingPrompt(part) for part in parts if part.kind == "judge"}
+        return cls({part.key: load(part) for part in parts if part.is_program}, prompts)
 
     def of(self, parts: Iterable[Part]) -> "RewardFunctions":
-        return RewardFunctions({part.key: self.by_key[part.key] for part in parts if part.key in self.by_key})
+        keys = [part.key for part in parts]
+        prompts = {key: self.judge_prompts[key] for key in keys if key in self.judge_prompts}
+        return RewardFunctions({key: self.by_key[key] for key in keys if key in self.by_key}, prompts)
 
     def in_workers(self) -> "RewardFunctions":
-        return RewardFunctions({key: function.in_worker() for key, function in self.by_key.items()})
+        return replace(self, by_key={key: function.in_worker() for key, function in self.by_key.items()})
 
     @property
-    def columns(self) -> frozenset[str]:
-        return frozenset[str]().union(*(function.columns for function in self.by_key.values()))
+    def _readers(self) -> list[RuleReward | FunctionReward | RatingPrompt]:
+        return [*self.by_key.values(), *self.judge_prompts.values()]
+
+    @property
+    def named_columns(self) -> frozenset[str]:
+        return frozenset[str]().union(*(reader.columns for reader in self._readers))
+
+    def columns_among(self, present: Iterable[str]) -> frozenset[str]:
+        """The columns to keep of data that has these. A function with `**kwargs` gets them all."""
+        takes_all = any(isinstance(reader, FunctionReward) and reader.takes_every_column for reader in self._readers)
+        return self.named_columns.union(present if takes_all else ())
 
     def check_columns(self, file: object, present: Collection[str]) -> None:
-        for function in self.by_key.values():
-            function.check_columns(file, present)
+        for reader in self._readers:
+            reader.check_columns(file, present)
 
     def check_row(self, columns: Mapping[str, Any]) -> None:
         for function in self.by_key.values():
             if isinstance(function, RuleReward):
                 function.rule_for(columns)
+        for prompt in self.judge_prompts.values():
+            prompt.fields_of(columns)
 
     def close(self) -> None:
         for function in self.by_key.values():
@@ -74,9 +89,7 @@ def mix(parts: Collection[Part], rewards: Mapping[str, Reward]) -> WeightedSum:
 
 
 def check_parts(parts: Iterable[Part]) -> None:
-    """Checks the files that models and judges need."""
+    """Checks the folders of their models."""
     for part in parts:
         if part.loads_weights:
             check_model_folder(part.key, part.value)
-        if part.kind == "judge":
-            rating_prompt(part)

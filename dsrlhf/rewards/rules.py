@@ -87,7 +87,7 @@ class RuleReward:
     def _scores(self, sample: Sample) -> Scores:
         """One sample's score, with its components."""
         rule = self.rule_for(sample.columns)
-        answer = answer_of(sample)
+        answer = answer_of(sample, may_be_stated=rule == "math")
         score = self._score(rule, sample, answer)
         source = str(sample.columns.get("data_source"))
         is_signed = any(fnmatchcase(source, pattern) for pattern in self._options.signed_sources)
@@ -109,7 +109,8 @@ class RuleReward:
                 number = _marked_number(answer)
                 return float(number is not None and same_number(number, expected_number(sample.columns)))
             case "math":
-                return float(bool(answer.text) and any(same_maths(truth, answer) for truth in truths))
+                has_answer = answer.text and (answer.is_marked or not sample.is_cut)
+                return float(bool(has_answer) and any(same_maths(truth, answer) for truth in truths))
             case "exact":
                 return float(any(_same_text(answer.text, truth) for truth in truths))
             case "f1":
@@ -149,7 +150,9 @@ def expected_number(columns: Mapping[str, Any], label: str = "reward.rule=gsm8k"
 
 def ends_in_right_number(sample: Sample) -> bool:
     """For a response that does not mark a number as its answer."""
-    number = None if _marked_number(answer_of(sample)) is not None else last_number(after_thinking(sample))
+    if sample.is_cut or _marked_number(answer_of(sample)) is not None:
+        return False
+    number = last_number(after_thinking(sample))
     return number is not None and same_number(number, expected_number(sample.columns))
 
 

@@ -132,7 +132,9 @@ def update_metrics(role: str, updates: Sequence[Update]) -> dict[str, float]:
 
 
 def validation_metrics(rollout: Rollout, has_score: bool) -> dict[str, float]:
-    metrics = _component_means("val/reward", rollout.scores) | {"val/prompts": rollout.group_count}
+    metrics = _component_means("val/reward", rollout.scores)
+    rollout = _with_failures_scored(rollout)
+    metrics["val/prompts"] = rollout.group_count
     for name, scores in (
         ("val/score", rollout.scores if has_score else None),
         ("val/independent", rollout.independent),
@@ -142,6 +144,16 @@ def validation_metrics(rollout: Rollout, has_score: bool) -> dict[str, float]:
             metrics |= _standard_error(f"{name}_stderr", scores, rollout.groups)
     by_source = source_scores("val/", rollout)
     return metrics | by_source if has_score and 1 < len(by_source) <= MOST_SOURCES else metrics
+
+
+def _with_failures_scored(rollout: Rollout) -> Rollout:
+    """As 0, or as the lowest score if that is less. Left out, they would pay a policy for causing them."""
+
+    def extended(scores: Scores) -> Scores:
+        return Scores(scores.total + [min(0.0, *scores.total)] * len(rollout.failed))
+
+    independent = extended(rollout.independent) if rollout.independent else None
+    return Rollout([*rollout.episodes, *rollout.failed], extended(rollout.scores), independent=independent)
 
 
 def _said(episode: Episode) -> list[int]:

@@ -87,8 +87,9 @@ def _whole_and_failed(episodes: Sequence[Episode]) -> tuple[list[Episode], list[
 def sample_of(episode: Episode) -> Sample:
     """Its response is the episode's last reply."""
     conversation = episode.prompt.conversation
+    is_cut = episode.turns[-1].completion.finish_reason == "length"
     if len(episode.turns) == 1 and not episode.calls:
-        return Sample.of(episode.prompt, episode.response)
+        return Sample.of(episode.prompt, episode.response, is_cut)
     history = conversation.messages
     if history[-1]["role"] == "assistant":  # the first reply has gone on with it
         history = history[:-1]
@@ -97,5 +98,11 @@ def sample_of(episode: Episode) -> Sample:
     texts = [next(replies).text if turn["role"] == "assistant" else turn["content"] for turn in turns]
     prompt = replace(conversation, messages=history)
     return Sample(
-        prompt, episode.response, episode.prompt.columns, turns, episode.turns[-1].thinking_tag, "\n".join(texts)
+        prompt,
+        episode.response,
+        episode.prompt.columns,
+        turns,
+        episode.turns[-1].thinking_tag,
+        "\n".join(texts),
+        is_cut,
     )

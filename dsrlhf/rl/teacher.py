@@ -21,6 +21,7 @@ from dsrlhf.rollout.http import Client
 
 # For a token that the teacher rules out, or has no row for, as the student's embedding may be padded further.
 _LOWEST_LOG_PROB = -30.0
+_SERVERS_MINUS_INFINITY = -9999.0  # as JSON has none
 _REQUESTS_AT_ONCE = 32  # for each rank
 
 
@@ -42,7 +43,7 @@ class Teacher:
         readable = [replace(tokens, ids=np.where(tokens.ids < rows, tokens.ids, 0)) for tokens in sequences]
         unknown = [torch.from_numpy(tokens.ids[tokens.loss_mask] >= rows) for tokens in sequences]
         table = self.model.log_probs(readable)
-        is_ruled_out = pad_sequence(unknown, batch_first=True) | table.isneginf()
+        is_ruled_out = pad_sequence(unknown, batch_first=True) | (table <= _SERVERS_MINUS_INFINITY)
         return rollout.by_episode(table.masked_fill(is_ruled_out, _LOWEST_LOG_PROB))
 
     def advantages(self, teacher: Tensor, student: Tensor, mask: Tensor) -> Tensor:

@@ -21,7 +21,8 @@ class TokenRewards:
     def __call__(self, rollout: Rollout, log_probs: LogProbs, kl_coef: float) -> Tensor:
         """[episodes, actions]. A turn's reward is on its last action, and the rest of the score on the episode's."""
         of_turns = _turn_rewards(rollout)
-        at_end = torch.tensor(rollout.scores.total) - of_turns.sum(1) - self._length_penalties(rollout)
+        rest = torch.tensor(rollout.scores.total, dtype=torch.float64) - of_turns.double().sum(1)
+        at_end = rest.float() - self._length_penalties(rollout)
         kl = kl_estimate(log_probs.old, log_probs.reference, self.algorithm.kl_penalty, self.algorithm.clip_kl)
         return of_turns + token_rewards(at_end, kl, rollout.mask, kl_coef)
 

@@ -43,6 +43,11 @@ class Validation:
         player.require_working_env(episodes)
         rollout = self.scoring.for_validation(episodes, self.run.log)
         self.run.save_responses("validation", step, response_rows(rollout, has_env=bool(player.envs)))
+        if failed := rollout.failed:
+            self.run.console.say(
+                f"{len(failed)} of {len(episodes)} validation episodes failed, and count as no better than the worst. "
+                f"The first: {_one_line(failed[0].error)}"
+            )
         if step in (0, self.run.total_steps):
             self._to_show[step] = rollout
         of_episodes = episode_metrics(rollout) if player.envs else {}

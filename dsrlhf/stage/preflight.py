@@ -87,7 +87,7 @@ def check_inputs(
 def _are_ready(key: str, sources: Sequence[Source], settings: StageSettings, reward_fns: RewardFunctions) -> bool:
     """Whether the stage can read them as they are. Raises for a local file that it could not convert either."""
     local = [s for s in sources if isinstance(s, Path)]
-    claimed = reward_fns.of(settings.reward_parts()).columns
+    claimed = reward_fns.of(settings.reward_parts()).named_columns
     choices = stage_choices(settings.data_kind, settings.data.named_columns)
     others = [file for file in local if not is_ready(file, choices, claimed)]
     for file in others:

@@ -37,7 +37,8 @@ def load_prompts(
         return stage.data.examples(key, prompt_example, columns, limit=prompt_limit, overlong=overlong, tools=tools)
 
     def as_prompts(key: str, examples: Examples) -> Sequence[Prompt]:
-        columns = stage.inputs.reward_fns.of(stage.settings.reward_parts(key)).columns | env_columns(key)
+        reward_fns = stage.inputs.reward_fns.of(stage.settings.reward_parts(key))
+        columns = reward_fns.columns_among(stage.data.column_names(key)) | env_columns(key)
         variables = stage.settings.data.chat_template_kwargs
         prompts = examples.with_columns(
             lambda kept, row: Prompt.of(kept, with_tools(with_variable_columns(row, variables), tools), columns)

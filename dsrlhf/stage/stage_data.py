@@ -43,6 +43,10 @@ class StageData:
         """A data setting's Parquet files."""
         return list(chain(*self._entry_files(key)))
 
+    def column_names(self, key: str) -> set[str]:
+        """Of any of its files."""
+        return {name for file in self.files(key) for name in column_names(file)}
+
     def _entry_files(self, key: str) -> list[list[Path]]:
         """Rank 0 converts what is not Parquet, into the run folder. Unless they are mixed, the entries become one."""
         entries = self.inputs.entries.get(key, [])
@@ -116,10 +120,11 @@ class StageData:
             return made
 
         rules = [(part.value, part.options.sources) for part in parts if part.kind == "rule"]
+        rules += [(key, sorted(prompt.columns)) for key, prompt in reward_fns.judge_prompts.items()]
         always = (*REQUIRED_COLUMNS[settings.data_kind], *CONVERSATION_COLUMNS, DATA_SOURCE)
         return Tokenising(
             self.files(key),
-            columns={*always, *media, *variables, *reward_fns.columns},
+            columns={*always, *media, *variables, *reward_fns.columns_among(self.column_names(key))},
             convert=convert,
             keeps_columns=settings.data_kind == "prompt",
             identity=[make.__name__, options, refuses_overlong, chat.identity, rules],

@@ -25,7 +25,7 @@ from dsrlhf.errors import InputError
 from dsrlhf.files import writing
 from dsrlhf.rewards.assembly import Assembly
 from dsrlhf.rewards.reward import Reward, Sample, pair_samples
-from dsrlhf.rewards.verdicts import rating_prompt
+from dsrlhf.rewards.verdicts import RatingPrompt
 from dsrlhf.stage.stage import Stage
 
 _KEYS = ("data.train_files", "data.val_files")
@@ -128,7 +128,7 @@ class _Teacher:
         return keys
 
     def _samples(self, key: str) -> Iterator[Sample]:
-        columns = self._stage.inputs.reward_fns.columns
+        columns = self._stage.inputs.reward_fns.columns_among(self._stage.data.column_names(key))
         for row in read_rows(
             self._stage.data.files(key), {*REQUIRED_COLUMNS["preference"], *CONVERSATION_COLUMNS, *columns}
         ):
@@ -169,7 +169,7 @@ def _identity(part: Part) -> str:
     if part.kind == "function":
         return function_fingerprint(part.value)
     if part.kind == "judge":
-        return model_fingerprint(part.value) + rating_prompt(part)
+        return model_fingerprint(part.value) + RatingPrompt(part).identity
     return model_fingerprint(part.value)
 
 

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from dsrlhf.config.stages import STAGES
-from dsrlhf.data.fingerprint import is_same_input, model_fingerprint
 from dsrlhf.errors import InputError
 from dsrlhf.files import remove_folder, writing
-from dsrlhf.models.saved import START, SavedModel
+from dsrlhf.models.saved import SavedModel
 from dsrlhf.runs.checkpoint_files import Damaged, Manifest, checkpoint_path, saved_steps
 from dsrlhf.tools.model_card import model_card
 from dsrlhf.tools.origin import Origin
@@ -30,7 +29,7 @@ def export_model(
     origin = Origin.of(Path(name)) if Path(name).exists() else None
     saved = _find(name, trust_remote_code, base)
     if origin and saved.changes:
-        _require_intact(saved, origin, check_base=not base)
+        _require_intact(saved, origin)
     dtype = _training_dtype(saved, origin) if dtype == "auto" else dtype
     scale = _score_scale(origin) if saved.is_scorer and saved.changes else None
     if scale and not scale[_SCORE_SCALE]:
@@ -82,7 +81,7 @@ def _find(name: str, trust_remote_code: bool, base: str | None) -> SavedModel:
     return saved
 
 
-def _require_intact(saved: SavedModel, origin: Origin, check_base: bool) -> None:
+def _require_intact(saved: SavedModel, origin: Origin) -> None:
     assert saved.changes
     checkpoint = saved.changes.resolve().parent
     if checkpoint != origin.run:
@@ -90,13 +89,6 @@ def _require_intact(saved: SavedModel, origin: Origin, check_base: bool) -> None
             Manifest.read(checkpoint).check(checkpoint)
         except Damaged as damaged:
             raise InputError(f"{checkpoint} is damaged: {damaged}. Choose another checkpoint.") from None
-    trained_on = origin.status.get("inputs", {}).get("model.path")
-    is_adapter = (saved.changes / "adapter_config.json").is_file()
-    needs_base = check_base and is_adapter and not (origin.run / START).is_dir()
-    if needs_base and not is_same_input(trained_on, model_fingerprint(saved.base.path)):
-        raise InputError(
-            f"{saved.base.path} has changed since {origin.run} was trained on it. Name the right one with --base."
-        )
 
 
 def _training_dtype(saved: SavedModel, origin: Origin | None) -> str:

@@ -1,9 +1,12 @@
-"""An export's README.md: its lineage, its settings and its results."""
+"""An export's README.md: its lineage, settings and results. It may be published, so it names no folder or host."""
 
 import re
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from dsrlhf.config.adapter import Adapter, is_adapter_folder
 from dsrlhf.config.model_paths import is_hub_name
@@ -14,6 +17,8 @@ from dsrlhf.models.saved import SavedModel
 from dsrlhf.tools.origin import Origin
 
 _MAX_ANCESTORS = 32
+_URL = re.compile(r"[\w+.:-]+://\S*")
+_FOLDERS = re.compile(r"(?<![^\s=\"'])[~.]{0,2}/(?:[^\s/]+/)+")  # of a path within a command
 _TRAINING_METRICS = ("train/loss", "train/accuracy", "critic/score/mean", "kl/per_sequence", "response_length/mean")
 
 
@@ -33,7 +38,7 @@ def model_card(title: str, saved: SavedModel, origin: Origin | None, dtype: str)
         f"# {_code(title)}\n",
         f"Merged weights in {dtype}, exported by dsrlhf {version('dsrlhf')}. Load them with transformers' `{auto}`.\n",
         "## Lineage\n",
-        *(f"{number}. {_code(path)}{what}" for number, (path, what) in enumerate(reversed(lineage), start=1)),
+        *(f"{number}. {_code(_public(path))}{what}" for number, (path, what) in enumerate(reversed(lineage), start=1)),
     ]
     if origin:
         lines += [*_results(origin), *_settings(origin)]
@@ -69,7 +74,7 @@ def _describe(origin: Origin) -> str:
     facts.append("full fine-tuning" if rank == "0" else f"LoRA rank {rank}")
     if origin.step is not None:
         facts.append(f"step {origin.step}")
-    facts.append(f"on {', '.join(map(_code, settings.get('data.train_files') or []))}")
+    facts.append(f"on {', '.join(map(_code, _public(settings.get('data.train_files') or [])))}")
     return ", ".join(facts)
 
 
@@ -93,9 +98,22 @@ def _results(origin: Origin) -> Iterator[str]:
 def _settings(origin: Origin) -> Iterator[str]:
     file = origin.run / "config.yaml"
     if file.is_file():
-        text = file.read_text(encoding="utf-8")
+        text = to_yaml(_public(yaml.safe_load(file.read_bytes())))
         fence = "`" * max(3, _longest_ticks(text) + 1)
         yield f"\n## Settings\n\n<details><summary>config.yaml</summary>\n\n{fence}yaml\n{text}{fence}\n\n</details>"
+
+
+def _public(value: Any) -> Any:
+    """A setting, or a tree of them, with each path cut to its last part and without addresses."""
+    if isinstance(value, dict):
+        return {key: _public(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return list(map(_public, value))
+    if not isinstance(value, str):
+        return value
+    if value.startswith(("/", "~", "./", "../")):
+        return Path(value).name
+    return _FOLDERS.sub("", _URL.sub("(a URL)", value))
 
 
 def _code(text: str) -> str:

@@ -56,7 +56,7 @@ def sample_pairs(prompts: Conversion, sampling: Sampling, scorer: OfflineReward)
             if isinstance(example, Dropped):
                 prompts.reject(placed, Unusable(example.reason.partition(" (")[0]))
             else:
-                yield placed, Prompt.of(example, values, scorer.reward_fns.columns)
+                yield placed, Prompt.of(example, values, scorer.reward_fns.columns_among(values))
 
     done = 0
     with scorer.console.progress("prompts", len(prompts.rows)):
@@ -66,8 +66,10 @@ def sample_pairs(prompts: Conversion, sampling: Sampling, scorer: OfflineReward)
                 params.request(prompt.tokens.ids.tolist(), (sampling.seed, number, index))
                 for index, prompt in enumerate(repeated)
             ]
-            texts = [chat.decode_reply(completion.ids) for completion in generator.generate_together(requests)]
-            scores = reward([Sample.of(prompt, text) for prompt, text in zip(repeated, texts, strict=True)]).total
+            completions = generator.generate_together(requests)
+            texts = [chat.decode_reply(completion.ids) for completion in completions]
+            are_cut = [completion.finish_reason == "length" for completion in completions]
+            scores = reward(list(map(Sample.of, repeated, texts, are_cut))).total
             for group, (placed, prompt) in enumerate(chunk):
                 span = slice(group * settings.n, (group + 1) * settings.n)
                 pairs = list(_pairs(placed, prompt, texts[span], scores[span], sampling.min_gap))

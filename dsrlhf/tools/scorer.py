@@ -95,10 +95,11 @@ class OfflineReward:
 
     def margins(self, data: Conversion, rows: NDArray[np.intp]) -> NDArray[np.float64]:
         """For the pairs in `rows`: the score of `chosen` minus that of `rejected`."""
-        if self.reward_fns.by_key:
+        if self.reward_fns.by_key or self.reward_fns.judge_prompts:
             for row in rows:
                 self.check_row(*data.rows[row])
-        samples = (sample for row in rows for sample in pair_samples(data.rows[row][2], self.reward_fns.columns))
+        pairs = (data.rows[row][2] for row in rows)
+        samples = (sample for pair in pairs for sample in pair_samples(pair, self.reward_fns.columns_among(pair)))
         scores: list[float] = []
         reward = self.reward
         with self.console.progress("score", 2 * len(rows)):

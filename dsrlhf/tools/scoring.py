@@ -129,7 +129,9 @@ def _entries(source: Source, reading: Reading, layouts: Layouts, scorer: Offline
                 columns["ground_truth"] = cells["ground_truth"]
             if "data_source" in cells:
                 columns["data_source"] = cells["data_source"]
-            sample = _sample(cells, {key: columns[key] for key in scorer.reward_fns.columns & columns.keys()})
+            sample = _sample(
+                cells, {key: columns[key] for key in scorer.reward_fns.columns_among(columns) & columns.keys()}
+            )
         except InputError as error:
             raise InputError(f"{name}, row {number}: {str(error).rstrip('.')}.") from None
         scorer.check_row(name, number, columns)

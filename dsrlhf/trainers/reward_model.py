@@ -1,8 +1,9 @@
 """A Bradley-Terry reward model from preference pairs, from a teacher's scores, or from both."""
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ from dsrlhf.algorithms.ranking import agreement, calibration_error
 from dsrlhf.config.stages import RewardModelSettings
 from dsrlhf.data.batching import BatchOrder
 from dsrlhf.data.examples import preference_example
+from dsrlhf.data.tables import column_names, count_rows, read_rows
 from dsrlhf.data.tokens import PackedBatch, Tokens
 from dsrlhf.engine.export import export
 from dsrlhf.errors import InputError
@@ -49,6 +51,8 @@ def train(settings: RewardModelSettings, stage: Stage) -> None:
     train_set = load("data.train_files")
     val_set = load("data.val_files")
     val_sources = stage.data.sources("data.val_files", val_set)
+    train_margins = _margin_column(stage, "data.train_files")[train_set.origins]
+    val_margins = _margin_column(stage, "data.val_files")[val_set.origins]
     train_targets = val_targets = None
     if margins := teacher_margins(settings, stage):
         train_targets, val_targets = (
@@ -62,16 +66,16 @@ def train(settings: RewardModelSettings, stage: Stage) -> None:
         engine = stage.models.engine(partial(Scorer.to_train, source, seed=seed), settings.optim)
     scorer = engine.network
 
-    def pair_loss(chosen: Tensor, rejected: Tensor, targets: Tensor | None) -> Tensor:
-        hard = bradley_terry_loss(chosen, rejected)
+    def pair_loss(chosen: Tensor, rejected: Tensor, margin: Tensor, targets: Tensor | None) -> Tensor:
+        hard = bradley_terry_loss(chosen, rejected + margin)
         return hard if targets is None else (1 - weight) * hard + weight * distillation_loss(chosen - rejected, targets)
 
-    def loss_fn(batch: PackedBatch, targets: Tensor | None = None) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss_fn(batch: PackedBatch, targets: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """`targets` has each pair's margin and, with a teacher, the teacher's."""
         chosen, rejected = scorer.scores(batch).view(-1, 2).T
         metrics = {"accuracy": chosen > rejected, "margin": chosen - rejected}
-        if targets is not None:
-            targets = batch.select_pairs(targets).to(chosen)
-        return pair_loss(chosen, rejected, targets), metrics
+        margin, *teacher = batch.select_pairs(targets).to(chosen).T
+        return pair_loss(chosen, rejected, margin, teacher[0] if teacher else None), metrics
 
     def score(pairs: Sequence[Sequence[Tokens]]) -> Tensor:
         """[pairs, 2]"""
@@ -84,12 +88,13 @@ def train(settings: RewardModelSettings, stage: Stage) -> None:
         latest[:] = [score(val_set)]
         chosen, rejected = latest[0].double().T
         stage.run.save_margins((chosen - rejected).tolist())
-        loss = pair_loss(chosen, rejected, val_targets).mean().item()
+        loss = pair_loss(chosen, rejected, val_margins, val_targets).mean().item()
         is_right = ((chosen - rejected).sign() + 1) / 2  # a tie is half right
         by_source = val_sources.means("val/", "accuracy", is_right.tolist())
         return {"val/loss": loss} | _ranking_metrics(chosen - rejected, val_targets, longer) | by_source
 
-    fit(stage, engine, train_set, loss_fn, "pair", validate, train_targets)
+    known = [train_margins] if train_targets is None else [train_margins, train_targets]
+    fit(stage, engine, train_set, loss_fn, "pair", validate, torch.stack(known, dim=1))
 
     if len(val_set) >= _ENOUGH_PAIRS:
         # The last step always validates, but it may have run before a restart, or not be the one that is exported.
@@ -101,6 +106,24 @@ def train(settings: RewardModelSettings, stage: Stage) -> None:
     export(engine, settings.output_dir, settings.trainer.export_merged)
     stage.run.summarise([f"val/{name}" for name in _SUMMARY])
     stage.run.console.say(f"  {'score mean, std':<26}{scale.mean:.4g}, {scale.std:.4g}")
+
+
+def _margin_column(stage: Stage, key: str) -> Tensor:
+    """[rows]: by how much the chosen response is to win, as in Llama 2. 0 where a row does not say."""
+    margins: list[float] = []
+    for file in stage.data.files(key):
+        if "margin" not in column_names(file):
+            margins += [0.0] * count_rows([file])
+            continue
+        for number, row in enumerate(read_rows([file], {"margin"}), start=1):
+            value = row.values.get("margin")
+            margin = 0.0 if value in (None, "") else math.nan
+            with suppress(TypeError, ValueError):
+                margin = float(value)  # type: ignore[arg-type]
+            if not math.isfinite(margin):
+                raise InputError(f"{file}, row {number}: its `margin` is {value!r:.60}. Make it a number, or empty.")
+            margins.append(margin)
+    return torch.tensor(margins, dtype=torch.float64)
 
 
 def _ranking_metrics(margins: Tensor, teacher: Tensor | None, longer: Tensor) -> dict[str, float]:

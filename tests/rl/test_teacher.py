@@ -137,6 +137,8 @@ def serving(path):
             ids = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["prompt"]
             every = model(torch.tensor([ids])).logits[0].log_softmax(-1)
             found = [None, *({token: {"logprob": every[at, token].item()}} for at, token in enumerate(ids[1:]))]
+            if state.get("rules_all_out"):
+                found = [None, *({token: {"logprob": -9999.0}} for token in ids[1:])]
             if not state["is_down"]:
                 self.answer({"choices": [{"prompt_logprobs": found}]})
 
@@ -147,6 +149,13 @@ def serving(path):
 
     with on_loopback(Handler) as url:
         yield url, state
+
+
+def test_a_servers_stand_in_for_minus_infinity_is_no_log_prob(distilling, teacher, out):
+    with serving(teacher) as (url, state):
+        state["rules_all_out"] = True
+        running.run("ppo", distilling | {"teacher.url": url, "trainer.max_steps": 1})
+    assert all(-30 < row["advantage"] < -20 for row in running.responses(out))
 
 
 def test_a_served_teacher_that_goes_down_and_comes_back(distilling, files, teacher, out):

@@ -81,7 +81,7 @@ def test_best_takes_the_best_validation_and_the_card_tells_the_story(sft, ppo, f
     card = ModelCard.load(tmp_path / "best/README.md")
     assert (card.data.library_name, card.data.pipeline_tag) == ("transformers", "text-generation")
     lineage = [line for line in card.text.splitlines() if line[:2] in ("1.", "2.", "3.")]
-    assert files.policy in lineage[0]
+    assert lineage[0] == "1. `policy`"
     assert "first\\|`run` ``: `dsrlhf sft`, LoRA rank 4, step 1" in lineage[1]
     assert f"full fine-tuning, step {best}" in lineage[2]
     assert f"{losses[best]:.4g} (step {best})" in card.text
