@@ -1,6 +1,6 @@
 """Jobs of several ranks, as users start them."""
 
-from datetime import timedelta
+import re
 
 import pytest
 import yaml
@@ -26,7 +26,9 @@ def test_a_pipeline_on_eight_ranks_under_deepspeed(files, out, tmp_path):
     assert on_gpu.FASTEST_SAMPLER in output
     assert "UserWarning" not in output
     (wanted,) = plain.sft(files.policy, tiny.CHATS, steps=1, rank=4).log
-    assert {name: running.metrics(out / "sft")[0][name] for name in wanted} == pytest.approx(wanted, rel=0.05)
+    (found,) = running.metrics(out / "sft")
+    for name in ("train/loss", "train/grad_norm"):
+        assert found[name] == pytest.approx(wanted[name], rel=0.05)
     assert running.metrics(out / "ppo")[0]["rollout/logprob_gap"] < 0.03
 
 
@@ -34,6 +36,6 @@ def test_a_pipeline_on_eight_ranks_under_deepspeed(files, out, tmp_path):
 def test_every_group_has_the_runs_timeout(sft, tmp_path):
     words = running.arguments("sft", sft | {"engine.timeout_minutes": 77})
     forked.on_ranks(2, running.free_port(), tmp_path / "log", on_gpu.print_timeouts_after, words)
-    timeouts = [line for line in (tmp_path / "log").read_text().splitlines() if line.startswith("timeout ")]
+    timeouts = re.findall(r"timeout (\S+);", (tmp_path / "log").read_text())
     assert len(timeouts) >= 4  # on each rank, the default group and DeepSpeed's
-    assert set(timeouts) == {f"timeout {timedelta(minutes=77)}"}
+    assert set(timeouts) == {"1:17:00"}

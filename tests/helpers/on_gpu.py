@@ -66,4 +66,4 @@ def print_timeouts_after(words):
     """Of each process group, once that command has run."""
     main(words, standalone_mode=False)
     for group in torch.distributed.distributed_c10d._world.pg_map:
-        print("timeout", group._get_backend(torch.device("cuda")).options._timeout, flush=True)
+        print(f"timeout {group._get_backend(torch.device('cuda')).options._timeout};", flush=True)
