@@ -28,7 +28,7 @@ from dsrlhf.engine.blocks import gather_by_block
 from dsrlhf.engine.execution import choose_execution
 from dsrlhf.engine.flops import FlopCounter
 from dsrlhf.engine.frozen_base import FrozenBase
-from dsrlhf.engine.loading import load_network, move_buffers, quantize_frozen
+from dsrlhf.engine.loading import keeping_fp32_weights, load_network, move_buffers, quantize_frozen
 from dsrlhf.engine.memory import free_memory, move_from_files
 from dsrlhf.engine.new_tokens import fill_fresh_rows, train_token_rows
 from dsrlhf.engine.optimizer import Optimizer
@@ -124,7 +124,8 @@ class Engine(Generic[N]):
         self._optimizer = Optimizer(trainable, optim, setup) if optim else None
         adamw = self._optimizer.adamw if self._optimizer else None
         config = setup.config(optim, count_weights(trainable))
-        with redirect_stdout(io.StringIO()):  # for a frozen bf16 model, it prints its memory use, bypassing its logger
+        # For a frozen bf16 model, it prints its memory use, bypassing its logger.
+        with redirect_stdout(io.StringIO()), keeping_fp32_weights(network, setup, config):
             self._ds, *_ = deepspeed.initialize(model=_Root(network.model), optimizer=adamw, config=config)
         free_memory()  # what loading left, and the weights that borrowed ones replaced
         if self._optimizer:

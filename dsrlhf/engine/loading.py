@@ -1,7 +1,8 @@
 """Loads a model, and brings its weights into the form that they are run in. Collective, before DeepSpeed wraps it."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from deepspeed import zero
@@ -59,6 +60,19 @@ def quantize_frozen(network: Network, setup: EngineSetup, is_scorer: bool) -> No
     if packs and not (is_scorer and adapter_beside_4bit_merge(network.source.path)):
         pack_blocks(network.blocks, setup.world.device)
     unpack_experts_once(network.model)
+
+
+@contextmanager
+def keeping_fp32_weights(network: Network, setup: EngineSetup, config: dict[str, Any]) -> Iterator[None]:
+    """Around `deepspeed.initialize`, which below ZeRO-3 rounds the frozen weights that a model needs in fp32."""
+    in_fp32 = [weight for weight in network.model.parameters() if weight.dtype == torch.float32]
+    applies = setup.dtype != torch.float32 and setup.zero_stage < 3
+    kept = {weight: weight.data for weight in in_fp32 if applies and not weight.requires_grad}
+    if kept and len(kept) == len(in_fp32):
+        config.setdefault("data_types", {}).setdefault("keep_in_fp32_modules", [])  # or it warns that they are lost
+    yield
+    for weight, data in kept.items():
+        weight.data = data
 
 
 def move_buffers(network: Network, device: torch.device) -> None:

@@ -23,9 +23,10 @@ class FixedAdapter(NamedTuple):
 
     def add(self, _layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
         """A forward hook."""
-        narrow = inputs[0].flatten(0, -2) @ self.down.T  # [tokens, rank]
+        down, up = self.down.to(outputs.dtype), self.up.to(outputs.dtype)  # the layer may be in fp32 in a bf16 model
+        narrow = inputs[0].flatten(0, -2) @ down.T  # [tokens, rank]
         add = Tensor.addmm if outputs.requires_grad else Tensor.addmm_
-        return add(outputs.flatten(0, -2), narrow, self.up.T, alpha=self.scale).view_as(outputs)
+        return add(outputs.flatten(0, -2), narrow, up.T, alpha=self.scale).view_as(outputs)
 
 
 def attached_to(layer: Any) -> FixedAdapter | None:

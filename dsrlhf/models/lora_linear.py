@@ -17,7 +17,9 @@ from dsrlhf.models.nf4 import PackedLinear
 def fuse_adapters(model: nn.Module) -> None:
     """The layers inside are then never called, so under ZeRO-3 their block must be gathered as a whole."""
     for layer in model.modules():
-        if isinstance(layer, LoraLayer) and type(layer.base_layer) in (nn.Linear, PackedLinear):
+        is_linear = isinstance(layer, LoraLayer) and type(layer.base_layer) in (nn.Linear, PackedLinear)
+        # peft's own forward casts for a layer that stays in fp32 in a bf16 model.
+        if is_linear and len({weight.dtype for weight in layer.parameters()}) == 1:
             layer.forward = partial(_forward, layer)
 
 

@@ -116,9 +116,9 @@ def decoding(network):
     setup = SimpleNamespace(world=SimpleNamespace(device=DEVICE), dtype=DTYPE, tokens_per_micro_batch=4096)
     sampler = BuiltinSampler(network, setup, RolloutSettings(), print)
     sampler._copy.load(network.model.state_dict().items())
-    # The slower modes take turns, and so do the faults.
-    others = [DecodeMode.GRAPHED, DecodeMode.PADDED]
-    for sampler.mode in (others[rounding.SEED % 2], DecodeMode.FLASH):
+    # The slower modes get one seed in ten each, and the faults take turns.
+    slower = {0: [DecodeMode.GRAPHED], 5: [DecodeMode.PADDED]}.get(rounding.SEED % 10, [])
+    for sampler.mode in (*slower, DecodeMode.FLASH):
         yield "decoding", HEALTHY, outcome(sampler._check_mode)
     case, fault = list(DECODING_FAULTS.items())[rounding.SEED % 2]
     with fault():

@@ -5,11 +5,12 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers.models.llama import modeling_llama
 
 from dsrlhf.models import attention, kv_cache
 from tests import simulated_gpu
-from tests.helpers import faults, on_gpu, plain, running, tiny
+from tests.helpers import architectures, faults, on_gpu, plain, running, tiny
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,22 @@ def test_a_family_says_its_paths_and_trains_on_them(family, model, sampler, sft,
     assert sampler in running.run("ppo", ppo | changes | own_critic)
     assert running.metrics(out / "ppo")[0]["rollout/logprob_gap"] < 0.05
     assert simulated_gpu.calls["cuDNN attention"] == before
+
+
+@pytest.mark.parametrize("changes", [{}, {"rollout.max_staleness": 1}], ids=str)
+def test_weights_that_a_model_keeps_in_fp32_stay_so_under_lora(changes, tmp_path):
+    model = architectures.save("inkling2_text", tmp_path / "model")
+    running.run("ppo", architectures.ppo_settings(model, tmp_path / "run") | {"engine.dtype": "auto"} | changes)
+    assert running.metrics(tmp_path / "run")[0]["rollout/logprob_gap"] < 0.1
+    before, after = (load_file(folder / "model.safetensors") for folder in (model, tmp_path / "run/final"))
+    kept = [name for name, weight in after.items() if weight.dtype == torch.float32]
+    assert any(after[name].equal(before[name]) and not after[name].equal(after[name].bfloat16()) for name in kept)
+
+
+def test_a_buffer_from_the_checkpoint_reaches_the_device_under_zero_3(tmp_path):
+    model = architectures.save("deepseek_v4", tmp_path / "model")
+    running.run("sft", architectures.sft_settings(model, tmp_path / "run") | {"engine.dtype": "auto"})
+    architectures.check_sft(model, tmp_path / "run", "bf16")
 
 
 def test_a_reward_model_with_fp32_states_and_no_classifier_class(rm, out, tmp_path, caplog):

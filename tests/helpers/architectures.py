@@ -63,7 +63,8 @@ def check_sft(model, out, dtype="fp32"):
     reached = {name: weight for name, weight in expected.model.named_parameters() if weight.grad is not None}
     error = torch.stack([(exported[name] - weight).norm() for name, weight in reached.items()]).norm()
     change = torch.stack([(expected.start[name] - weight).norm() for name, weight in reached.items()]).norm()
-    assert error <= tolerance["update"] * change, f"update: {error / change:.1e}"
+    rounding = torch.stack([(weight.bfloat16() - weight).norm() for weight in reached.values()]).norm()
+    assert error <= tolerance["update"] * change + (rounding if dtype == "bf16" else 0), f"update: {error / change:.1e}"
 
 
 def check_same_kind(model, export):

@@ -48,6 +48,12 @@ def test_a_cache_that_cannot_be_reordered_is_done_without(ppo, out, tmp_path, mo
     assert running.metrics(out)[0]["rollout/logprob_gap"] < 1e-5
 
 
+def test_a_model_that_gives_every_tokens_logits_samples_padded(ppo, monkeypatch):
+    forward = modeling_llama.LlamaForCausalLM.forward
+    monkeypatch.setattr(modeling_llama.LlamaForCausalLM, "forward", lambda *a, logits_to_keep=0, **k: forward(*a, **k))
+    assert "Not packed: it cannot give the logits of chosen tokens alone." in running.run("ppo", ppo)
+
+
 def test_running_out_of_host_memory_is_no_reason_to_run_padded(sft):
     with (
         patch.object(modeling_llama, "apply_rotary_pos_emb", lambda *_: faults.exhaust_memory()),
