@@ -9,6 +9,7 @@ from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import InputError
 from dsrlhf.models.attention import flash_by_layer
 from dsrlhf.models.checkpointing import dense_mlps, tile
+from dsrlhf.models.fallback import reasons_against
 from dsrlhf.models.fused_layers import FusedLayers
 from dsrlhf.models.network import ForwardPath, Network
 from dsrlhf.models.path_check import (
@@ -52,7 +53,7 @@ def choose_execution(
             unused["fused layers"] = reason
         else:
             _note_layers("fused layers", fused.reasons, used, unused)
-    yield f"{source} runs with {', '.join(used)}." + "".join(f" No {way}: {why}." for way, why in unused.items())
+    yield f"{source} runs with {', '.join(used)}.{reasons_against('No', unused)}"
     if network.path is ForwardPath.PACKED and network.separate_layers:
         names = ", ".join(kind.__name__ for kind in network.separate_layers.kinds)
         yield f"In {source}, {names} would carry a state across packed sequences, and so runs on each by itself."

@@ -1,7 +1,8 @@
 """Tells a model that does not suit a faster path from a fault of dsrlhf's, which must not pass for one."""
 
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 
 from dsrlhf.errors import DsrlhfError, described, is_out_of_memory, raised_by
 
@@ -27,6 +28,14 @@ def why_not(attempt: Callable[[], object]) -> str | None:
             raise
         return f"its code raises {described(error)}"
     return None
+
+
+def reasons_against(word: str, ways: Mapping[str, str]) -> str:
+    """A sentence for each reason, which starts with that word and names the ways that the reason rules out."""
+    by_reason = defaultdict(list)
+    for way, reason in ways.items():
+        by_reason[reason].append(way)
+    return "".join(f" {word} {' or '.join(alike)}: {reason}." for reason, alike in by_reason.items())
 
 
 def is_the_models(error: Exception) -> bool:

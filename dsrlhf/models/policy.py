@@ -47,10 +47,10 @@ class Policy(Network):
             # So the loop over chunks, whose count differs by rank, goes inside the head's forward.
             self.head.forward = partial(_head_forward, self.head)  # type: ignore[method-assign]
 
-        # What Cohere, Granite and Gemma do to their logits. The start-up check catches any other treatment.
+        # What Cohere, Granite and the Gemmas do to their logits. The start-up check catches any other treatment.
         config = model.config.get_text_config()
         self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        self._cap = getattr(config, "final_logit_softcapping", None) or None
+        self._cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None) or None
 
     def log_probs(self, batch: PackedBatch, temperature: float = 1.0, with_entropy: bool = False) -> TokenLogProbs:
         if self.path is not ForwardPath.OWN:

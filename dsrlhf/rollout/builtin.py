@@ -19,7 +19,7 @@ from dsrlhf.data.tokens import Tokens
 from dsrlhf.engine.memory import free_bytes, free_memory
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import DsrlhfError, InputError, is_out_of_memory
-from dsrlhf.models.fallback import why_not
+from dsrlhf.models.fallback import reasons_against, why_not
 from dsrlhf.models.kv_cache import CACHED, FlashNextToken, NextToken
 from dsrlhf.models.network import ForwardPath, set_attention
 from dsrlhf.models.policy import Policy
@@ -167,14 +167,14 @@ class BuiltinSampler:
         yield from ContinuousBatch(jobs, slots, decoder, record, self._source.chat, stop_ids, self._device).run()
 
     def _choose_mode(self) -> None:
-        failed: dict[str, list[str]] = defaultdict(list)  # modes, by reason
+        failed = {}
         for mode in self._modes:
             self.mode = mode
             reason = self._ruled_out[mode] or why_not(self._check_mode)
             if not reason:
                 break
-            failed[reason].append(mode.value)
-        reasons = "".join(f" Not {' or '.join(modes)}: {why}." for why, modes in failed.items())
+            failed[mode.value] = reason
+        reasons = reasons_against("Not", failed)
         if reason:
             raise InputError(f"The built-in sampler cannot decode {self._source}.{reasons} Use vLLM or a server.")
         self._use_attention()

@@ -9,7 +9,7 @@ from tests.helpers import plain, running, tiny
 
 PACKED = "runs with packed sequences"
 PADDED = "runs with padded batches. No packed sequences: "
-OWN = "runs with its own forward pass on padded batches. No packed sequences: "
+OWN = "runs with its own forward pass on padded batches. No packed sequences or padded batches: "
 FALLBACKS = {
     "bloom": PADDED + "its code raises",  # attention of its own
     "falcon": PADDED,
