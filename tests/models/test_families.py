@@ -9,12 +9,12 @@ from tests.helpers import plain, running, tiny
 
 PACKED = "runs with packed sequences"
 PADDED = "runs with padded batches. No packed sequences: "
-OWN = "runs with its own forward pass on padded batches. No packed sequences or padded batches: "
+OWN = "runs with its own forward pass on padded batches. No packed sequences"
 FALLBACKS = {
     "bloom": PADDED + "its code raises",  # attention of its own
     "falcon": PADDED,
     "llama4_text": PADDED + "it attends within chunks",
-    "roberta": OWN + "its hidden states differ",  # a head of several layers
+    "roberta": OWN + ": its hidden states differ",  # a head of several layers
 }
 ENCODERS = ("bert", "distilbert", "albert")
 POLICIES = [family for family in tiny.FAMILIES if family not in ENCODERS]

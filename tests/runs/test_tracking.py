@@ -178,7 +178,7 @@ def test_a_tracker_that_comes_back_catches_up(sft, out, monkeypatch):
         patch.object(MLflow, "log_points", log_points),
         faults.after_step(4, lambda: running.wait_until(lambda: len(failures) > 1)),
     ):
-        assert running.run("sft", sft | TRACKED).count("MLflow failed: down") == 1
+        assert running.run("sft", sft | TRACKED).count("MLflow failed: ConnectionError: down") == 1
     client, (run,) = runs_in(f"sqlite:///{out}/mlflow.db")
     assert curve(client, run, "train/loss") == logged(out, "train/loss")
 

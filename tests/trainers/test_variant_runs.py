@@ -147,8 +147,8 @@ def test_micro_batch_sizes(widest, use_budget, largest, ppo):
     sizes |= {"engine.max_tokens_per_rank": 1, "engine.use_token_budget": use_budget, "rollout.n": 3}
     with patch.object(PackedBatch, "pack", side_effect=PackedBatch.pack) as pack:
         running.run("ppo", ppo | sizes)
-    # The step has 15 responses, of which the reward model gets the distinct ones. Start-up checks pack a few rows.
-    assert max(len(call.args[1]) for call in pack.call_args_list if len(call.args[0]) > 10) == largest
+    # The step has 15 responses, of which the reward model gets the distinct ones. Start-up checks pack 8, or 24.
+    assert max(len(call.args[1]) for call in pack.call_args_list if 10 < len(call.args[0]) <= 15) == largest
 
 
 def test_without_resume_the_earlier_run_is_moved_aside(sft, out):
