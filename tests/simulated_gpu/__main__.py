@@ -39,7 +39,7 @@ def main():
     parser.add_argument("--gpus", type=int, default=1)
     parser.add_argument("command", nargs=argparse.PARSER)
     options = parser.parse_args()
-    paths = filter(None, [str(HERE / "site"), os.environ.get("PYTHONPATH"), str(ROOT)])
+    paths = filter(None, [str(HERE / "startup"), os.environ.get("PYTHONPATH"), str(ROOT)])
     os.environ.update(
         SIMULATED_GPUS=str(options.gpus), SIMULATED_GPU_LIBRARY=str(build()), PYTHONPATH=os.pathsep.join(paths)
     )
