@@ -4,6 +4,7 @@ import threading
 from datetime import timedelta
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 import torch.distributed.distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves
@@ -64,6 +65,7 @@ def install(on_joining):
     c10d._get_object_coll_device = lambda group=None: "cuda" if is_nccl(group) else device_for_objects(group)
     c10d.default_pg_nccl_timeout = timedelta(minutes=10)
     c10d.is_nccl_available = dist.is_nccl_available = lambda: True
+    torch.cuda.nccl.version = lambda: (2, 28, 0)  # torch asks as it logs a failed collective
     for name in dir(dist.ProcessGroup):
         if name.lstrip("_").startswith(COLLECTIVES):
             setattr(dist.ProcessGroup, name, checked(getattr(dist.ProcessGroup, name)))
