@@ -139,7 +139,7 @@ def gdpo(part_scores: Tensor, part_weights: Tensor, groups: Tensor, mask: Tensor
 def _beyond_rounding(advantages: Tensor, rewards: Tensor, groups: Tensor) -> Tensor:
     """0 in a group whose totals differ only by how their terms were rounded, which normalising would blow up."""
     rounding = _FP32_SPACING * _group_sums(rewards.double().abs().sum(1), groups)
-    return advantages.where(_group_sums(advantages.abs(), groups) > rounding, 0)
+    return advantages.masked_fill(_group_sums(advantages.abs(), groups) <= rounding, 0)  # a NaN stays one
 
 
 def _group_sums(values: Tensor, groups: Tensor) -> Tensor:

@@ -216,6 +216,10 @@ def _rules_out(mode: DecodeMode, policy: Policy, settings: RolloutSettings) -> s
         return "the model does not run with packed sequences"
     if mode.packs and (policy.tells_boundaries or policy.separate_layers):
         return "the model carries more state than keys and values"
+    # Which tokens such a layer picks matters only past the start-up check's length.
+    layer_types = getattr(policy.source.config.get_text_config(), "layer_types", None) or ()
+    if mode is DecodeMode.PADDED and "indexed_attention" in layer_types:
+        return "padding on the left may change which tokens its sparse attention picks"
     if mode.is_graphed and settings.enforce_eager:
         return "rollout.enforce_eager is set"
     if mode.is_graphed and settings.max_staleness:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
-from dsrlhf.algorithms.advantages import discounted_returns, grpo, overlong_share, rloo, whiten
+from dsrlhf.algorithms.advantages import discounted_returns, grpo, opo, overlong_share, rloo, whiten
 from dsrlhf.algorithms.kl import kl_estimate, kl_loss
 from dsrlhf.algorithms.losses import aggregation_weights, bradley_terry_loss, dpo_rewards, gspo_loss, sequence_sums
 from dsrlhf.algorithms.schedule import ramp
@@ -146,3 +146,10 @@ def test_clip_kl(estimator, clip, expected):
 
 def test_a_ramp_arrives_and_stays():
     assert [ramp(0.01, 0.1, step, 4) for step in range(1, 7)] == pytest.approx([0.01, 0.04, 0.07, 0.1, 0.1, 0.1])
+
+
+@pytest.mark.parametrize("estimator", [grpo, rloo, opo])
+def test_a_reward_that_is_not_finite_is_not_taken_for_rounding(estimator):
+    rewards = torch.tensor([[torch.nan], [1.0], [0.0], [1.0]])
+    found = estimator(rewards, torch.tensor([0, 0, 1, 1]), torch.ones(4, 1, dtype=torch.bool))
+    assert found.isnan().flatten().tolist() == [True, True, False, False]

@@ -113,6 +113,14 @@ def test_weights_that_a_model_keeps_in_fp32_stay_so_under_lora(changes, tmp_path
     assert any(after[name].equal(before[name]) and not after[name].equal(after[name].bfloat16()) for name in kept)
 
 
+def test_sparse_attention_is_never_padded_on_the_left(tmp_path):
+    """MiniMax-M3 picks blocks by their place in the cache, and in bf16 the error passes for rounding."""
+    model = architectures.save("minimax_m3_vl_text", tmp_path / "model")
+    output = running.run("ppo", architectures.ppo_settings(model, tmp_path / "run") | {"engine.dtype": "auto"})
+    assert "decodes in waves of one length." in output
+    architectures.check_ppo(model, tmp_path / "run", "bf16")
+
+
 def test_a_buffer_from_the_checkpoint_reaches_the_device_under_zero_3(tmp_path):
     model = architectures.save("deepseek_v4", tmp_path / "model")
     running.run("sft", architectures.sft_settings(model, tmp_path / "run") | {"engine.dtype": "auto"})
