@@ -249,8 +249,6 @@ class Engine(Generic[N]):
         """Every rank's rows, in the batch's order. Until here, no micro-batch has waited for the device."""
         world = self.world
         mine = [part.flatten() for output in outputs for part in output.values.split(output.sizes)]
-        if mine:  # one copy to the host for all of them
-            mine = list(torch.cat(mine).float().cpu().split([len(part) for part in mine]))
         parts = world.gather_rows(mine, torch.float32)
         # A rank with nothing to compute does not know what further dimensions the values have.
         shapes = world.gather([(output.indices, output.values.shape[1:]) for output in outputs])

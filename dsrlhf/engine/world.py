@@ -50,15 +50,15 @@ class World:
 
     def gather_rows(self, rows: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         """Every rank's one-dimensional rows, in rank order, on the CPU. They travel as tensors, and are not pickled."""
-        if self.size == 1:
-            return [row.to("cpu", dtype) for row in rows]
         lengths = [len(row) for row in rows]
+        mine = torch.cat(list(rows)).to(dtype) if rows else torch.empty(0, dtype=dtype)
+        if self.size == 1:
+            return list(mine.cpu().split(lengths))
         totals = self._all_gather(torch.tensor([len(lengths), sum(lengths)]), 2).tolist()
         most_rows, most_values = map(max, zip(*totals, strict=True))
         if not most_rows:
             return []
         all_lengths = self._all_gather(torch.tensor(lengths, dtype=torch.long), most_rows)
-        mine = torch.cat(list(rows)).to(dtype) if rows else torch.empty(0, dtype=dtype)
         all_values = self._all_gather(mine, max(most_values, 1))
         gathered: list[Tensor] = []
         for rank, (count, total) in enumerate(totals):

@@ -97,9 +97,8 @@ class NextToken:
         self._layer += 1
         scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
         cap, sinks = options.get("softcap"), options.get("s_aux")
-        return checked_output(self._read(query[:, :, 0], keys, values, window, scale, cap, sinks), query, value)[
-            :, None
-        ]
+        output = self._read(query[:, :, 0], keys, values, window, scale, cap, sinks)
+        return checked_output(output, query, value)[:, None]
 
     def _read(
         self,

@@ -33,12 +33,12 @@ def put_scalar_head(model: Any, score: nn.Linear) -> None:
 
 def compute_in_fp32(layer: nn.Linear) -> None:
     """bf16 has 32 values between 7 and 8, so scores that are near each other would tie."""
+    layer.forward = partial(_linear_in_fp32, layer)  # type: ignore[method-assign]
 
-    def forward(hidden: Tensor) -> Tensor:
-        scores = hidden.float() @ layer.weight.float().T
-        return scores if layer.bias is None else scores + layer.bias
 
-    layer.forward = forward  # type: ignore[method-assign, assignment]
+def _linear_in_fp32(layer: nn.Linear, hidden: Tensor) -> Tensor:
+    scores = hidden.float() @ layer.weight.float().T
+    return scores if layer.bias is None else scores + layer.bias
 
 
 def _forward(model: Any, backbone: nn.Module, input_ids: Tensor, attention_mask: Tensor, **options: Any) -> Any:

@@ -75,9 +75,9 @@ class BuiltinSampler:
         self._model = self._copy.model
         self._memory = SamplerMemory(shape_of_model(self._model, policy.source), setup.dtype.itemsize)
         self._most_slots = settings.sequences_at_once("builtin", device.type)
-        self._modes = [mode for mode in DecodeMode if device.type == "cuda" or not mode.is_graphed]
-        self._ruled_out = {mode: _rules_out(mode, policy, settings) for mode in self._modes}
-        self.mode = self._modes[0]
+        modes = [mode for mode in DecodeMode if device.type == "cuda" or not mode.is_graphed]
+        self._ruled_out = {mode: _rules_out(mode, policy, settings) for mode in modes}  # fastest first
+        self.mode = modes[0]
         self._is_checked = False
 
     def has_room_to_merge(self, model: ModelSettings) -> bool:
@@ -168,9 +168,9 @@ class BuiltinSampler:
 
     def _choose_mode(self) -> None:
         failed = {}
-        for mode in self._modes:
+        for mode, ruled_out in self._ruled_out.items():
             self.mode = mode
-            reason = self._ruled_out[mode] or why_not(self._check_mode)
+            reason = ruled_out or why_not(self._check_mode)
             if not reason:
                 break
             failed[mode.value] = reason

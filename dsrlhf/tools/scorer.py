@@ -68,13 +68,9 @@ class OfflineReward:
         return self._setup
 
     def engine(self, load: Callable[[Any], Any]) -> "Engine[Any]":
-        from dsrlhf.engine.engine import Engine
+        from dsrlhf.evaluation.comparing import frozen_engine
 
-        engine = Engine(self.start(), load)
-        self._closing.callback(engine.close)
-        for note in engine.notes:
-            self.console.say(note)
-        return engine
+        return frozen_engine(self.start(), self._closing, self.console, load)
 
     @cached_property
     def reward(self) -> WeightedSum:
