@@ -176,7 +176,11 @@ def _require_same_base(run: Path, path: str) -> None:
     try:
         trained_on = json.loads((run / "status.json").read_bytes())["inputs"]["model.path"]
     except (ValueError, LookupError, TypeError):
-        return  # it is not one of our runs
+        if "trainer.output_dir" not in _stored_settings(run):
+            return  # it is not one of our runs
+        raise InputError(
+            f"{run / 'status.json'} is damaged, so {path} cannot be checked. Restore it, or use the run's final/."
+        ) from None
     if not is_same_input(trained_on, model_fingerprint(path)):
         raise InputError(
             f"{path} has changed since {run} was trained on it. Give the right one to `dsrlhf export` with --base."

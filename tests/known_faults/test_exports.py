@@ -57,6 +57,16 @@ def test_an_adapter_does_not_go_onto_a_base_that_has_trained_on(sft, files, out,
     assert "has changed since" in running.invoke("chat", out).stderr
 
 
+@pytest.mark.parametrize("status", ["", '{"format_version": 1, "state": "finished"}'])
+def test_an_adapter_whose_base_cannot_be_checked_is_refused(sft, out, tmp_path, status):
+    running.run("sft", sft | {"trainer.export_merged": False})
+    (out / "status.json").write_text(status)
+    for command in (("chat", out / "adapter"), ("export", out / "adapter", "--out", tmp_path / "export")):
+        result = running.invoke(*command)
+        assert result.exit_code == 2
+        assert "status.json is damaged" in result.stderr
+
+
 def test_an_export_is_fit_to_publish(ppo, reward_function, files, out, tmp_path):
     reward = reward_function("def reward(responses): return [len(text) for text in responses]")
     umask = os.umask(0o022)
