@@ -64,8 +64,8 @@ class Scoring:
         if not rows:
             raise InputError(
                 f"None of the judge's {count} verdicts could be read, and {truncated} were cut short. See "
-                "verdicts.jsonl; it must end with a rating such as [[7]]. Raise its judge_max_tokens, or choose "
-                "another judge."
+                "verdicts.jsonl; it must end with [[a rating]] within its judge_scale. Raise its judge_max_tokens, or "
+                "choose another judge."
             )
         if self.has_judge:
             log.record({f"{prefix}/unreadable_verdicts": 1 - len(rows) / count})

@@ -1,4 +1,4 @@
-"""An export's README.md: its lineage, settings and results. It may be published, so it names no folder or host."""
+"""An export's README.md: its lineage, settings and results. It may be published, so it has no outside path or host."""
 
 import re
 from collections.abc import Iterator
@@ -104,7 +104,7 @@ def _settings(origin: Origin) -> Iterator[str]:
 
 
 def _public(value: Any) -> Any:
-    """A setting, or a tree of them, with each path cut to its last part and without addresses."""
+    """A setting, or a tree of them, with paths outside the current folder cut to their last part, and no addresses."""
     if isinstance(value, dict):
         return {key: _public(member) for key, member in value.items()}
     if isinstance(value, list):
