@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dsrlhf.callbacks import Callback
-from dsrlhf.errors import InputError
+from dsrlhf.errors import InputError, without_secrets
 
 Settings = Mapping[str, Any]
 File = str | os.PathLike[str]
@@ -55,6 +55,7 @@ def ppo(
     return _run("ppo", settings, config, callbacks, reward)
 
 
+@without_secrets()
 def _run(
     stage: str,
     given: Settings | None,

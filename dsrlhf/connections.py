@@ -68,12 +68,12 @@ class Connections(urllib3.PoolManager):
     def __init__(
         self, key_variable: str, at_once: int, seconds: float, retries: int, longest_asked_pause: int = _LONGEST_PAUSE
     ) -> None:
-        self._key = os.environ.get(key_variable, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
+        key = os.environ.get(key_variable, "").strip()
+        if not (key.isascii() and key.isprintable()):
             raise InputError(f"{key_variable} holds a line break or another character that no key has. Set it again.")
         super().__init__(
             maxsize=at_once,
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=urllib3.Timeout(connect=CONNECT_SECONDS, read=min(seconds, _LONGEST_WAIT)),
             retries=_Retry(
                 retries,
@@ -86,8 +86,3 @@ class Connections(urllib3.PoolManager):
             ),
         )
         self.pool_classes_by_scheme = {"http": _Pool, "https": _SecurePool}
-
-    def without_key(self, text: str) -> str:
-        """Servers quote a key that they reject. One too short to be a secret could be part of an answer."""
-        text = text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair
-        return text.replace(self._key, "[key]") if len(self._key) > 5 else text

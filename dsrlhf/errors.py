@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
+from dsrlhf.redaction import redact, redacting_output
+
 # Schedulers warn with the first two, and a terminal that closes sends the third. Each would end a run unsaved.
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
@@ -21,6 +23,9 @@ class DsrlhfError(Exception):
     """A run cannot go on, for a reason that the message explains."""
 
     exit_code = 1
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redact(message))
 
 
 class InputError(DsrlhfError):
@@ -75,6 +80,21 @@ def naming_lost_ranks() -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def without_secrets() -> Iterator[None]:
+    """Around a command: neither what it prints nor the traceback of what it raises holds a secret."""
+    with redacting_output():
+        try:
+            yield
+        except Exception as error:
+            text = "".join(traceback.format_exception(error))
+            if redact(text) == text:
+                raise
+            if isinstance(error, DsrlhfError):
+                raise error from None
+            raise RuntimeError(f"This error quotes a secret, so it is shown as text:\n{redact(text)}") from None
+
+
 def printable(text: str) -> str:
     """Control characters as escapes, so that text from data or a model cannot drive the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
@@ -87,7 +107,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in a message."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
+    return (redact(str(error)).strip() or type(error).__name__).splitlines()[0]
 
 
 def described(error: BaseException) -> str:
@@ -106,8 +126,3 @@ def is_out_of_memory(error: BaseException) -> bool:
     # The CPU's allocator raises a plain RuntimeError.
     on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     return on_cpu or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"  # torch's
-
-
-def without_secrets(text: str) -> str:
-    """Without the login and the query that a URL may hold."""
-    return re.sub(r"(://[^\s?]*)\?\S+", r"\1", re.sub(r"//[^/\s]*@", "//", text))

@@ -17,13 +17,17 @@ from dsrlhf.cli.options import console, is_main_rank, local_rank
 from dsrlhf.cli.plan import plan
 from dsrlhf.cli.recipes import recipes
 from dsrlhf.cli.verl import verl
-from dsrlhf.errors import DsrlhfError, Interrupted, naming_lost_ranks, printable
+from dsrlhf.errors import DsrlhfError, Interrupted, naming_lost_ranks, printable, without_secrets
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Check the settings and print them resolved, as YAML.")
 _overrides = partial(click.argument, "overrides", nargs=-1, metavar="[KEY=VALUE]...")
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        with without_secrets():
+            return super().main(*args, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with naming_lost_ranks():

@@ -8,11 +8,11 @@ from dsrlhf.config.env_section import EnvSettings
 from dsrlhf.config.limits import Responses, TokenCount
 from dsrlhf.config.reward_sections import Part, RewardOptions
 from dsrlhf.config.rollout_section import RolloutSettings
-from dsrlhf.config.sections import DataFiles, EngineSettings, Location, Section, TemplateSettings
+from dsrlhf.config.sections import EngineSettings, Location, Locations, Section, TemplateSettings
 
 
 class EvalSettings(RewardOptions):
-    files: DataFiles = Field([], description="Held-out prompts. With no reward named, `data_source` selects a rule")
+    files: Locations = Field([], description="Held-out prompts. With no reward named, `data_source` selects a rule")
     mt_bench: Location | None = Field(None, description="In place of `files`: a folder with MT-Bench's official files")
     limit: PositiveInt | None = Field(None, description="Take this many prompts, spread evenly over them all")
     n: Responses = Field(1, description="Responses per prompt, and the largest k of pass@k")

@@ -1,6 +1,5 @@
 """The settings' base class and field types, and the data, optimizer, engine and trainer sections."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -23,7 +22,7 @@ from pydantic import (
 
 from dsrlhf.config.limits import MOST_TOKENS, Minutes, Processes, RampSteps, Steps
 from dsrlhf.config.template_variables import TemplateVariables
-from dsrlhf.errors import without_secrets
+from dsrlhf.redaction import redact_address, remember
 
 
 def as_list(value: Any) -> Any:
@@ -36,41 +35,30 @@ def _expand_home(path: str) -> str:
     return str(Path(path).expanduser()) if path.startswith("~/") else path
 
 
-Location = Annotated[str, Field(min_length=1), AfterValidator(_expand_home)]
+def _remembered(location: str) -> str:
+    remember(location)
+    return location
+
+
+# A dump of the settings is what gets stored and tracked, so an address is dumped without its secrets.
+Location = Annotated[
+    str,
+    Field(min_length=1),
+    AfterValidator(_expand_home),
+    AfterValidator(_remembered),
+    PlainSerializer(redact_address, return_type=str),
+]
 Locations = Annotated[list[Location], BeforeValidator(as_list)]
 Numbers = Annotated[list[float], BeforeValidator(as_list)]
 
 
-def _no_password(patterns: list[str]) -> list[str]:
-    for pattern in patterns:
-        if re.match(r"\w+://[^/]*:[^/]*@", pattern):
-            raise ValueError(
-                f"{without_secrets(pattern)} has a password in it, which would reach config.yaml and the trackers. "
-                "Give it in the environment, as FSSPEC_FTP_PASSWORD does for ftp://, or run `dsrlhf data prepare`."
-            )
-    return patterns
-
-
 def check_address(key: str, url: str, key_variable: str) -> None:
     if "@" in url or "?" in url:
-        shown = without_secrets(url).partition("?")[0]
-        raise ValueError(f"{key}={shown} has a login or a query in it. Give a key in {key_variable}.")
+        raise ValueError(f"{key}={redact_address(url)} has a login or a query in it. Give a key in {key_variable}.")
     if not url.startswith(("http://", "https://")) or not urlsplit(url).hostname:
         raise ValueError(f"{key}={url} is not an address such as http://127.0.0.1:8000.")
 
 
-HIDDEN = "<hidden>"
-
-
-def _without_signatures(patterns: list[str]) -> list[str]:
-    """As they are stored and tracked. A web address may carry a token as its login or in its query."""
-    return [
-        re.sub(r"(?<=://)[^/?]*(?=@)|(?<=\?).+", HIDDEN, pattern) if re.match("https?://", pattern) else pattern
-        for pattern in patterns
-    ]
-
-
-DataFiles = Annotated[Locations, AfterValidator(_no_password), PlainSerializer(_without_signatures)]
 Name = Annotated[str, Field(min_length=1, max_length=128)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -116,9 +104,9 @@ class TemplateSettings(Section):
 
 
 class DataSettings(TemplateSettings):
-    train_files: DataFiles = Field(min_length=1, description="Data files: a path, glob, URL or hub name, or a list")
+    train_files: Locations = Field(min_length=1, description="Data files: a path, glob, URL or hub name, or a list")
     train_weights: Numbers = Field([], description="For each entry of `data.train_files`, its share of the rows drawn")
-    val_files: DataFiles = Field([], description="Held-out data files")
+    val_files: Locations = Field([], description="Held-out data files")
     prompt_key: Location | None = Field(None, description="The prompt's column, or `COLUMN.FIELD`. Default: detected")
     max_train_rows: PositiveInt | None = Field(
         None, description="Use only so many rows, drawn by the seed if shuffling"

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, Self
 
+from dsrlhf.redaction import redact
+
 Action = Literal["warn", "adjust", "rollback", "pause", "stop", "early_stop", "oom", "resume"]
 RETURNS: tuple[Action, ...] = ("rollback", "stop", "early_stop")  # these go back to a checkpoint
 ENDINGS: tuple[Action, ...] = ("stop", "early_stop")
@@ -25,6 +27,9 @@ class Event:
     good_step: int | None = None  # the last one whose weights are trusted
     to_best: bool = False  # go back to the best checkpoint up to good_step, not to the newest
     to_step: int | None = None  # the checkpoint that the run went back to
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reason", redact(self.reason))
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not False and value not in (None, {})}

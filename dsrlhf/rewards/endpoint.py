@@ -8,6 +8,7 @@ from dsrlhf.config.reward_sections import JUDGE_KEY, Part
 from dsrlhf.connections import Connections
 from dsrlhf.data.conversations import Message
 from dsrlhf.errors import JudgeUnavailable, first_line
+from dsrlhf.redaction import redact, redact_data
 from dsrlhf.rewards.verdicts import Verdict
 
 _READ_SECONDS = 600
@@ -42,7 +43,7 @@ class Endpoint:
         except urllib3.exceptions.HTTPError as error:
             cause = first_line(getattr(error, "reason", error))
             raise self._error(f"did not answer in {options.judge_retries + 1} tries: {cause}") from None
-        text = " ".join(self._pool.without_key(response.data.decode(errors="replace")).split())
+        text = " ".join(redact(response.data.decode(errors="replace")).split())
         if response.status == 400 and _THIS_PROMPT_ONLY.search(text):
             return Verdict("", refusal=text[:300])
         if response.status != 200:
@@ -55,7 +56,8 @@ class Endpoint:
             choices = response.json()["choices"] if text else []
             if not choices:
                 return Verdict("")
-            content = self._pool.without_key(choices[0]["message"].get("content") or "")
+            # JSON can hold half a surrogate pair.
+            content = redact_data(choices[0]["message"].get("content") or "").encode(errors="replace").decode()
             return Verdict(content, is_truncated=choices[0].get("finish_reason") == "length")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise self._error(f"gave an answer that is no chat completion: {text[:300]}") from None

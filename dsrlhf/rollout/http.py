@@ -9,6 +9,7 @@ import urllib3
 from dsrlhf.config.rollout_section import API_KEY, RolloutSettings
 from dsrlhf.connections import CONNECT_SECONDS, Connections
 from dsrlhf.errors import ServerError, first_line
+from dsrlhf.redaction import redact
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ class Client:
             return reply
         put_key = f"Put its key in {self._key_variable}."
         fixes = {401: put_key, 403: f"{put_key} It must run as: {self._how_to_start}"}
-        said = " ".join(self._pool.without_key(reply.text).split())
+        said = " ".join(redact(reply.text).split())
         raise self.error(f"answered {route} with status {reply.status}: {said[:400]}", fixes.get(reply.status))
 
     def tell(self, route: str, body: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from dsrlhf.errors import printable
+from dsrlhf.redaction import redact_data
 
 
 def duration(seconds: float) -> str:
@@ -48,8 +49,8 @@ class Console:
         self._rich.print(table, soft_wrap=False)
 
     def table(self, rows: Sequence[Sequence[str]]) -> None:
-        """The first row is the header."""
-        header, *body = ([Text(printable(cell)) for cell in row] for row in rows)
+        """The first row is the header. Cells are redacted here, as folding one would split a secret."""
+        header, *body = ([Text(printable(redact_data(cell))) for cell in row] for row in rows)
         table = Table(*(Column(cell, overflow="fold") for cell in header), box=box.SIMPLE_HEAD)
         for row in body:
             table.add_row(*row)

@@ -232,7 +232,6 @@ def test_an_ftp_server(shards, sft, tmp_path, monkeypatch):
     with serving(run, done.set):
         for source in ("shards/*.jsonl", "shards"):
             assert prepare(f"{root}/{source}", "sft", out=file).rows == chats(TEXTS)
-        assert "has a password in it" in running.refusal("sft", sft | {"data.train_files": f"{root}/a.parquet"})
         monkeypatch.setitem(fsspec.config.conf, "ftp", {"password": "s3cret"})  # as FSSPEC_FTP_PASSWORD does
         remote = {"data.train_files": f"{root}/a.parquet".replace(":s3cret", "")}
         assert "4 of 4 rows kept" in running.run("sft", sft | remote)

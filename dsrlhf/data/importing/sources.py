@@ -12,10 +12,10 @@ from urllib.parse import urlsplit
 import fsspec
 
 from dsrlhf.config import shipped
-from dsrlhf.config.sections import HIDDEN
 from dsrlhf.data.data_files import Say, Split, data_files_among, find_files, format_of, is_bookkeeping, of_split
 from dsrlhf.data.fingerprint import contents_digest, sample_digest, stream_digest
-from dsrlhf.errors import InputError, first_line, raised_by, without_secrets
+from dsrlhf.errors import InputError, first_line, raised_by
+from dsrlhf.redaction import HIDDEN, logins_in, redact_address, remember
 
 Source = Path | str  # a local file; or a URL, or a hub data set's name
 
@@ -28,7 +28,7 @@ def is_url(source: Source) -> bool:
 
 def shown(source: Source) -> str:
     """Its name for messages, without a URL's password or query."""
-    return without_secrets(source).partition("?")[0] if isinstance(source, str) else str(source)
+    return redact_address(str(source)).replace(f"{HIDDEN}@", "").removesuffix(f"?{HIDDEN}")
 
 
 def find_sources(patterns: Sequence[str], key: str, split: Split | None = None, say: Say | None = None) -> list[Source]:
@@ -55,17 +55,24 @@ def _is_hub_name(pattern: str) -> bool:
 @contextmanager
 def _file_system(url: str) -> Iterator[tuple[Any, str]]:
     """Yields the URL's file system and its path there. Any error inside the block becomes an InputError."""
+    remember([url, fsspec.config.conf])
+    if any(re.search(r"[/?#\[\]]|::", login) for login in logins_in(url)):
+        # fsspec would take the user's name for the host, and quote a piece of the password.
+        raise InputError(
+            f"The password of {shown(url)} has a character that an address cannot hold there. Give it in the "
+            "environment, as FSSPEC_FTP_PASSWORD does for ftp://."
+        )
     try:
         yield fsspec.url_to_fs(url)
     except InputError:
         raise
     except FileNotFoundError as error:
-        cause = f" ({shown(first_line(error.__cause__))})" if error.__cause__ else ""
+        cause = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
         raise InputError(f"Found no data file at {shown(url)}{cause}. Check the address.") from None
     except Exception as error:  # each file system has errors of its own
         if raised_by(error, ("dsrlhf", "fsspec")) == "dsrlhf" and not isinstance(error, OSError):
             raise
-        raise InputError(f"Cannot read {shown(url)}: {shown(first_line(error))}") from None
+        raise InputError(f"Cannot read {shown(url)}: {first_line(error)}") from None
 
 
 def _remote_files(url: str, key: str, split: Split | None, say: Say | None) -> list[Source]:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from dsrlhf.errors import first_line, without_secrets
+from dsrlhf.errors import first_line
 from dsrlhf.files import replace_text
 from dsrlhf.guard.events import Event
 from dsrlhf.runs.folder import State
@@ -95,7 +95,7 @@ class BackgroundLogger:
             call()
         except Exception as error:  # whatever a tracker raises, training goes on
             first = self._problem is None
-            self._problem = f"{type(error).__name__}: {without_secrets(first_line(error)):.200}"
+            self._problem = f"{type(error).__name__}: {first_line(error):.200}"
             if first and not self._final:
                 self._say(f"{self.tracker.name} failed: {self._problem} Training goes on, and it will be tried again.")
             return False

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from dsrlhf.config.stages import StageSettings
-from dsrlhf.errors import described, without_secrets
+from dsrlhf.errors import described
 from dsrlhf.guard.history import Row
+from dsrlhf.redaction import redact, redact_data
 from dsrlhf.runs.console import Console
 from dsrlhf.runs.folder import TRACKING, Responses, State
 from dsrlhf.runs.journal import Journal
@@ -44,7 +45,7 @@ class Tracking:
             except Exception as error:  # a broken installation must not end the run either
                 self._console.say(f"Training goes on without {name}, which failed to load: {described(error)}")
                 continue
-            self._console.say(f"{tracker.name}: {without_secrets(tracker.hint)}")
+            self._console.say(f"{tracker.name}: {redact(tracker.hint)}")
             progress_file = journal.folder / TRACKING / f"{name}.json"
             self._loggers.append(BackgroundLogger(tracker, progress_file, earlier, repeats_steps, self._console.say))
         self.log_events(journal)
@@ -66,8 +67,9 @@ class Tracking:
         ranked = sorted(scored, key=lambda row: -row["score"])
         columns = ["prompt", "response", "score"]
         places = sorted({index * (len(ranked) - 1) // (_SAMPLE_ROWS - 1) for index in range(_SAMPLE_ROWS)})
+        table = redact_data([[ranked[place][name] for name in columns] for place in places]) if ranked else []
         for logger in self._loggers:
-            logger.send(Samples(kind, step, attempt, columns, [[ranked[p][name] for name in columns] for p in places]))
+            logger.send(Samples(kind, step, attempt, columns, table))
 
     def close(self, state: State, hurry: bool = False) -> None:
         """`hurry` is for a failure that other ranks may be waiting on."""
