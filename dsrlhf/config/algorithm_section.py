@@ -56,6 +56,11 @@ class FilterGroupsSettings(Section):
     max_num_gen_batches: PositiveInt | None = Field(
         None, description="Most batches that a step samples for that. Default: 10. It implies `enable`"
     )
+    metric: str = Field(
+        "score",
+        description="What must differ: `score`, `reward` (with the length penalties), or a part such as `acc` of the "
+        "function's dict",
+    )
 
     @model_validator(mode="after")
     def _defaults(self) -> Self:

@@ -112,7 +112,8 @@ def notices(
     if actor.use_kl_loss or (algorithm.use_kl_in_reward and control.kl_coef):
         unused.append(("algorithm", algorithm.changed("kl_sample_size"), "a KL term needs every response's"))
     if not algorithm.filter_groups.enable:
-        unused.append(("algorithm", algorithm.changed("filter_groups.max_num_gen_batches"), "dynamic sampling is off"))
+        keys = algorithm.changed("filter_groups.max_num_gen_batches", "filter_groups.metric")
+        unused.append(("algorithm", keys, "dynamic sampling is off"))
     if not any(part.loads_weights for part in reward.training_parts() + reward.validation_parts()):
         unused.append(("reward", reward.changed("micro_batch_size"), "there is no reward model"))
     for section, keys, reason in unused:

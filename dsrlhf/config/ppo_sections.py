@@ -132,6 +132,9 @@ class RewardSettings(RewardMix):
         None, description="DAPO's penalty grows over this many tokens before the length limit"
     )
     overlong_penalty: PositiveFloat = Field(1.0, description="DAPO's penalty at the length limit")
+    verl_manager: Literal["naive", "dapo", "gdpo"] | None = Field(
+        None, description="Rules and functions read an episode [as that reward manager of verl's does](verl.md#rewards)"
+    )
     micro_batch_size: PositiveInt | None = Field(None, description=_MICRO_BATCH)
     validation: ValidationRewardSettings = ValidationRewardSettings()
 

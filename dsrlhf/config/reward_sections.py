@@ -17,7 +17,7 @@ from pydantic import (
 from dsrlhf.config.limits import Concurrency, Processes, Seconds, TokenCount
 from dsrlhf.config.sections import EngineSettings, Location, Section, Share, as_list, check_address
 
-Rule = Literal["auto", "gsm8k", "math", "exact", "f1", "format", "copy_penalty", "length_penalty"]
+Rule = Literal["auto", "gsm8k", "math", "exact", "f1", "format", "copy_penalty", "length_penalty", "verl"]
 Kind = Literal["model", "rule", "function", "judge"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 CALLABLE = "<callable>"  # in place of the file, for a function that a script hands over
@@ -27,7 +27,10 @@ Texts = Annotated[list[str], BeforeValidator(as_list)]
 
 class RewardOptions(Section):
     model: Location | None = Field(None, description="A reward model, or any sequence classifier")
-    rule: Rule | None = Field(None, description="A built-in rule; `auto` picks one by each row's `data_source`")
+    rule: Rule | None = Field(
+        None,
+        description="A built-in rule; `auto` picks one by each row's `data_source`, and `verl` scores as verl does",
+    )
     function: Location | None = Field(None, description="`FILE.py:NAME`")
     judge: Location | None = Field(None, description="An LLM judge: a local model, or its name at `judge_url`")
     judge_url: Location | None = Field(None, description="An OpenAI-compatible endpoint, up to and with `/v1`")
@@ -50,7 +53,7 @@ class RewardOptions(Section):
         None, description="A rule, function, judge or probability gives 1 from here up, else 0"
     )
     patterns: Texts = Field([], description="Regular expressions for the `format` rule. Default: a marked final answer")
-    sources: Texts = Field([], description="`DATA_SOURCE=RULE` for the `auto` rule; `*` is a wildcard")
+    sources: Texts = Field([], description="`DATA_SOURCE=RULE` for `auto` and `verl`; `*` is a wildcard")
     signed_sources: Texts = Field([], description="Data sources on which the rule scores from -1 to 1, not from 0")
     free_length: NonNegativeInt = Field(0, description="Characters that `length_penalty` allows")
     workers: Processes | None = Field(
@@ -93,7 +96,7 @@ class RewardOptions(Section):
             (("label", "input", "probability"), "model", self.model),
             (("threshold",), "rule, .function, .judge or .probability", can_threshold),
             (("patterns",), "rule=format", rules & {"format", "auto"}),
-            (("sources",), "rule=auto", self.rule == "auto"),
+            (("sources",), "rule=auto", self.rule in ("auto", "verl")),
             (("signed_sources",), "rule", self.rule),
             (("free_length",), "rule=length_penalty", "length_penalty" in rules),
             (("workers", "concurrency"), "function", self.function),

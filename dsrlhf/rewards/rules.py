@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from dsrlhf.config.reward_sections import Part, Rule
 from dsrlhf.errors import InputError
+from dsrlhf.rewards import verl_rules
 from dsrlhf.rewards.final_answer import Answer, after_thinking, answer_of, marked_answer, unwrapped
 from dsrlhf.rewards.hacking import copied_share
 from dsrlhf.rewards.maths import same_maths
@@ -18,7 +19,8 @@ from dsrlhf.rewards.reward import GROUND_TRUTH_COLUMNS, Sample, Scores, ground_t
 from dsrlhf.rewards.time_limit import BATCH_SECONDS, time_limit
 from dsrlhf.rewards.workers import Workers
 
-_NEED_TRUTH = ("gsm8k", "math", "exact", "f1")
+_NEED_TRUTH = ("gsm8k", "math", "exact", "f1", "verl")
+_CHOOSE_BY_SOURCE = ("auto", "verl")
 _BY_SOURCE = {rule: rule for rule in get_args(Rule)[1:]} | {"*gsm8k*": "gsm8k"}
 _BY_SOURCE |= dict.fromkeys(("*math*", "aime*", "*/aime*", "numina_*"), "math")
 _CODE = re.compile(r"0\d")  # such as 007, which is not the number 7
@@ -38,7 +40,7 @@ class RuleReward:
 
     def check_columns(self, file: object, present: Collection[str]) -> None:
         has = f"but {file} has: {', '.join(present)}."
-        if self._part.value == "auto" and "data_source" not in present:
+        if self._part.value in _CHOOSE_BY_SOURCE and "data_source" not in present:
             names = " or ".join(f"{self._part.prefix}.{kind}" for kind in ("model", "function"))
             raise InputError(f"{self._part} needs the column `data_source`, {has} Name a rule instead, or {names}.")
         if self._part.value in _NEED_TRUTH and GROUND_TRUTH_COLUMNS.isdisjoint(present):
@@ -49,9 +51,11 @@ class RuleReward:
     def rule_for(self, columns: Mapping[str, Any]) -> str:
         """Refuses a row that it could not score."""
         rule = self._part.value
-        if rule == "auto":
+        if rule in _CHOOSE_BY_SOURCE:
             rule = self._rule_of_source(str(columns.get("data_source")))
-        if rule == "gsm8k":
+        if rule == "verl":
+            self._verl_scorer(columns)
+        elif rule == "gsm8k":
             expected_number(columns, str(self._part))
         elif rule in _NEED_TRUTH and not _truths(columns):
             raise InputError(f"{self._part} needs text in `reward_model.ground_truth` or `ground_truth`.")
@@ -59,13 +63,17 @@ class RuleReward:
 
     def _rule_of_source(self, source: str) -> str:
         """The first match, with the user's patterns before the built-in ones."""
-        for pattern, rule in (*self._by_source.items(), *_BY_SOURCE.items()):
+        built_in = {"*": "verl"} if self._part.value == "verl" else _BY_SOURCE
+        for pattern, rule in (*self._by_source.items(), *built_in.items()):
             if pattern == source.lower() or fnmatchcase(source.lower(), pattern):
                 return str(rule)
         raise InputError(
             f"{self._part} has no rule for the data_source {source!r:.80}. "
             f"Choose one, as in {self._part.prefix}.sources=[{source:.80}=exact]."
         )
+
+    def _verl_scorer(self, columns: Mapping[str, Any]) -> verl_rules.Scorer:
+        return verl_rules.scorer_for(str(columns.get("data_source")), ground_truth(columns), str(self._part))
 
     def __call__(self, samples: Sequence[Sample]) -> Scores:
         with time_limit(self._options.timeout_seconds or BATCH_SECONDS, str(self._part)):
@@ -77,7 +85,7 @@ class RuleReward:
 
     def in_worker(self) -> "RuleReward":
         """For a caller outside the main thread. math-verify's time limit needs signals, and so a main thread."""
-        if not {self._part.value, *self._by_source.values()} & {"math", "auto"}:
+        if not {self._part.value, *self._by_source.values()} & {"math", "auto", "verl"}:
             return self
         return _RuleInWorker(self._part)
 
@@ -96,7 +104,9 @@ class RuleReward:
             scores.components["format"] = [float(_marked_number(answer) is not None)]
         if rule == "math":
             scores.components["format"] = [float(answer.is_marked)]
-        if self._part.value == "auto":
+        if rule == "verl":
+            scores.components["acc"] = [verl_rules.accuracy(self._verl_scorer(sample.columns), score)]
+        if self._part.value in _CHOOSE_BY_SOURCE:
             scores.components[f"source/{source}"] = [scores.total[0]]
         return scores
 
@@ -105,6 +115,8 @@ class RuleReward:
         truths = _truths(sample.columns)
         patterns = self._options.patterns
         match rule:
+            case "verl":
+                return self._verl_scorer(sample.columns)(response, ground_truth(sample.columns))
             case "gsm8k":
                 number = _marked_number(answer)
                 return float(number is not None and same_number(number, expected_number(sample.columns)))

@@ -9,9 +9,12 @@ from dsrlhf.config.algorithm_section import AlgorithmSettings
 from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.data.batching import BatchOrder
 from dsrlhf.data.examples import Prompt
+from dsrlhf.errors import InputError
+from dsrlhf.rewards.reward import Scores
 from dsrlhf.rl.episodes import training_stream
 from dsrlhf.rl.player import Interruptible, Player, group_starts
 from dsrlhf.rl.scoring import Scoring
+from dsrlhf.rl.token_rewards import TokenRewards
 from dsrlhf.rl.types import Episode, Rollout
 from dsrlhf.rollout.sampler import SamplingParams
 from dsrlhf.runs.step_log import StepLog
@@ -27,6 +30,7 @@ class Collector:
     scoring: Scoring
     settings: RolloutSettings
     algorithm: AlgorithmSettings
+    rewards: TokenRewards
     syncs: bool = True  # whether it wakes the sampler with the actor's weights for each batch
 
     def rollout(self, step: int, attempt: int, version: int, log: StepLog, interruptible: Interruptible) -> Rollout:
@@ -71,10 +75,10 @@ class Collector:
         batches = 1
         spare_rows = self.order.spare_batches(step)
         most_batches = self.algorithm.filter_groups.max_num_gen_batches or 0
-        while len(_differing_groups(rollout)) < wanted and batches < most_batches:
+        while len(self._differing_groups(rollout)) < wanted and batches < most_batches:
             rollout = rollout.followed_by(batch(next(spare_rows), batches))
             batches += 1
-        groups = _differing_groups(rollout)[:wanted]
+        groups = self._differing_groups(rollout)[:wanted]
         log.record({"train/num_gen_batches": batches, "rollout/kept_prompts": len(groups)})
         kept = [row for group in groups for row in group]
         # With none, the step goes on as it would without the filter. If that lasts, the guard pauses the run.
@@ -90,10 +94,29 @@ class Collector:
         rows = [row_of[episode.group] for episode in rollout.episodes]
         return replace(rollout, greedy=baselines.scores.of_rows(rows))
 
+    def _differing_groups(self, rollout: Rollout) -> list[list[int]]:
+        """The rows of each group whose episodes are not all alike in `filter_groups.metric`."""
+        metric = self.algorithm.filter_groups.metric
+        values = rollout.scores.total
+        if metric == "reward":
+            penalties = self.rewards.length_penalties(rollout).tolist()
+            values = [score - penalty for score, penalty in zip(values, penalties, strict=True)]
+        elif metric != "score":
+            values = [_part(rollout.scores, row, metric) for row in range(len(values))]
+        groups: dict[int, list[int]] = defaultdict(list)
+        for row, episode in enumerate(rollout.episodes):
+            groups[episode.group].append(row)
+        return [rows for rows in groups.values() if len({values[row] for row in rows}) > 1]
 
-def _differing_groups(rollout: Rollout) -> list[list[int]]:
-    """The rows of each group whose episodes do not all score alike."""
-    groups: dict[int, list[int]] = defaultdict(list)
-    for row, episode in enumerate(rollout.episodes):
-        groups[episode.group].append(row)
-    return [rows for rows in groups.values() if len({rollout.scores.total[row] for row in rows}) > 1]
+
+def _part(scores: Scores, row: int, metric: str) -> float:
+    parts = {name: value for name, values in scores.components.items() if (value := values[row]) is not None}
+    for name in (metric, f"function/{metric}", f"rule/{metric}"):
+        if name in parts:
+            return parts[name]
+    if metric == "acc" and not any(name.startswith("function/") for name in parts):
+        return scores.total[row]  # verl's name for a score that comes as a bare number
+    raise InputError(
+        f"algorithm.filter_groups.metric={metric}, which the reward does not give for every response. "
+        f"Choose among: {', '.join(['score', 'reward', *parts])}."
+    )

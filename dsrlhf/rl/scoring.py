@@ -1,10 +1,11 @@
 """From episodes to a rollout: what the run's rewards make of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from dsrlhf.algorithms.schedule import ramp
+from dsrlhf.data.chat import ChatFormat
 from dsrlhf.errors import InputError
 from dsrlhf.rewards.llm_judge import TRUNCATED
 from dsrlhf.rewards.reward import Reward, Sample, Scores, WeightedSum
@@ -21,10 +22,11 @@ class Scoring:
     ramp_steps: int  # over which the weights move
     has_judge: bool
     env_gives_rewards: bool
+    sample_of: Callable[[Episode], Sample]
 
     def for_training(self, episodes: list[Episode], step: int, log: StepLog, known: Scores | None = None) -> Rollout:
         scored, failed = _whole_and_failed(episodes)
-        steady = self.reward(list(map(sample_of, scored)), HALFWAY, known)
+        steady = self.reward(list(map(self.sample_of, scored)), HALFWAY, known)
         rollout = Rollout(scored, self._with_env_rewards(steady, scored), failed=failed)
         if self.reward.final_weights:
             progress = ramp(0.0, 1.0, step, self.ramp_steps)
@@ -39,7 +41,7 @@ class Scoring:
 
     def for_validation(self, episodes: list[Episode], log: StepLog) -> Rollout:
         scored, failed = _whole_and_failed(episodes)
-        samples = list(map(sample_of, scored))
+        samples = list(map(self.sample_of, scored))
         scores = self._with_env_rewards(self.reward(samples, HALFWAY), scored)
         independent = self.independent(samples) if self.independent else None
         return self._rated(Rollout(scored, scores, independent=independent, failed=failed), "val", log)
@@ -106,3 +108,26 @@ def sample_of(episode: Episode) -> Sample:
         "\n".join(texts),
         is_cut,
     )
+
+
+@dataclass(frozen=True)
+class VerlManager:
+    """In place of `sample_of`, for a reward that was written for verl."""
+
+    name: str
+    chat: ChatFormat
+    experiment_name: str | None
+
+    def __call__(self, episode: Episode) -> Sample:
+        """Its response is all that follows the prompt, with the tools' results and without special tokens."""
+        columns = episode.prompt.columns
+        extra_info = dict(columns.get("extra_info") or {})
+        if self.name == "gdpo":
+            extra_info["experiment_name"] = self.experiment_name
+        if self.name == "naive":
+            extra_info |= {"turn_scores": [], "tool_rewards": [], **episode.tool_fields}
+            # The prompt, each reply, and the results between two replies.
+            extra_info |= {"num_turns": 2 * len(episode.turns), "rollout_reward_scores": {}}
+        text = self.chat.tokenizer.decode(episode.ids_after_prompt, skip_special_tokens=True)
+        columns = columns | {"extra_info": extra_info}
+        return replace(sample_of(episode), response=text, episode_text=text, columns=columns)

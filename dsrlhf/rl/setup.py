@@ -25,7 +25,7 @@ from dsrlhf.rl.mini_batches import MiniBatches
 from dsrlhf.rl.on_demand import OnDemandSource
 from dsrlhf.rl.player import Player
 from dsrlhf.rl.roles import load_roles
-from dsrlhf.rl.scoring import Scoring
+from dsrlhf.rl.scoring import Scoring, VerlManager, sample_of
 from dsrlhf.rl.teacher import Teacher
 from dsrlhf.rl.token_rewards import TokenRewards
 from dsrlhf.rl.types import EpisodeSource
@@ -107,7 +107,10 @@ def build_parts(
         run.console.say(notice)
     env_gives_rewards = bool(prompts.envs and prompts.envs.description.gives_rewards)
     ramp_steps = settings.reward.ramp_steps or prompts.total_steps
-    scoring = Scoring(roles.reward, roles.independent_reward, ramp_steps, has_judge, env_gives_rewards)
+    manager = settings.reward.verl_manager
+    as_sample = VerlManager(manager, models.source.chat, settings.trainer.experiment_name) if manager else sample_of
+    scoring = Scoring(roles.reward, roles.independent_reward, ramp_steps, has_judge, env_gives_rewards, as_sample)
+    rewards = TokenRewards(settings.reward, algorithm, rollout.max_new_tokens)
     # With an environment, timing decides which replies share a batch, and so the last bits of the sampler's log-probs.
     # In fp32 those bits are all that there is to correct, so they are kept out of the update.
     ignores_rounding = bool(prompts.envs) and dtype == torch.float32 and not rollout.asks_for_correction
@@ -120,7 +123,7 @@ def build_parts(
         size = settings.critic.ppo_mini_batch_size or actor.ppo_mini_batch_size
         own_batches = replace(mini_batches, size=size, epochs=settings.critic.ppo_epochs or actor.ppo_epochs)
         critic = Critic(roles.critic, settings.critic, algorithm.gamma, own_batches, run)
-    collector = Collector(prompts.train, prompts.order, player, scoring, rollout, algorithm)
+    collector = Collector(prompts.train, prompts.order, player, scoring, rollout, algorithm, rewards)
     source: EpisodeSource = OnDemandSource(collector, run)
     if rollout.max_staleness:
         source = ahead = start_ahead(settings, collector, roles.actor, check_gap, reward_fns, models, run)
@@ -148,7 +151,7 @@ def build_parts(
             check_gap=check_gap,
             run=run,
         ),
-        rewards=TokenRewards(settings.reward, algorithm, rollout.max_new_tokens),
+        rewards=rewards,
         critic=critic,
         actor=Actor(
             engine=roles.actor,

@@ -4,10 +4,10 @@ A tensor over actions has a column for each token that the policy chose, in orde
 that it did not choose (the prompt, an observation) have no column.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -48,11 +48,18 @@ class Episode:
     group: int  # shared by the episodes of one prompt
     sampled_by: int  # a rank
     error: str = ""  # where its environment failed. It then has no score, and may have no turn
+    tool_fields: Mapping[str, Any] = field(default_factory=dict)  # what verl's tools have left for the reward
 
     @property
     def response(self) -> str:
         """The last reply."""
         return self.turns[-1].text if self.turns else ""
+
+    @property
+    def ids_after_prompt(self) -> list[int]:
+        """The replies and the observations between them."""
+        ids: list[int] = self.sequences[-1].ids[len(self.prompt.tokens) :].tolist()
+        return ids
 
     @property
     def calls(self) -> list[CallRecord]:

@@ -106,7 +106,7 @@ EFFECTS = [
         "reward_model.enable=True reward_model.model.path=rm",
         {"reward.rule": None, "reward.std": 1, "reward.clip": None},
     ),
-    ("reward.reward_model.model_path=rm", {"reward.rule": "auto", "reward.model": None}),
+    ("reward.reward_model.model_path=rm", {"reward.rule": "verl", "reward.model": None}),
     ("reward.custom_reward_function.path=r.py", {"reward.function": "r.py:compute_score", "reward.rule": None}),
     (
         "algorithm.adv_estimator=reinforce_plus_plus_baseline",

@@ -41,7 +41,7 @@ def test_alone_the_actors_own_loss_is_dropped_and_its_keys_are_listed():
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        (f"{ALONE} data.val_files=v", {"reward.rule": None, "reward.validation.rule": "auto"}),
+        (f"{ALONE} data.val_files=v", {"reward.rule": None, "reward.validation.rule": "verl"}),
         (
             f"{ALONE} data.val_files=v custom_reward_function.path=r.py",
             {"reward.function": None, "reward.validation.function": "r.py:compute_score"},

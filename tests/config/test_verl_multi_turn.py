@@ -14,7 +14,7 @@ def test_the_limits_default_to_verls():
     settings = settings_of(*AGENT, "data.max_prompt_length=100", "data.max_response_length=300")
     expected = {"env.tools": ["tools.yaml"], "env.max_turns": 1000, "env.max_calls_per_turn": 1}
     expected |= {"env.max_observation_length": 256, "env.observation_cut": "middle"}
-    has(settings, expected | {"rollout.max_new_tokens": 300, "data.max_length": 400, "reward.rule": "auto"})
+    has(settings, expected | {"rollout.max_new_tokens": 300, "data.max_length": 400, "reward.rule": "verl"})
 
 
 @pytest.mark.parametrize(
@@ -88,11 +88,6 @@ def test_tools_that_only_rows_could_turn_on_stop_the_run():
         ("A.rollout.agent.agent_loop_config_path=a.yaml", "agent_loop_config_path=a.yaml asks for"),
         ("M.use_inference_chat_template=True", "use_inference_chat_template=True asks for"),
         ("data.tool_config_path=other.yaml", "data.tool_config_path=other.yaml asks for"),
-        (
-            "reward_model.reward_manager=dapo reward_model.overlong_buffer.enable=True "
-            "reward_model.overlong_buffer.len=9",
-            "overlong_buffer.enable=True asks for",
-        ),
         ("+M.final_summary=True", "has the key"),
         ("M.tool_config_path=tools.json", "it takes a file that ends in .yaml or .yml"),
         ("M.max_user_turns=-1", "max_user_turns=-1: it takes a number of turns"),

@@ -1,10 +1,14 @@
 """verl's own config files and formulas, and Hydra, from the wheels that `make test-peers` installs."""
 
+import asyncio
 import importlib
+import importlib.machinery
 import json
 import os
+import re
 import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from types import ModuleType, SimpleNamespace
 from unittest import mock
@@ -98,3 +102,44 @@ class Config(dict):
 def actor_config(**changes):
     usual = {"clip_ratio": 0.2, "clip_ratio_low": 0.2, "clip_ratio_high": 0.2, "clip_ratio_c": 3.0}
     return Config(usual | {"tau_pos": 1.0, "tau_neg": 1.05, "global_batch_info": {}} | changes)
+
+
+# The modules that `imported` runs. Any other of verl's, and what only those use, is a mock.
+_REAL = re.compile(
+    r"verl\.(tools\.\w+|utils\.(reward_score|tokenizer|rollout_trace|import_utils).*"
+    r"|experimental\.agent_loop\.\w+|experimental\.reward_loop\.reward_manager\.(base|naive|dapo|gdpo))"
+)
+
+
+class _MockFinder:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        is_unused = name.partition(".")[0] in ("verl", "ray", "tensordict", "hydra") and not _REAL.fullmatch(name)
+        return importlib.machinery.ModuleSpec(name, _MockFinder, is_package=True) if is_unused else None
+
+    @staticmethod
+    def create_module(spec):
+        module = ModuleType(spec.name)
+        vars(module).update(__path__=[str(PEERS.joinpath("verl-0.9.1", *spec.name.split(".")))])
+        vars(module).update(get_event_loop=asyncio.get_running_loop, simple_timer=lambda *_: nullcontext())
+        # The real one, too, gives a decorator that is no context manager, but it forks for each call.
+        vars(module).update(timeout_limit=lambda seconds: lambda function: function)
+        module.register = lambda name: lambda kind: kind
+        module.__getattr__ = lambda name: getattr(mock.MagicMock(), name)
+        return module
+
+    @staticmethod
+    def exec_module(module):
+        """It has no code."""
+
+
+@contextmanager
+def imported():
+    """Within it, verl 0.9.1's reward functions, reward managers, tools and agent loops can be imported."""
+    sys.meta_path.insert(0, _MockFinder)
+    try:
+        yield importlib.import_module
+    finally:
+        sys.meta_path.remove(_MockFinder)
+        for name in [name for name in sys.modules if name.partition(".")[0] in ("verl", "ray", "tensordict", "hydra")]:
+            del sys.modules[name]

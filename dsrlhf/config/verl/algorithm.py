@@ -12,7 +12,6 @@ from dsrlhf.errors import InputError
 
 _LOSS_MODE = f"{A}actor.policy_loss.loss_mode"
 _BY_SEQUENCE = "seq-mean-token-mean"
-_SCORE_METRICS = ("reward", "score", "acc", "seq_reward")
 _MOST_BATCHES = 100  # of dynamic sampling, where verl has no limit
 # The names of verl 0.6 and 0.7, whose bounds are on the trainer's probability over the sampler's.
 _RATIO_SCOPES = {"token": "token", "sequence": "seq_sum", "geometric": "seq_mean"}
@@ -43,10 +42,15 @@ def filter_settings(verl: VerlValues) -> Flat:
         if verl["data.gen_batch_size"] not in (None, verl["data.train_batch_size"]):
             verl.lack("data.gen_batch_size", "a second batch size without dynamic sampling; set data.train_batch_size")
         return {}
-    if verl["algorithm.filter_groups.metric"] not in _SCORE_METRICS:
-        verl.lack("algorithm.filter_groups.metric", "filtering groups by anything but their scores")
+    metric = verl["algorithm.filter_groups.metric"]
+    if metric == "seq_final_reward" and verl.is_on("algorithm.use_kl_in_reward"):
+        verl.lack("algorithm.filter_groups.metric", "filtering groups by a reward with the KL penalty in it")
     batches = positive(verl.typed(int, "algorithm.filter_groups.max_num_gen_batches")) or _MOST_BATCHES
-    return {"algorithm.filter_groups.enable": True, "algorithm.filter_groups.max_num_gen_batches": batches}
+    return {
+        "algorithm.filter_groups.enable": True,
+        "algorithm.filter_groups.max_num_gen_batches": batches,
+        "algorithm.filter_groups.metric": "reward" if metric in ("seq_reward", "seq_final_reward") else metric,
+    }
 
 
 def kl_settings(verl: VerlValues) -> Flat:

@@ -41,17 +41,18 @@ def model_settings(verl: VerlValues, prefix: str, path: Any, max_length: int) ->
         "model.max_position_embeddings": verl[f"{prefix}.override_config.max_position_embeddings"],
         "model.trust_remote_code": verl.is_on(f"{prefix}.trust_remote_code") or None,
         "model.gradient_checkpointing": None if recomputes else False,  # by default, as much as memory requires
+        "model.router_aux_loss_coef": 0,
     }
     if recomputes and verl.is_on(f"{prefix}.enable_activation_offload"):
         settings["engine.activation_offload"] = True
     if verl.is_on(f"{prefix}.tiled_mlp.enabled"):
         tiles = max(verl.typed(int, f"{prefix}.tiled_mlp.num_shards"), 1)
         settings["engine.mlp_tile_tokens"] = math.ceil(max_length / tiles)
-    if adapter := verl[f"{prefix}.lora_adapter_path"]:
-        return without_unset(settings) | {"model.adapter": adapter}  # which has its own rank, alpha and layers
+    if adapter := verl[f"{prefix}.lora_adapter_path"]:  # which has its own rank, alpha and layers
+        return without_unset(settings) | {"model.adapter": adapter, "model.train_token_rows": False}
     settings |= lora_settings(verl, prefix, "model")
     if settings["model.lora_rank"]:
-        settings["model.lora_targets"] = lora_targets(verl, prefix)
+        settings |= {"model.lora_targets": lora_targets(verl, prefix), "model.train_token_rows": False}
     return without_unset(settings)
 
 

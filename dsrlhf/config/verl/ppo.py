@@ -7,8 +7,8 @@ from dsrlhf.config.verl.table import OVERLONG_BUFFERS, A
 from dsrlhf.config.verl.values import VerlValues
 
 _MANAGER_KEYS = ("reward.reward_manager.name", "reward_manager.name", "reward_model.reward_manager")
-_MANAGERS = ("naive", "prime", "remote", "dapo", "gdpo")  # these call the function once for each response
-_SIGNED_SOURCES = ["math", "math_dapo", "math_dapo_reasoning", "aime*"]  # verl scores a wrong answer to these -1
+# These call the function once for each response. Some differ only in the process that they call it in.
+_MANAGERS = {"naive": "naive", "prime": "naive", "remote": "naive", "dapo": "dapo", "gdpo": "gdpo"}
 _RAW_SCORES: Flat = {"reward.mean": 0, "reward.std": 1, "reward.clip": None}
 
 
@@ -96,7 +96,7 @@ def _sampler(verl: VerlValues, ranks: int, has_lora: bool) -> Flat:
 
 
 def _reward(verl: VerlValues) -> Flat:
-    if verl.first(*_MANAGER_KEYS) not in _MANAGERS:
+    if not (manager := _MANAGERS.get(str(verl.first(*_MANAGER_KEYS)))):
         verl.lack(verl.origin(*_MANAGER_KEYS), "that manager; write a reward function")
     function_keys = ("reward.custom_reward_function.path", "custom_reward_function.path")
     file = verl.first(*function_keys)
@@ -108,8 +108,8 @@ def _reward(verl: VerlValues) -> Flat:
         return {"reward.model": path or "~/models/FsfairX-LLaMA3-RM-v0.1"} | _RAW_SCORES
     if file:
         name = verl.first("reward.custom_reward_function.name", "custom_reward_function.name")
-        return {"reward.function": f"{file}:{name}"}
-    return {"reward.rule": "auto", "reward.signed_sources": _SIGNED_SOURCES}
+        return {"reward.function": f"{file}:{name}", "reward.verl_manager": manager}
+    return {"reward.rule": "verl", "reward.verl_manager": manager}
 
 
 def _validation_reward(verl: VerlValues, validates: bool) -> Flat:
@@ -118,7 +118,9 @@ def _validation_reward(verl: VerlValues, validates: bool) -> Flat:
     if not validates:
         return settings
     for key, value in _reward(verl).items():
-        if key not in _RAW_SCORES:
+        if key == "reward.verl_manager":
+            settings[key] = value
+        elif key not in _RAW_SCORES:
             settings[key.replace("reward.", "reward.validation.")] = value
     return settings
 
@@ -129,8 +131,6 @@ def _overlong_penalty(verl: VerlValues, response_length: int, settings: Flat) ->
     switches = [f"{group}.enable" for group in OVERLONG_BUFFERS]
     if not verl.is_on(*switches):
         return {}
-    if "env.max_turns" in settings:
-        verl.lack(verl.origin(*switches), "a penalty on the length of an episode with its tools' results")
     for key in ("reward.reward_kwargs.max_resp_len", "reward_model.reward_kwargs.max_resp_len"):
         if verl[key] not in (None, response_length):
             verl.lack(key, "a penalty that ends anywhere but at data.max_response_length")

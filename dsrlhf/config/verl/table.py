@@ -366,7 +366,7 @@ _ALGORITHM: Table = {
     "kl_ctrl.horizon": Mapped("algorithm.kl_ctrl.horizon", 10000),
     "kl_ctrl.target_kl": Mapped("algorithm.kl_ctrl.target_kl", 0.1),
     "filter_groups.enable": Mapped("algorithm.filter_groups.enable", False),
-    "filter_groups.metric": Mapped("algorithm.filter_groups.enable", "reward"),
+    "filter_groups.metric": Mapped("algorithm.filter_groups.metric", "reward"),
     "filter_groups.max_num_gen_batches": Mapped("algorithm.filter_groups.max_num_gen_batches", 0),
     "use_pf_ppo": Lacking("PF-PPO's resampling", (False,)),
     **_idle(_DEPENDENT, "pf_ppo.*"),
@@ -389,7 +389,7 @@ _REWARD: Table = {
     "reward_model.model.fsdp_config.param_offload": Mapped("engine.param_offload", False),
     **dict.fromkeys(
         ("reward.reward_manager.name", "reward_manager.name", "reward_model.reward_manager"),
-        Mapped("reward.overlong_buffer", "naive"),
+        Mapped("reward.verl_manager", "naive"),
     ),
     **_each(
         OVERLONG_BUFFERS,
