@@ -58,6 +58,8 @@ def _check_estimator(settings: PPOSettings) -> None:
 
 
 def _check_sampler(settings: PPOSettings) -> None:
+    if settings.eval.parts():
+        settings.rollout.allow_temperature("eval.temperature", settings.eval.temperature)
     if keys := settings.eval.changed("max_new_tokens", "max_length"):
         raise ValueError(f"PPO evaluates with its own sampler, and so its own length limits. Remove eval.{keys[0]}.")
     if settings.rollout.merge_lora and not settings.model.lora_rank:

@@ -22,6 +22,7 @@ API_KEY = "DSRLHF_ROLLOUT_API_KEY"  # the environment variable that holds a serv
 SGLANG_ADMIN_KEY = "SGLANG_ADMIN_API_KEY"  # SGLang's server reads its own from there too
 SERVERS = ("vllm-server", "sglang")
 _AT_ONCE_ON_A_GPU = {"builtin": 1024, "vllm": 512}
+_VLLM_TEMPERATURES = (0.01, 2.0)  # besides 0. It refuses a higher one, and silently raises a lower one
 # The keys that only some samplers read.
 SAMPLERS_OF = {
     **dict.fromkeys(
@@ -145,6 +146,18 @@ class RolloutSettings(Section):
         """The keys that are off their defaults, but that this sampler does not read."""
         return [key for key in self.changed(*SAMPLERS_OF) if sampler not in SAMPLERS_OF[key]]
 
+    def allow_temperature(self, key: str, temperature: float | None) -> None:
+        """For one that vLLM does not take, `auto` becomes the built-in sampler."""
+        low, high = _VLLM_TEMPERATURES
+        if not temperature or low <= temperature <= high or self.name in ("builtin", "sglang"):
+            return
+        if self.name != "auto" or self.unused_by("builtin"):
+            raise ValueError(
+                f"{key}={temperature:g}: vLLM samples only at temperatures from {low:g} to {high:g}. Choose one of "
+                "those, or rollout.name=builtin."
+            )
+        self.name = "builtin"
+
     @model_validator(mode="after")
     def _keys_suit_the_sampler(self) -> Self:
         usual = "builtin" if self.max_staleness else "vllm"
@@ -156,6 +169,8 @@ class RolloutSettings(Section):
             raise ValueError(f"rollout.name={self.name} needs rollout.url, such as http://127.0.0.1:8000.")
         for url in self.url:
             check_address("rollout.url", url, API_KEY)
+        self.allow_temperature("rollout.temperature", self.temperature)
+        self.allow_temperature("rollout.val_temperature", self.val_temperature)
         if 0 < self.importance_cap < 1:
             raise ValueError("rollout.importance_cap below 1 would shrink every token's weight. Use 0, or 1 and up.")
         importance_keys = self.changed("importance_level", "importance_floor", "normalize_importance")

@@ -35,8 +35,9 @@ class SGLangServer:
         self._admin.ask("/unload_lora_adapter", {"lora_name": "dsrlhf-key-check"}, unless='"success"')
 
     def load_model(self, folder: Path) -> None:
-        # Its own flush does not wait for the server to be idle.
-        self._admin.ask("/update_weights_from_disk", {"model_path": str(folder), "flush_cache": False}, once=True)
+        # It would take the loader that it started with. Its own flush does not wait for the server to be idle.
+        body = {"model_path": str(folder), "load_format": "auto", "flush_cache": False}
+        self._admin.ask("/update_weights_from_disk", body, once=True)
 
     def load_adapter(self, folder: Path) -> None:
         body = {"lora_name": folder.name, "lora_path": str(folder)}

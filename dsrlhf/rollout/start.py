@@ -45,7 +45,7 @@ def connect_servers(
     if rollout.name not in SERVERS:
         return []
     has_token_rows = source.added_tokens or (source.adapter and source.adapter.token_ids())
-    is_plain = not (source.stored_format or is_multimodal(source.config))
+    is_plain = not (source.stored_format or source.is_resized or is_multimodal(source.config))
     sends_adapter = rollout.syncs_adapter(lora_rank) and is_plain and not has_token_rows
     options = SamplerSetup(rollout, source.length_limit(max_length), lora_rank if sends_adapter else 0)
     kind: Callable[..., Server] = VLLMServer if rollout.name == "vllm-server" else SGLangServer
@@ -77,7 +77,8 @@ def start_generator(
 
     lora_rank = policy.lora.r if policy.lora else 0
     lacks_kernels = name == "vllm" and on_gpu and engine.setup.dtype.itemsize > 2  # for adapters in fp32
-    adapter = rollout.syncs_adapter(lora_rank) and not lacks_kernels and policy.adapter_suffices
+    suffices = policy.adapter_suffices and not policy.source.is_resized
+    adapter = rollout.syncs_adapter(lora_rank) and not lacks_kernels and suffices
     size = rollout.tensor_model_parallel_size
     layout = f" TP {size} x DP {world.size // size}." if name == "vllm" else ""
     say(f"{line}{layout} Each sync sends {'the adapter' if adapter else 'all weights'}.")

@@ -18,6 +18,7 @@ class VLLMServer:
         self._settings = options.rollout
         self._rank = options.adapter_rank
         self._max_length = options.max_length
+        self._most_stop_strings = 0
         command = f"VLLM_SERVER_DEV_MODE=1 vllm serve {shlex.quote(source.path)} --logprobs-mode processed_logprobs"
         if source.overrides:
             command += f" --hf-overrides {shlex.quote(json.dumps(source.overrides))}"
@@ -29,7 +30,9 @@ class VLLMServer:
         self.client = Client.of_sampler(url, options.rollout, command)
 
     def connect(self) -> None:
-        config = self.client.ask("/server_info?config_format=json").json["vllm_config"]
+        info = self.client.ask("/server_info?config_format=json").json
+        self._most_stop_strings = info["vllm_env"]["VLLM_MAX_STOP_STRINGS"]
+        config = info["vllm_config"]
         model = config["model_config"]
         lora = config["lora_config"]
         length = self._max_length
@@ -42,6 +45,12 @@ class VLLMServer:
         if model["max_model_len"] < length:
             fix = f"Start it with --max-model-len {length}, or lower data.max_length."
             raise self.client.error(f"reads only {model['max_model_len']} tokens.", fix)
+        if config["load_config"]["load_format"] == "dummy" and self._rank:
+            raise self.client.error("has random weights, and this run sends only an adapter.")
+        if config["load_config"]["load_format"] not in ("auto", "hf", "safetensors") and not self._rank:
+            # A reload would take the loader that the server started with.
+            loader = {"method": "update_config", "args": [{"load_config": {"load_format": "auto"}}]}
+            self.client.ask("/collective_rpc", loader)
         self.client.ask("/resume", {})  # a run that ended in the middle of a reload has left it paused
 
     def load_model(self, folder: Path) -> None:
@@ -66,12 +75,16 @@ class VLLMServer:
         raise self.client.error("would not clear its prefix cache.", "No other client may use it during a run.")
 
     def complete(self, request: Request, adapter: str | None) -> Completion:
-        body = vllm_sampling(request, self._settings.max_new_tokens, self._source.chat.stop_ids) | {
-            "model": adapter,  # None is the base model
-            "prompt": request.prompt,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-        }
+        body = (
+            vllm_sampling(request, self._settings.max_new_tokens, self._source.chat.stop_ids)
+            | {
+                "model": adapter,  # None is the base model
+                "prompt": request.prompt,
+                "stop": request.stop[: self._most_stop_strings],  # the generator cuts the response at the others
+                "return_token_ids": True,
+                "return_tokens_as_token_ids": True,
+            }
+        )
         (choice,) = self.client.ask("/v1/completions", body).json["choices"]
         if (reason := choice["finish_reason"]) not in ("stop", "length"):
             raise self.client.error(f"cut a response short: {reason}.", "See its log.")

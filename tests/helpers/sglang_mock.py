@@ -18,7 +18,7 @@ from tests.helpers.loopback import QuietHandler, on_loopback
 FIELDS = {
     "/model_info": set(),
     "/generate": {"input_ids", "sampling_params", "return_logprob", "lora_path"},
-    "/update_weights_from_disk": {"model_path", "flush_cache"},
+    "/update_weights_from_disk": {"model_path", "load_format", "flush_cache"},
     "/load_lora_adapter": {"lora_name", "lora_path"},
     "/unload_lora_adapter": {"lora_name"},
     "/flush_cache": set(),
@@ -32,13 +32,14 @@ LOCK = threading.Lock()  # for all servers: two threads in from_pretrained corru
 
 
 class SGLang:
-    def __init__(self, path):
+    def __init__(self, path, load_format):
         self.path, self.model, self.adapters = path, plain.load(path), {}
         self.tokenizer = AutoTokenizer.from_pretrained(path)
         self.requests = []  # route and body
         self.troubles = []  # for the next requests to /generate: a status, a pause in seconds, or "drop"
         self.api_key, self.admin_key = None, ADMIN_KEY
         self.reload_seconds = 0
+        self.load_format = load_format  # as it was started
         self._cached = {}
 
     def refusal(self, route, authorization):
@@ -60,9 +61,11 @@ class SGLang:
     def model_info(self):
         return 200, {"model_path": self.path, "is_generation": True}
 
-    def update_weights_from_disk(self, model_path, flush_cache=True):
+    def update_weights_from_disk(self, model_path, load_format=None, flush_cache=True):
+        if (load_format or self.load_format) == "dummy":
+            return 400, {"success": False, "message": "Failed to get model loader: DummyModelLoader."}
         time.sleep(self.reload_seconds)
-        self.model = plain.load(self.path)
+        self.model = plain.load(model_path if self.load_format == "dummy" else self.path)  # it has that shape
         for file in Path(model_path).glob("*.safetensors"):
             assert not self.model.load_state_dict(load_file(file), strict=False).unexpected_keys
         return 200, {"success": True, "message": "Succeeded to update model weights.", "num_paused_requests": 0}
@@ -107,8 +110,8 @@ class SGLang:
 
 
 @contextmanager
-def serving(path):
-    mock = SGLang(path)
+def serving(path, load_format="auto"):
+    mock = SGLang(path, load_format)
 
     class Handler(QuietHandler):
         def do_POST(self):

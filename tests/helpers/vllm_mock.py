@@ -1,0 +1,81 @@
+"""Answers as `vllm serve` 0.32 to 0.36 does, with plain transformers, and refuses what its source refuses."""
+
+import json
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import torch
+from transformers import AutoTokenizer
+
+from tests.helpers import plain
+from tests.helpers.loopback import QuietHandler, on_loopback
+from tests.helpers.sglang_mock import LOCK
+
+MOST_STOP_STRINGS = 4
+
+
+class VLLM:
+    """Takes all weights, and no adapter."""
+
+    def __init__(self, path, load_format):
+        self.tokenizer = AutoTokenizer.from_pretrained(path)
+        self.model = None if load_format == "dummy" else plain.load(path)
+        self.started_with = self.load_format = load_format
+
+    def answer(self, route, body):
+        if route == "/server_info":
+            model = {"logprobs_mode": "processed_logprobs", "max_model_len": 4096}
+            lora, loader = {"max_lora_rank": 16}, {"load_format": self.started_with}
+            config = {"model_config": model, "lora_config": lora, "load_config": loader}
+            return 200, {"vllm_config": config, "vllm_env": {"VLLM_MAX_STOP_STRINGS": MOST_STOP_STRINGS}}
+        if route == "/collective_rpc":
+            return getattr(self, body["method"])(*body.get("args", ()), **body.get("kwargs", {}))
+        if route == "/v1/completions":
+            return self.complete(**body)
+        return (200, {"success": True}) if route in ("/pause", "/resume", "/reset_prefix_cache") else (404, {})
+
+    def update_config(self, overrides):
+        self.load_format = overrides["load_config"]["load_format"]
+        return 200, {"results": [None]}
+
+    def reload_weights(self, weights_path):
+        if self.load_format == "dummy":
+            return 400, {"error": "Model reloading with `dummy` format"}
+        self.model = plain.load(weights_path)
+        return 200, {"results": [None]}
+
+    @torch.no_grad()
+    def complete(self, prompt, seed, temperature, max_tokens, stop_token_ids, stop, top_k, top_p, **_):
+        assert (top_k, top_p) == (0, 1), "its log-probs would be among the tokens that are kept"
+        if len(stop) > MOST_STOP_STRINGS or temperature > 2:
+            return 400, {"error": "too many stop strings, or too high a temperature"}
+
+        def is_over(reply):
+            return any(text in self.tokenizer.decode(reply) for text in stop)
+
+        reply = plain.sample(self.model, prompt, seed, temperature, max_tokens, stop_token_ids, 0, 1.0, is_over)
+        logits = self.model(input_ids=torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+        log_probs = (logits / temperature).log_softmax(-1)[range(len(reply)), reply].tolist()
+        reason = "stop" if reply[-1] in stop_token_ids or is_over(reply) else "length"
+        choice = {"token_ids": reply, "finish_reason": reason, "logprobs": {"token_logprobs": log_probs}}
+        return 200, {"choices": [choice]}
+
+
+@contextmanager
+def serving(path, load_format="auto"):
+    mock = VLLM(path, load_format)
+
+    class Handler(QuietHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+            with LOCK:
+                status, reply = mock.answer(urlsplit(self.path).path, body)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        do_GET = do_POST
+
+    with on_loopback(Handler) as address:
+        mock.url = address
+        yield mock
