@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from dsrlhf.config.template_variables import typed
 from dsrlhf.data.limits import parse_json
 from dsrlhf.data.media import TEXT_ONLY, medium_in
+from dsrlhf.data.originals import with_originals
+from dsrlhf.data.tables import without_nulls
 from dsrlhf.data.thinking import REASONING_KEYS
 from dsrlhf.errors import InputError
 
@@ -20,6 +22,9 @@ CONVERSATION_COLUMNS = ("tools", VARIABLES)  # what a row may have beside its tu
 LOSS_KEYS = ("weight", "loss", "loss_scale", "train", "training", "trainable")
 TEXT_KEYS = ("name", "tool_call_id", *REASONING_KEYS)
 KNOWN_TURN_KEYS = frozenset({"role", "content", "tool_calls", *TEXT_KEYS, *LOSS_KEYS})
+_VERDICTS = ("label", "kto_tag")  # whether a row's reply is good: TRL's and LLaMA-Factory's
+_TOKEN_MASKS = ("completion_mask", "assistant_masks")  # TRL's
+SFT_LOSS_COLUMNS = (*_VERDICTS, *_TOKEN_MASKS)
 _FLAGS = {"0": False, "0.0": False, "false": False, "no": False, "1": True, "1.0": True, "true": True, "yes": True}
 
 
@@ -89,6 +94,25 @@ def is_trained(turn: Mapping[str, Any]) -> bool:
     return all(_FLAGS[flag] for flag in flags.values())
 
 
+def refuse_unwanted_reply(values: Mapping[str, Any]) -> None:
+    """SFT would train on a reply that the row marks as bad, or on tokens that it masks."""
+    for column in _VERDICTS:
+        verdict = str(values.get(column)).strip().lower()
+        # Elsewhere than in KTO's layouts, a label of 0 is more often the number of a class.
+        if verdict == "false" or (verdict in ("0", "0.0") and (column != "label" or "completion" in values)):
+            raise InputError(
+                f"`{column}: {verdict}` marks the reply as bad, and SFT would train on it. Such rows are for KTO, as "
+                "in `trl kto`. `dsrlhf dpo` takes them as pairs, from `dsrlhf data prepare --kind preference --map "
+                f"score={column}`. For SFT remove those rows, or rename the column if it means something else."
+            )
+    for column in _TOKEN_MASKS:
+        if isinstance(mask := values.get(column), list) and 0 in mask:
+            raise InputError(
+                f"`{column}` masks tokens, and dsrlhf tokenises the text itself. Remove the column, and give each "
+                "reply that is not to be trained on `weight: 0`."
+            )
+
+
 def as_context(messages: list[Message]) -> list[Message]:
     """Masks the loss of every assistant's turn."""
     return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
@@ -99,7 +123,7 @@ def with_variable_columns(values: dict[str, Any], names: Collection[str]) -> dic
     own = {name: values[name] for name in names if values.get(name) not in (None, "")}
     if not own:
         return values
-    return values | {VARIABLES: own | _variables(values)}
+    return with_originals(values | {VARIABLES: own | _variables(values)}, values)
 
 
 def parse_conversation(values: dict[str, Any], column: str, plain_role: str) -> Conversation:
@@ -146,13 +170,13 @@ def _saved_as_json(text: str) -> list[Any] | None:
 def _message(turn: Any, column: str) -> Message:
     if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
         raise InputError(f"each turn in `{column}` needs `role` and `content`, but one is {turn!r:.80}.")
-    message = _without_nulls(turn) | {"role": turn["role"].strip().lower()}
+    message: Message = without_nulls(turn) | {"role": turn["role"].strip().lower()}
     if message["role"] not in ROLES:
         raise InputError(f"`{column}` has the role {turn['role']!r}. Rename it to system, user, assistant or tool.")
     if calls := _json_field(message.pop("tool_calls", None) or [], "tool_calls"):
         message["tool_calls"] = [_tool_call(call) for call in calls]
         message.setdefault("content", "")
-    if medium := medium_in(message.get("content")):
+    if medium := medium_in(message):
         raise InputError(f"a turn in `{column}` has {medium}. {TEXT_ONLY}")
     if not isinstance(message.get("content"), str):
         raise InputError(f"a turn's `content` in `{column}` must be text, but is {message.get('content')!r:.60}.")
@@ -171,13 +195,6 @@ def _tool_call(call: Any) -> Any:
 
 def _json_field(value: Any, name: str) -> Any:
     try:
-        return parse_json(value) if isinstance(value, str) else _without_nulls(value)
+        return parse_json(value) if isinstance(value, str) else without_nulls(value)  # templates print nulls
     except ValueError as error:
         raise InputError(f"`{name}` is text but not valid JSON: {error}.") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each struct every field that any row has, and templates would print the nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -8,7 +8,15 @@ import numpy as np
 
 from dsrlhf.data import left_out
 from dsrlhf.data.chat import ChatFormat
-from dsrlhf.data.conversations import Conversation, Message, as_context, parse_conversation, parse_reply
+from dsrlhf.data.conversations import (
+    Conversation,
+    Message,
+    as_context,
+    parse_conversation,
+    parse_reply,
+    refuse_unwanted_reply,
+)
+from dsrlhf.data.originals import as_in_file, with_originals
 from dsrlhf.data.sequences import training_sequences
 from dsrlhf.data.tokens import Tokens
 from dsrlhf.errors import InputError
@@ -54,11 +62,12 @@ class Prompt:
 
     @classmethod
     def of(cls, kept: Kept, values: Values, columns: Collection[str]) -> Self:
-        wanted = {name: values[name] for name in columns if name in values}
+        wanted = {name: value for name, value in as_in_file(values).items() if name in columns}
         return cls(kept.sequences[0], parse_conversation(values, "prompt", "user"), wanted, kept.reply_start)
 
 
 def sft_example(values: Values, chat: ChatFormat, limit: int, truncate: bool) -> Kept | Dropped:
+    refuse_unwanted_reply(values)
     sequences, is_truncated, notes = training_sequences(
         chat, parse_conversation(values, "messages", "assistant"), limit
     )
@@ -135,7 +144,7 @@ def prompt_example(
 
 
 def with_tools(values: Values, tools: str) -> Values:
-    return values | {"tools": tools} if tools else values
+    return with_originals(values | {"tools": tools}, values) if tools else values
 
 
 def _notes(chat: ChatFormat, prompt: Conversation, text: str, reply: list[Message]) -> set[str]:

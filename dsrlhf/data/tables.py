@@ -10,12 +10,14 @@ import pyarrow.parquet as pq
 
 from dsrlhf.data.data_files import format_of
 from dsrlhf.data.limits import MAX_DEPTH, MAX_ROW_MIB, TooDeep, parse_json, too_large
+from dsrlhf.data.originals import ORIGINAL
 from dsrlhf.errors import InputError, first_line
 
 FORMAT_VERSION = 1
 _VERSION_KEY = b"dsrlhf.format_version"
 FORMAT_METADATA = {_VERSION_KEY: str(FORMAT_VERSION)}
 JSON_FIELD = {b"dsrlhf.encoding": b"json"}  # marks a column whose values no one Parquet type fits
+PADDED_FIELD = {b"dsrlhf.nulls": b"padding"}  # marks one whose nulls stand for keys that a row or an object lacks
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 16 * 2**20
@@ -43,10 +45,20 @@ class Batch:
     first_number: int  # from 1
 
     def rows(self) -> Iterator[Row]:
-        encoded = [field for field in self.data.schema if field.metadata == JSON_FIELD or _holds_json(field.type)]
-        for number, values in enumerate(self.data.to_pylist(), start=self.first_number):
+        encoded = [field for field in self.data.schema if is_encoded(field)]
+        padded = [field.name for field in self.data.schema if is_marked(field, PADDED_FIELD)]
+        try:
+            stored = self.data.to_pylist(maps_as_pydicts="strict")
+        except KeyError as error:
+            raise InputError(f"{self.file} has a map that holds one key twice. Remove one: {error}") from None
+        for number, values in enumerate(stored, start=self.first_number):
+            for name in padded:
+                if values[name] is None:
+                    del values[name]
+                else:
+                    values[name] = without_nulls(values[name])
             try:
-                values |= {field.name: _decoded(values[field.name], field.type) for field in encoded}
+                values |= {f.name: _decoded(values[f.name], f.type) for f in encoded if f.name in values}
             except (ValueError, TooDeep) as error:
                 raise InputError(f"{self.file}, row {number} has JSON text that cannot be read: {error}") from None
             yield Row(values, self.file, number)
@@ -70,6 +82,22 @@ def depth_of(kind: pa.DataType) -> int:
     return max((1 + depth_of(kind.field(index).type) for index in range(kind.num_fields)), default=0)
 
 
+def is_marked(field: pa.Field, mark: dict[bytes, bytes]) -> bool:
+    return mark.items() <= (field.metadata or {}).items()
+
+
+def is_encoded(field: pa.Field) -> bool:
+    """Whether its values, or parts of them, are stored as JSON text."""
+    return is_marked(field, JSON_FIELD) or _holds_json(field.type)
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet gives each struct every field that any row has."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 def _holds_json(kind: pa.DataType) -> bool:
     """`datasets` stores objects whose keys differ, such as turns with and without tool calls, as Arrow's JSON type."""
     return "extension<arrow.json>" in str(kind)
@@ -80,6 +108,8 @@ def _decoded(value: Any, kind: pa.DataType) -> Any:
         return parse_json(value)
     if isinstance(value, list):
         return [_decoded(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and pa.types.is_map(kind):
+        return {key: _decoded(item, kind.item_type) for key, item in value.items()}
     if isinstance(value, dict):
         return value | {
             field.name: _decoded(value[field.name], field.type) for field in kind if _holds_json(field.type)
@@ -88,7 +118,8 @@ def _decoded(value: Any, kind: pa.DataType) -> Any:
 
 
 def column_names(file: Path) -> list[str]:
-    return list(_open(file).schema_arrow.names)
+    """With those that the file had before its conversion."""
+    return list(dict.fromkeys(name.removeprefix(ORIGINAL) for name in _open(file).schema_arrow.names))
 
 
 def fields_of(file: Path) -> list[pa.Field]:
@@ -112,7 +143,10 @@ def read_batches(
         table = _open(file)
         is_checked = is_own(file)
         number = 1
-        present = [name for name in table.schema_arrow.names if columns is None or name in columns]
+        names = table.schema_arrow.names
+        present = [
+            name for name in names if columns is None or name in columns or name.removeprefix(ORIGINAL) in columns
+        ]
         size = sum(table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups))
         batch_rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * table.metadata.num_rows // max(size, 1)))
         try:

@@ -1,14 +1,15 @@
-"""Writing rows of any number and any mix of types to Parquet, under one schema and in bounded row groups."""
+"""Writing rows of any number and any mix of types to Parquet, so that `tables.py` reads back the same values."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dsrlhf.data.tables import FORMAT_METADATA, JSON_FIELD, depth_of
+from dsrlhf.data.tables import FORMAT_METADATA, JSON_FIELD, PADDED_FIELD, depth_of, is_marked, without_nulls
 
 Values = Mapping[str, Any]
 SizedRows = Iterable[tuple[Values, int]]  # each with its rough size in bytes
@@ -19,19 +20,18 @@ _DEEPEST_TYPE = 24  # Parquet readers refuse a much deeper schema
 _TYPE_ERRORS = (pa.ArrowException, OverflowError, UnicodeError, TypeError, ValueError)
 
 
-def write_rows(file: Path, rows: Callable[[], SizedRows], known: Iterable[pa.Field] = ()) -> None:
-    """Goes through the rows twice: first to infer the type of each column that is not `known`.
+def write_rows(
+    file: Path, rows: Callable[[], SizedRows], known: Iterable[pa.Field] = (), conversations: Collection[str] = ()
+) -> None:
+    """Goes through the rows several times: first to find the type of each column that is not `known`.
 
-    A column that no one type fits, such as 42 beside "42", becomes text; a nested one becomes JSON text.
+    A column that no Parquet type holds exactly, such as 42 beside 0.5 or objects whose keys differ, becomes JSON text.
+    The columns of `conversations` stay lists of structs, as other programs expect.
     """
-    fields, as_text = _infer_fields(rows(), {field.name: field for field in known})
-    schema = pa.schema(fields, FORMAT_METADATA)
+    schema = pa.schema(_fields(rows, {field.name: field for field in known}, conversations), FORMAT_METADATA)
     with pq.ParquetWriter(file, schema) as writer:
         for group in _groups(rows()):
-            columns = {name: [row.get(name) for row in group] for name in schema.names}
-            for name, nested in as_text.items():
-                columns[name] = [_text(value, nested) for value in columns[name]]
-            writer.write_table(pa.table(columns, schema))
+            writer.write_table(pa.table([_cells(group, field) for field in schema], schema=schema))
 
 
 def _groups(rows: SizedRows) -> Iterator[list[Values]]:
@@ -48,30 +48,34 @@ def _groups(rows: SizedRows) -> Iterator[list[Values]]:
         yield group
 
 
-def _infer_fields(rows: SizedRows, known: dict[str, pa.Field]) -> tuple[list[pa.Field], dict[str, bool]]:
-    """The fields, and for each that becomes text whether it was nested."""
+def _fields(
+    rows: Callable[[], SizedRows], known: dict[str, pa.Field], conversations: Collection[str]
+) -> list[pa.Field]:
     types: dict[str, pa.DataType | None] = {}  # None where no type fits
-    nested: set[str] = set()
-    for group in _groups(rows):
-        for name in dict.fromkeys(name for row in group for name in row):
-            if name in known:
-                types[name] = known[name].type
-                continue
+    having: Counter[str] = Counter()  # rows, by column
+    count = 0
+    for group in _groups(rows()):
+        count += len(group)
+        names = Counter(name for row in group for name in row)
+        having += names
+        for name in names:
             values = [row.get(name) for row in group]
-            if name not in nested and any(isinstance(value, dict | list) for value in values):
-                nested.add(name)
-            types[name] = _widened(types.get(name, pa.null()), values)
+            types[name] = None if name in known else _widened(types.get(name, pa.null()), values)
+
+    padded = {name for name in types if having[name] < count or name in conversations}
     # Parquet cannot store a struct without fields.
-    as_text = {name: name in nested for name, kind in types.items() if kind is None or "struct<>" in str(kind)}
-    fields = []
-    for name, kind in types.items():
-        if name in known:
-            fields.append(known[name])
-        elif name in as_text:
-            fields.append(pa.field(name, pa.string(), metadata=JSON_FIELD if name in nested else None))
-        else:
-            fields.append(pa.field(name, kind))
-    return fields, as_text
+    fitting = {name: kind for name, kind in types.items() if kind is not None and "struct<>" not in str(kind)}
+    if unchecked := fitting.keys() - set(conversations):
+        for group in _groups(rows()):
+            for name in unchecked & fitting.keys():
+                if not _holds_exactly(fitting[name], [row[name] for row in group if name in row], name in padded):
+                    del fitting[name]
+
+    def field(name: str) -> pa.Field:
+        marks = ({} if name in fitting else JSON_FIELD) | (PADDED_FIELD if name in padded else {})
+        return pa.field(name, fitting.get(name, pa.string()), metadata=marks or None)
+
+    return [known[name] if name in known else field(name) for name in types]
 
 
 def _widened(so_far: pa.DataType | None, values: list[Any]) -> pa.DataType | None:
@@ -86,8 +90,22 @@ def _widened(so_far: pa.DataType | None, values: list[Any]) -> pa.DataType | Non
     return widened if len(str(widened)) < 10_000 and depth_of(widened) <= _DEEPEST_TYPE else None
 
 
-def _text(value: Any, as_json: bool) -> str | None:
-    if value is None:
-        return None
-    text = value if isinstance(value, str) and not as_json else json.dumps(value, ensure_ascii=False, default=str)
-    return text.encode(errors="backslashreplace").decode()
+def _holds_exactly(kind: pa.DataType, values: list[Any], is_padded: bool) -> bool:
+    try:
+        read = pa.array(values, kind).to_pylist()
+    except _TYPE_ERRORS:
+        return False
+    if is_padded:
+        read = [without_nulls(value) for value in read if value is not None]
+    return repr(read) == repr(values)  # unlike ==, that tells 1 from 1.0 and True, and one order of keys from another
+
+
+def _cells(group: list[Values], field: pa.Field) -> list[Any]:
+    if not is_marked(field, JSON_FIELD):
+        return [row.get(field.name) for row in group]
+    return [_json_text(row[field.name]) if field.name in row else None for row in group]
+
+
+def _json_text(value: Any) -> str:
+    # Half of a surrogate pair is no UTF-8, and Python's escape for it is JSON's too.
+    return json.dumps(value, ensure_ascii=False, default=str).encode(errors="backslashreplace").decode()

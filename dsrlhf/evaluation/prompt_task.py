@@ -20,8 +20,9 @@ from dsrlhf.data.conversations import (
     with_variable_columns,
 )
 from dsrlhf.data.importing import direct
-from dsrlhf.data.importing.cells import Choices
 from dsrlhf.data.importing.sources import Source, find_sources, shown
+from dsrlhf.data.media import MEDIA_COLUMNS, refuse_media_columns
+from dsrlhf.data.originals import as_in_file
 from dsrlhf.data.tables import Row, column_names, read_rows
 from dsrlhf.envs.user_env import UserEnvs
 from dsrlhf.errors import InputError
@@ -45,6 +46,8 @@ class PromptTask:
         self._reward_fns = reward_fns
         self._variables = variables
         self.notes: list[str] = []
+        self._read_columns: set[str] = set()  # by the scorer and the environment
+        self._claimed = set(reward_fns.named_columns)  # those that they name
         sources = find_sources(settings.files, "eval.files", "test", self.notes.append)
         self.name = ", ".join(map(shown, sources))
         rows = list(enumerate(self._read(sources, envs), start=1))
@@ -61,29 +64,32 @@ class PromptTask:
     def _read(self, sources: list[Source], envs: UserEnvs | None) -> list[Row]:
         reward_fns = self._reward_fns
         files = [source for source in sources if isinstance(source, Path)]
+        choices = direct.stage_choices("prompt", {})
         are_local = files == sources
-        are_ready = are_local and all(
-            direct.is_ready(file, Choices("prompt"), reward_fns.named_columns) for file in files
-        )
+        are_ready = are_local and all(direct.is_ready(file, choices, reward_fns.named_columns) for file in files)
         with TemporaryDirectory() as scratch:
             if not are_ready:
                 files = [Path(scratch, "prompts.parquet")]
-                self.notes.append(direct.convert(sources, Choices("prompt"), files[0])[0])
-            columns = {"prompt", "data_source", *CONVERSATION_COLUMNS, *self._variables}
+                self.notes += direct.convert_briefly(sources, choices, files[0])
             for file in files:
-                reward_fns.check_columns(self.name, column_names(file))
-                columns |= reward_fns.columns_among(column_names(file))
-                if envs:
-                    columns |= envs.columns_among(column_names(file), self.name)
-            return list(read_rows(files, columns))
+                present = column_names(file)
+                reward_fns.check_columns(self.name, present)
+                of_env = envs.columns_among(present, self.name) if envs else set()
+                self._read_columns |= reward_fns.columns_among(present) | of_env
+                if len(of_env) < len(present):
+                    self._claimed |= of_env
+            always = {"prompt", "data_source", *CONVERSATION_COLUMNS, *MEDIA_COLUMNS, *self._variables}
+            return list(read_rows(files, always | self._read_columns))
 
     def _checked(self, number: int, row: Row) -> Sample:
+        columns = as_in_file(row.values, self._read_columns)
         try:
-            self._reward_fns.check_row(row.values)
+            self._reward_fns.check_row(columns)
+            refuse_media_columns(row.values, False, self._claimed)
             conversation = parse_conversation(with_variable_columns(row.values, self._variables), "prompt", "user")
         except InputError as error:
             raise InputError(f"{self.name}, row {number}: {error}") from None
-        return Sample(conversation, "", row.values)
+        return Sample(conversation, "", columns)
 
     def answer(self, ask: Ask) -> list[Answer]:
         settings = self._settings

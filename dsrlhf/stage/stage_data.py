@@ -1,7 +1,7 @@
 """A stage's data: converted where it must be, tokenised, and put in the order of the steps."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -10,13 +10,13 @@ import numpy as np
 
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.data.batching import BatchOrder
-from dsrlhf.data.chat import ChatFormat
-from dsrlhf.data.conversations import CONVERSATION_COLUMNS, with_variable_columns
+from dsrlhf.data.conversations import CONVERSATION_COLUMNS, SFT_LOSS_COLUMNS, with_variable_columns
 from dsrlhf.data.examples import Dropped, Kept, Values
 from dsrlhf.data.importing import direct
 from dsrlhf.data.importing.sources import Source, shown
 from dsrlhf.data.media import MEDIA_COLUMNS, refuse_media_columns
 from dsrlhf.data.mixture import Mixture
+from dsrlhf.data.originals import as_in_file
 from dsrlhf.data.row_sources import RowSources
 from dsrlhf.data.tables import REQUIRED_COLUMNS, column_names, count_rows
 from dsrlhf.data.token_cache import DATA_SOURCE, Examples
@@ -85,8 +85,7 @@ class StageData:
             return Examples.empty()
         shared = self.settings.data.cache_dir
         cache = Path(shared) if shared else self.run.folder.path / ".cache" / _short(key)
-        tokenising = self._tokenising(key, make, self.source.chat, options)
-        tokenising = replace(tokenising, columns={*tokenising.columns, *columns})
+        tokenising = self._tokenising(key, make, columns, options)
         examples, was_cached = tokenising.examples(cache, self.run.world, is_shared=bool(shared))
 
         tally = examples.tally
@@ -100,20 +99,26 @@ class StageData:
         return self._limited(key, examples)
 
     def _tokenising(
-        self, key: str, make: Callable[..., Kept | Dropped], chat: ChatFormat, options: dict[str, int | bool | str]
+        self,
+        key: str,
+        make: Callable[..., Kept | Dropped],
+        columns: Collection[str],
+        options: dict[str, int | bool | str],
     ) -> Tokenising:
         settings = self.settings
+        chat = self.source.chat
+        present = self.column_names(key)
         parts = self.settings.reward_parts(key)
         reward_fns = self.inputs.reward_fns.of(parts)
         variables = settings.data.variable_columns
         refuses_overlong = getattr(settings.data, "overlong", None) == "error"
-        # For a text model, a column of that name is a note on the row.
-        media = MEDIA_COLUMNS if is_multimodal(self.source.config) else ()
+        sees_media = is_multimodal(self.source.config)
+        # An environment that takes every column has not asked for the images.
+        claimed = reward_fns.named_columns.union(() if present <= set(columns) else columns) & set(MEDIA_COLUMNS)
 
         def convert(values: Values) -> Kept | Dropped:
-            reward_fns.check_row(values)
-            if media:
-                refuse_media_columns(values)
+            reward_fns.check_row(as_in_file(values))
+            refuse_media_columns(values, sees_media, claimed)
             made = make(with_variable_columns(values, variables), chat, **options)
             if refuses_overlong and isinstance(made, Dropped):
                 made.refuse_if_overlong()
@@ -121,13 +126,14 @@ class StageData:
 
         rules = [(part.value, part.options.sources) for part in parts if part.kind == "rule"]
         rules += [(key, sorted(prompt.columns)) for key, prompt in reward_fns.judge_prompts.items()]
-        always = (*REQUIRED_COLUMNS[settings.data_kind], *CONVERSATION_COLUMNS, DATA_SOURCE)
+        always = (*REQUIRED_COLUMNS[settings.data_kind], *CONVERSATION_COLUMNS, DATA_SOURCE, *MEDIA_COLUMNS)
+        loss_columns = SFT_LOSS_COLUMNS if settings.data_kind == "sft" else ()
         return Tokenising(
             self.files(key),
-            columns={*always, *media, *variables, *reward_fns.columns_among(self.column_names(key))},
+            columns={*always, *loss_columns, *variables, *columns, *reward_fns.columns_among(present)},
             convert=convert,
             keeps_columns=settings.data_kind == "prompt",
-            identity=[make.__name__, options, refuses_overlong, chat.identity, rules],
+            identity=[make.__name__, options, refuses_overlong, chat.identity, rules, sees_media, sorted(claimed)],
         )
 
     def _limited(self, key: str, examples: Examples) -> Examples:

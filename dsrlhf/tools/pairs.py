@@ -10,6 +10,8 @@ from dsrlhf.data.examples import Dropped, Prompt, prompt_example
 from dsrlhf.data.importing.conversion import Conversion, Placed
 from dsrlhf.data.importing.judgements import rated_pairs
 from dsrlhf.data.importing.records import Unusable
+from dsrlhf.data.media import refuse_media_columns
+from dsrlhf.data.originals import as_in_file, without_originals
 from dsrlhf.errors import InputError
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
@@ -33,7 +35,12 @@ class Sampling:
 def sample_pairs(prompts: Conversion, sampling: Sampling, scorer: OfflineReward) -> Iterator[Placed]:
     """A prompt that gives no pair is recorded in `prompts` as rejected."""
     for row in range(len(prompts.rows)):
-        scorer.check_row(*prompts.rows[row])
+        name, number, values = prompts.rows[row]
+        scorer.check_row(name, number, as_in_file(values))
+        try:
+            refuse_media_columns(values, False, scorer.reward_fns.named_columns)
+        except InputError as error:
+            raise InputError(f"{name}, row {number}: {error}") from None
     settings = sampling.rollout
     scorer.start()
     source = ModelSource("--policy", sampling.policy, scorer.trust_remote_code)
@@ -56,7 +63,7 @@ def sample_pairs(prompts: Conversion, sampling: Sampling, scorer: OfflineReward)
             if isinstance(example, Dropped):
                 prompts.reject(placed, Unusable(example.reason.partition(" (")[0]))
             else:
-                yield placed, Prompt.of(example, values, scorer.reward_fns.columns_among(values))
+                yield placed, Prompt.of(example, values, scorer.reward_fns.columns_among(as_in_file(values)))
 
     done = 0
     with scorer.console.progress("prompts", len(prompts.rows)):
@@ -98,4 +105,4 @@ def _pairs(
             "chosen_score": score_of[usable[better]],
             "rejected_score": score_of[usable[worse]],
         }
-        yield file, row_number, values | pair
+        yield file, row_number, without_originals(values) | pair

@@ -18,8 +18,10 @@ from dsrlhf.data.importing.readers import read_records
 from dsrlhf.data.importing.records import Reading
 from dsrlhf.data.importing.sources import Source, shown
 from dsrlhf.data.importing.turns import text_of, turns_of
+from dsrlhf.data.media import refuse_media_columns
+from dsrlhf.data.originals import as_in_file
 from dsrlhf.data.spool import Spool
-from dsrlhf.data.tables import JSON_FIELD, fields_of
+from dsrlhf.data.tables import fields_of, is_encoded
 from dsrlhf.data.writer import write_rows
 from dsrlhf.errors import InputError
 from dsrlhf.files import sync, writing
@@ -98,7 +100,7 @@ def _write(scored: Spool[dict[str, Any]], sources: Sequence[Source], partial: Pa
     """The columns of a single Parquet input keep their types."""
     only = sources[0] if len(sources) == 1 else None
     own = fields_of(only) if isinstance(only, Path) and format_of(only.name) == "parquet" else []
-    known = [f for f in own if f.metadata != JSON_FIELD and not re.match(r"(earlier_)?score$|reward/", f.name)]
+    known = [f for f in own if not is_encoded(f) and not re.match(r"(earlier_)?score$|reward/", f.name)]
     with writing(out, resumes=False):
         write_rows(partial, lambda: ((scored[row], scored.size_of(row)) for row in range(len(scored))), known)
         sync(partial)
@@ -124,14 +126,15 @@ def _entries(source: Source, reading: Reading, layouts: Layouts, scorer: Offline
                 raise InputError(
                     f"it has no prompt, only {', '.join(cells.values)}. Use --map prompt=COLUMN or --prompt"
                 )
-            columns = cells.values | values
+            columns = cells.values | as_in_file(values)
             if cells.fields.get("ground_truth") not in (None, cells.fields["response"]):
                 columns["ground_truth"] = cells["ground_truth"]
-            if "data_source" in cells:
+            if "data_source" in mapping:
                 columns["data_source"] = cells["data_source"]
-            sample = _sample(
-                cells, {key: columns[key] for key in scorer.reward_fns.columns_among(columns) & columns.keys()}
-            )
+            if any(part.kind in ("model", "judge") for part in scorer.parts):
+                refuse_media_columns(cells.values, False, scorer.reward_fns.named_columns)
+            wanted = scorer.reward_fns.columns_among(columns)
+            sample = _sample(cells, {key: value for key, value in columns.items() if key in wanted})
         except InputError as error:
             raise InputError(f"{name}, row {number}: {str(error).rstrip('.')}.") from None
         scorer.check_row(name, number, columns)

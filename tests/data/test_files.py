@@ -165,9 +165,9 @@ def test_a_row_over_the_limit_is_refused(name, tmp_path):
 def test_mixed_types_get_one_schema_in_bounded_row_groups(tmp_path):
     rows = [{"prompt": f"q{n}", "ground_truth": 42, "extra_info": {"n": n}, "level": n} for n in range(5000)]
     rows.append({"prompt": "last", "ground_truth": "42", "extra_info": {"n": "many", "more": {}}, "level": 0.5})
-    result = prepare(jsonl(tmp_path / "a.jsonl", rows), "prompt")
-    assert {row["reward_model"]["ground_truth"] for row in result.rows} == {"42"}
+    prepare(jsonl(tmp_path / "a.jsonl", rows), "prompt")
     read = [row.values for row in read_rows([tmp_path / "prepared.parquet"])]
+    assert [row["reward_model"]["ground_truth"] for row in read] == [42] * 5000 + ["42"]
     assert [(row["extra_info"], row["level"]) for row in read] == [(row["extra_info"], row["level"]) for row in rows]
 
     prepare(jsonl(tmp_path / "a.jsonl", [{"prompt": f"{n}" * 2**20} for n in range(30)]), "prompt")

@@ -200,10 +200,11 @@ def test_rated_responses_pair_within_their_prompt(convert):
 
 
 def test_prompts_keep_their_answers_and_other_columns(convert):
-    rows = [{"problem": "Sum?", "answer": 42, "level": 3}, {"messages": [*HISTORY, YES], "ground_truth": "42"}]
+    rows = [{"problem": "Sum?", "answer": 42, "level": 3}, {"messages": [*HISTORY, YES], "ground_truth": 42}]
     first, second = convert(rows, "prompt").rows
-    truth = {"style": "rule", "ground_truth": "42"}
-    assert first == {"prompt": [user("Sum?")], "reward_model": truth, "answer": 42, "level": 3}
+    truth = {"style": "rule", "ground_truth": 42}
+    kept = {"answer": 42, "level": 3, "dsrlhf_original/problem": "Sum?"}
+    assert first == {"prompt": [user("Sum?")], "reward_model": truth, **kept}
     assert (second["prompt"], second["reward_model"]) == (HISTORY, truth)
 
 

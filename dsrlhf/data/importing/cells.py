@@ -10,6 +10,7 @@ from dsrlhf.data.conversations import VARIABLES
 from dsrlhf.data.importing.fields import find_fields
 from dsrlhf.data.importing.records import Unusable, plain_name
 from dsrlhf.data.importing.turns import Turns, is_missing, structured, text_of, turns_of
+from dsrlhf.data.originals import ORIGINAL
 
 Values = dict[str, Any]
 _NESTED_COLUMNS = ("input", "reward_model")  # objects whose keys can fill a field, as in reward_model.ground_truth
@@ -42,7 +43,11 @@ class Cells:
 
     def __init__(self, raw: Mapping[str, Any], choices: Choices) -> None:
         self._choices = choices
-        self.values = {plain_name(name): value for name, value in raw.items()}
+        self.values: Values = {}
+        for name, value in raw.items():
+            plain = plain_name(name)
+            if not name.startswith(ORIGINAL) and (name == plain or plain not in raw):
+                self.values[plain] = value
         columns = list(self.values)
         for name in _NESTED_COLUMNS:
             if isinstance(self.values.get(name), dict):

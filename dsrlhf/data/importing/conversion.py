@@ -1,6 +1,7 @@
 """Reads sources into one schema, on disk, and accounts for every row."""
 
 import json
+import pickle
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,6 +25,7 @@ from dsrlhf.data.importing.records import Reading, Record, Unusable
 from dsrlhf.data.importing.sources import Source, shown
 from dsrlhf.data.importing.turns import unread_turn_keys
 from dsrlhf.data.limits import TooDeep
+from dsrlhf.data.originals import with_originals, without_originals
 from dsrlhf.data.spool import Spool
 from dsrlhf.data.tables import REQUIRED_COLUMNS
 from dsrlhf.errors import InputError
@@ -126,6 +128,8 @@ class Conversion:
         is_gsm8k = self._uses_gsm8k_preset(head)
         if is_gsm8k:
             self.notes["GSM8K preset: each question gets the instruction to end with #### and the answer"] = None
+        # What `data prepare` writes with the preset is verl's file, with no column more.
+        keeps_originals = self.kind == "prompt" and (not is_gsm8k or self.layouts.choices.from_settings)
         index = -1  # among the rows that could be parsed
         described: set[object] = set()
         for number, values, problem in records:
@@ -135,9 +139,9 @@ class Conversion:
                     raise problem
                 cells = self.layouts.cells(values)
                 index += 1
-                rows = [gsm8k_row(cells, self.kind, name, index)] if is_gsm8k else self.layouts.convert(cells)
+                rows = [gsm8k_row(cells, self.kind, name, index)] if is_gsm8k else self._converted(cells, name, number)
                 for row in rows:
-                    self._add((name, number, row))
+                    self._add((name, number, with_originals(row, values) if keeps_originals else row))
             except UnicodeEncodeError:
                 self.reject((name, number, values), Unusable("broken Unicode", "half of a surrogate pair"))
             except TooDeep:
@@ -152,6 +156,14 @@ class Conversion:
                     described.add(used)
                     self._describe_columns(cells, name)
         self.layouts.pairs.votes.check(name)
+
+    def _converted(self, cells: Cells, name: str, number: int) -> list[Values]:
+        try:
+            return self.layouts.convert(cells)
+        except (Unusable, TooDeep):
+            raise
+        except InputError as error:
+            raise InputError(f"{name}, row {number}: {error}") from None
 
     def _uses_gsm8k_preset(self, head: Sequence[Cells]) -> bool:
         choices = self.layouts.choices
@@ -172,6 +184,8 @@ class Conversion:
 
     def _add(self, placed: Placed) -> None:
         name, number, row = placed
+        limit = self._reading.row_limit
+        "".join(row).encode()  # a column's name must be Unicode
         if self.kind == "preference" and row["prompt"] == [{"role": "user", "content": ""}]:
             self.notes["There is no prompt, so it is left empty. To give one, use --prompt TEXT"] = None
         if self.kind == "preference" and "chosen" not in row:
@@ -182,7 +196,8 @@ class Conversion:
             self.keys.add(row)
             spool = self.rows
         spool.append(placed)
-        if spool.size_of(len(spool) - 1) > self._reading.row_limit:
+        # The originals repeat what the row has.
+        if spool.size_of(len(spool) - 1) > limit and len(pickle.dumps(without_originals(row))) > limit:
             raise self._reading.too_large(f"{name}, row {number}")
 
     def _pair_rated(self) -> None:

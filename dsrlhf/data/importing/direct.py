@@ -6,6 +6,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from dsrlhf.data.conversations import parse_conversation
 from dsrlhf.data.data_files import format_of
 from dsrlhf.data.fingerprint import code_fingerprint
@@ -13,7 +15,7 @@ from dsrlhf.data.importing.cells import Choices, Values
 from dsrlhf.data.importing.cleaning import examine
 from dsrlhf.data.importing.conversion import HEAD_ROWS, Conversion, open_source
 from dsrlhf.data.importing.layouts import Layouts
-from dsrlhf.data.importing.prepare import Output, report, require_rows
+from dsrlhf.data.importing.prepare import Output, describe, report, require_rows, write_chosen
 from dsrlhf.data.importing.readers import partition_columns
 from dsrlhf.data.importing.records import Reading, plain_name
 from dsrlhf.data.importing.sources import Source, shown
@@ -85,6 +87,16 @@ def convert(sources: Sequence[Source], choices: Choices, file: Path) -> list[str
         require_rows(data)
         lines = report(data, examine(data), Output(file))
     return [line.replace("(--drop", "(dsrlhf data prepare --drop") for line in lines]
+
+
+def convert_briefly(sources: Sequence[Source], choices: Choices, file: Path) -> list[str]:
+    """For a file that is not kept. Returns how the columns were read, and what was rejected."""
+    with Conversion.of(sources, Reading(), choices, file.parent) as data:
+        require_rows(data)
+        write_chosen(data, np.ones(len(data.rows), bool), file)
+        if not data.rejected:
+            return list(data.notes)
+        return [*data.notes, f"{describe(data)[0]}. The first is {data.first_reject()}."]
 
 
 def convert_once(sources: Sequence[Source], choices: Choices, file: Path, contents: str) -> list[str]:

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from itertools import pairwise
+from decimal import Decimal
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -10,6 +11,7 @@ import ijson
 
 from dsrlhf.data.importing.header import IsKnown
 from dsrlhf.data.importing.records import Reading, Record, Unusable, plain_name
+from dsrlhf.data.importing.turns import is_turn
 from dsrlhf.data.limits import MAX_DEPTH, TooDeep, parse_json
 from dsrlhf.errors import InputError, first_line
 
@@ -45,10 +47,11 @@ class _Parser:
     def events(self, row_depth: int) -> Iterator[tuple[int, str, Any]]:
         """Yields (depth, event, value), where depth counts the enclosing lists and objects."""
         depth = 0
-        for event, value in ijson.basic_parse(self, use_float=True, multiple_values=True):
+        # With `use_float`, ijson refuses an integer over 64 bits.
+        for event, value in ijson.basic_parse(self, multiple_values=True):
             if event in _CLOSES:
                 depth -= 1
-            yield depth, event, value
+            yield depth, event, float(value) if isinstance(value, Decimal) else value
             if event in _OPENS:
                 depth += 1
                 if depth > MAX_DEPTH + row_depth:
@@ -57,6 +60,8 @@ class _Parser:
 
 def json_records(file: Path, name: str, reading: Reading, is_known: IsKnown) -> Iterator[Record]:
     for number, values, problem in _records(file, name, reading, is_known):
+        if isinstance(values, list) and values and is_turn(values[0]):
+            values = {"messages": values}
         not_an_object = not problem and not isinstance(values, dict)
         yield number, values, Unusable("not a JSON object") if not_an_object else problem
 
@@ -64,14 +69,19 @@ def json_records(file: Path, name: str, reading: Reading, is_known: IsKnown) -> 
 def _records(file: Path, name: str, reading: Reading, is_known: IsKnown) -> Iterator[Record]:
     """People mix up .json and .jsonl, so the content decides."""
     with reading.text(file, name) as stream:
-        first = stream.read(2**16).lstrip().partition("\n")[0].rstrip()
+        first, _, rest = map(str.strip, stream.read(2**16).lstrip().partition("\n"))
     with reading.text(file, name) as stream:
         members = _lone_object(_Parser(stream, name, reading)) if first.startswith("{") else {}
+    with reading.text(file, name) as stream:
+        items = _document_records(stream, name, reading, row_depth=1) if first.startswith("[") else ()
+        # In a lone list, an object with further keys is the row of a table, which may hold many conversations.
+        is_lone = not (first.endswith("]") and rest)
+        has_bare_turns = any(is_turn(item, strictly=is_lone) for _, item, _ in islice(items, 1))
     has_fields = any(is_known(plain_name(key)) for key in members)
     lists = [key for key, member in members.items() if member[:2] == ("start_array", "start_map")]
     with reading.text(file, name) as stream:
-        if first.startswith("["):
-            yield from _document_records(stream, name, reading, row_depth=1)
+        if first.startswith("["):  # a list of turns is one row, and a file may have one on each line
+            yield from _document_records(stream, name, reading, row_depth=0 if has_bare_turns else 1)
         elif lists and not has_fields:
             if len(lists) > 1:
                 raise InputError(f"{name} holds several lists: {', '.join(lists[:9])}. Save each as a file of its own.")

@@ -23,6 +23,8 @@ def score_of(cell: Any, column: str) -> float:
     cell = unicodedata.normalize("NFKC", cell) if isinstance(cell, str) else cell
     if isinstance(cell, str) and re.fullmatch(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*", cell):
         raise Unusable(f"{column} is ambiguous", f"{cell} may have a decimal comma. Write it with a point")
+    if str(cell).lower() in ("true", "false"):  # KTO's labels
+        return float(str(cell).lower() == "true")
     try:
         score = float(cell.replace(",", ".").replace("\u2212", "-") if isinstance(cell, str) else cell)
     except (TypeError, ValueError, OverflowError):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dsrlhf.data.conversations import as_context
+from dsrlhf.data.conversations import as_context, refuse_unwanted_reply
 from dsrlhf.data.importing.cells import Cells, Choices, Values
 from dsrlhf.data.importing.fields import VOTE
 from dsrlhf.data.importing.pair_layouts import ONE_HOT, PairLayouts
@@ -74,6 +74,8 @@ class Layouts:
         if not (layout := self.layout_of(cells)):
             raise Unusable("lacks a column", f"it has {', '.join(cells.values) or 'none'}")
         rows = layout(cells)
+        if self.choices.kind == "sft":
+            refuse_unwanted_reply(cells.values | dict.fromkeys(cells.used))
         for_template = cells.tools() | cells.template_variables()
         extra = cells.extra_columns()  # last, as each read above marks its column as used
         return [row | for_template | {name: value for name, value in extra.items() if name not in row} for row in rows]
@@ -107,13 +109,21 @@ class Layouts:
         row: Values = {"prompt": cells.with_context(turns)}
         if (source := cells.optional("data_source")) is not None:
             row["data_source"] = text_of(source, "data_source")
-        if (truth := cells.optional("ground_truth")) is not None:
-            cells.used.pop(cells.fields["ground_truth"], None)  # a reward function may name that column
-            given = cells.values.get("reward_model")
-            truth = truth if isinstance(truth, dict | list) else str(truth)
-            other_keys = given if isinstance(given, dict) else {}
-            row["reward_model"] = {"style": "rule", **other_keys, "ground_truth": truth}
-        return [row]
+        return [row | self._truth(cells)]
+
+    def _truth(self, cells: Cells) -> Values:
+        """Where rules look for it. The column that it comes from stays too, as a reward function may name that."""
+        used = dict(cells.used)
+        truth = cells.optional("ground_truth")
+        cells.used = used
+        if truth is None or cells.fields["ground_truth"] == "reward_model.ground_truth":
+            return {}
+        if "reward_model" not in cells.values:
+            return {"reward_model": {"style": "rule", "ground_truth": truth}}
+        given = cells.values["reward_model"]
+        if isinstance(given, dict) and "ground_truth" in given:  # --map names another
+            return {"reward_model": given | {"ground_truth": truth}}
+        return {"ground_truth": truth}
 
 
 def _has_votes(cells: Cells) -> bool:

@@ -13,6 +13,7 @@ from dsrlhf.data.importing.conversion import Conversion
 from dsrlhf.data.importing.noise import WARN_ABOVE
 from dsrlhf.data.importing.records import Unusable
 from dsrlhf.data.importing.sources import Source
+from dsrlhf.data.tables import REQUIRED_COLUMNS
 from dsrlhf.data.writer import SizedRows, write_rows
 from dsrlhf.errors import InputError
 from dsrlhf.files import sync
@@ -134,5 +135,5 @@ def write_chosen(data: Conversion, chosen: Mask, file: Path) -> None:
     def rows() -> SizedRows:
         return ((data.rows[row][2], data.rows.size_of(row)) for row in map(int, np.flatnonzero(chosen)))
 
-    write_rows(file, rows)
+    write_rows(file, rows, conversations=REQUIRED_COLUMNS[data.kind])
     sync(file)

@@ -90,8 +90,8 @@ def _message(turn: Any, column: str) -> Message:
     calls = turn.get("tool_calls") or turn.get("function_call")
     if speaker == "function_call":
         calls, content = content, None
-    if medium := medium_in(content):
-        raise Unusable(f"a turn of {column} has {medium}", TEXT_ONLY)
+    if medium := medium_in(turn):
+        raise InputError(f"a turn in `{column}` has {medium}. {TEXT_ONLY}")
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise Unusable(f"a turn of {column} is not text", f"{content!r:.80}")
@@ -111,6 +111,12 @@ def _message(turn: Any, column: str) -> Message:
         except InputError as error:
             raise Unusable("a turn's weight is neither 0 nor 1", str(error)) from None
     return message
+
+
+def is_turn(value: Any, strictly: bool = False) -> bool:
+    """Whether it is an object with a speaker and, `strictly`, with no key that a turn does not have."""
+    has_speaker = isinstance(value, dict) and ("role" in value or "from" in value)
+    return has_speaker and (not strictly or value.keys() <= _READ_KEYS)
 
 
 def unread_turn_keys(cell: Any) -> set[str]:
