@@ -143,6 +143,7 @@ def test_score_gives_a_function_any_json_value(seed, form, recorder, tmp_path, m
     assert_as_in_file(recorder.take("batched"), rows, times=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "function"), [("jsonl", "batched"), ("prepared", "each")])
 def test_ppo_gives_rewards_and_reset_any_json_value(form, function, recorder, ppo, tmp_path):
     rows = generated(form)
@@ -180,6 +181,7 @@ class Echo(BaseTool):
 """
 
 
+@pytest.mark.slow
 def test_a_verl_tool_gets_any_json_value(recorder, ppo, tmp_path):
     given = [{name: value for name, value in row.items() if name != "prompt"} for row in generated("tool", count=4)]
     rows = [{"prompt": "cat", "extra_info": {"tools_kwargs": {"echo": {"create_kwargs": each}}}} for each in given]

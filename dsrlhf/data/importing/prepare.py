@@ -132,8 +132,10 @@ def _write(data: Conversion, keep: Mask, output: Output) -> list[str]:
 
 
 def write_chosen(data: Conversion, chosen: Mask, file: Path) -> None:
+    copies = 2 if data.kind == "prompt" else 1  # the spool holds a text once, also where an original repeats it
+
     def rows() -> SizedRows:
-        return ((data.rows[row][2], data.rows.size_of(row)) for row in map(int, np.flatnonzero(chosen)))
+        return ((data.rows[row][2], copies * data.rows.size_of(row)) for row in map(int, np.flatnonzero(chosen)))
 
     write_rows(file, rows, conversations=REQUIRED_COLUMNS[data.kind])
     sync(file)
