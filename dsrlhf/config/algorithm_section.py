@@ -92,6 +92,10 @@ class AlgorithmSettings(Section):
         64, description="Responses on which KL is measured while no penalty or loss uses the reference; 0 means all"
     )
     kl_ctrl: KLControlSettings
+    skip_rejected: bool = Field(
+        False,
+        description="As in verl: the tokens that `rollout.reject` rejects count in no advantage and no value loss",
+    )
     filter_groups: FilterGroupsSettings = FilterGroupsSettings(enable=False)
     _estimator: Estimator | UserFunction = PrivateAttr()
 

@@ -46,6 +46,7 @@ class ActorSettings(Section):
         description="`token-mean`, `seq-mean-token-mean`, `seq-mean-token-sum` or `seq-mean-token-sum-norm`, for the "
         "critic too. Default: the first, or the second with `gspo`, `geo_mean` and `sapo`",
     )
+    policy_agg_mode: Aggregation | None = Field(None, description="Replaces `loss_agg_mode` for the policy loss alone")
     loss_scale_factor: PositiveFloat | None = Field(
         None, description="Divides `seq-mean-token-sum-norm`. Default: `rollout.max_new_tokens`"
     )

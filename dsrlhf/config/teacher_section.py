@@ -22,6 +22,9 @@ class PolicyTeacherSettings(Section):
         1.0, description="Weight of its log-prob minus the student's, in each token's advantage"
     )
     clip: PositiveFloat | None = Field(None, description="Bound on that difference, before the weight")
+    own_loss: bool = Field(
+        False, description="As in verl: take that difference anew in each update, and clip it apart from the reward's"
+    )
     timeout_seconds: Seconds = Field(600, description="How long its server may take over one request")
     retries: NonNegativeInt = Field(5, description="Retries of a failed request, with backoff")
 

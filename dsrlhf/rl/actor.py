@@ -15,6 +15,7 @@ from dsrlhf.rl.correction import Correction
 from dsrlhf.rl.log_probs import check_sampler
 from dsrlhf.rl.metrics import update_metrics
 from dsrlhf.rl.mini_batches import MiniBatch, MiniBatches
+from dsrlhf.rl.teacher import Teacher
 from dsrlhf.rl.types import Experience, LogProbs, LossInputs
 from dsrlhf.rl.user_functions import UserLoss
 from dsrlhf.rollout.gap import GapCheck
@@ -30,6 +31,7 @@ class Actor:
     settings: ActorSettings
     temperature: float
     correction: Correction
+    teacher: Teacher | None
     clip_kl: bool | None
     warmup_steps: int  # the critic's, after which the actor's schedule begins
     mini_batches: MiniBatches
@@ -53,8 +55,10 @@ class Actor:
         with run.updating("actor", self.engine):
             lr = self.engine.set_lr(step - self.warmup_steps, run.total_steps - self.warmup_steps, lr_factor)
             run.record({"actor/lr": lr})
-            for mini in self.mini_batches.of(rollout, step):
-                loss = partial(self._loss, experience, mini, kl_coef, divisor, is_only_update)
+            minis = self.mini_batches
+            of_policy = replace(minis, aggregation=self.settings.policy_agg_mode or minis.aggregation)
+            for mini, own in zip(minis.of(rollout, step), of_policy.of(rollout, step), strict=True):
+                loss = partial(self._loss, experience, mini, own.weights, kl_coef, divisor, is_only_update)
                 with self._user_loss.checked() if self._user_loss else nullcontext():
                     updates.append(self.engine.update(mini.sequences, loss, keep="old" if is_only_update else None))
         if (old := updates[0].kept) is not None:
@@ -67,6 +71,7 @@ class Actor:
         self,
         experience: Experience,
         mini: MiniBatch,
+        policy_weights: Tensor,
         kl_coef: float,
         importance_divisor: float,
         is_only_update: bool,
@@ -86,17 +91,22 @@ class Actor:
             counts=packed.loss_counts,
         )
         gap = (log_probs.detach() if correction.bypasses else old) - sampler
-        weights = packed.select(mini.weights) * correction.accepted(gap, inputs.counts)
+        accepted = correction.accepted(gap, inputs.counts)
+        weights = packed.select(mini.weights) * accepted
         losses, metrics = self._policy_loss(inputs)
+        if self.teacher and self.teacher.settings.own_loss and known.teacher is not None:
+            gain = self.teacher.gain(mini.select(known.teacher, packed), log_probs.detach())
+            losses = losses + self._policy_loss(replace(inputs, advantages=gain))[0]
         losses = losses * correction.weights(gap, inputs.counts) / importance_divisor
-        metrics |= {"pg_loss": weights * losses, "entropy": entropy, "ppo_kl": inputs.old_log_probs - log_probs}
+        losses = packed.select(policy_weights) * accepted * losses
+        metrics |= {"pg_loss": losses, "entropy": entropy, "ppo_kl": inputs.old_log_probs - log_probs}
         if settings.use_kl_loss:
             kl = kl_loss(log_probs, inputs.ref_log_probs, settings.kl_loss_type, self.clip_kl)
-            losses = losses + kl_coef * kl
+            losses = losses + weights * kl_coef * kl
             metrics["kl_loss"] = weights * kl
         if is_only_update:
             metrics["old"] = old
-        return weights * (losses - settings.entropy_coeff * entropy), metrics
+        return losses - weights * settings.entropy_coeff * entropy, metrics
 
     def _policy_loss(self, inputs: LossInputs) -> Loss:
         settings = self.settings

@@ -1,7 +1,7 @@
 """What the gap between the sampler and the trainer does to each token's weight in the actor's loss."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from dsrlhf.algorithms.losses import sequence_sums
 from dsrlhf.algorithms.rollout_correction import bounded_weights, importance_ratios, within_bounds
 from dsrlhf.config.rollout_section import RolloutSettings
-from dsrlhf.rl.types import LogProbs
+from dsrlhf.rl.types import LogProbs, Rollout
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class Correction:
         for statistic, low, high in self.settings.rejection_bounds():
             accepted &= within_bounds(log_ratio, counts, statistic, low, high)
         return accepted
+
+    def without_rejected(self, rollout: Rollout, log_probs: LogProbs) -> Rollout:
+        accepted = self.accepted(*_end_to_end(log_probs, rollout.mask))
+        return replace(rollout, accepted=rollout.mask.masked_scatter(rollout.mask, accepted))
 
     def divisor(self, log_probs: LogProbs, mask: Tensor) -> float:
         """Of the weights. It is taken over the whole rollout, so no split of that changes it."""

@@ -49,7 +49,7 @@ class Critic:
                 self.model.calibrate(rollout, returns, self.settings.optim.peak_lr)
             # One pass can give the returns only if each micro-batch holds whole episodes.
             needs_one_pass = self.mini_batches.is_one_update(rollout) and not rollout.has_split_episodes
-            known = None if needs_one_pass else self._infer(rollout)
+            known = None if needs_one_pass and rollout.accepted is None else self._infer(rollout)
         with run.updating("critic", engine):
             run.record({"critic/lr": engine.set_lr(step, run.total_steps, lr_factor)})
             if known is None:
@@ -58,14 +58,14 @@ class Critic:
                 values = known
                 updates = self._update_in_turns(rollout, rewards, known, step)
         returns = self._returns(rollout, rewards, values)
-        run.record(update_metrics("critic", updates) | _fit_metrics(values, returns, rollout.mask))
+        run.record(update_metrics("critic", updates) | _fit_metrics(values, returns, rollout.counted))
         return values
 
     def _infer(self, rollout: Rollout) -> Tensor:
         return rollout.by_episode(self.model.engine.infer(rollout.sequences, self.model.values))
 
     def _returns(self, rollout: Rollout, rewards: Tensor, values: Tensor) -> Tensor:
-        return gae(rewards, values, rollout.mask, self.gamma, self._lam)[1]
+        return gae(rewards, values, rollout.counted, self.gamma, self._lam)[1]
 
     def _update_in_turns(self, rollout: Rollout, rewards: Tensor, old_values: Tensor, step: int) -> list[Update]:
         returns = self._returns(rollout, rewards, old_values)

@@ -24,7 +24,7 @@ def make_experience(
     run: Run,
 ) -> Experience:
     estimator = algorithm.estimator
-    mask = rollout.mask
+    mask = rollout.counted
     tensors = {"rewards": rewards, "mask": mask, "groups": rollout.groups}
     if values is not None:
         tensors["values"] = values
@@ -42,9 +42,10 @@ def make_experience(
                 run.record({"gae/lam": lam})
             options = {"gamma": algorithm.gamma, "lam": lam, "by_deviation": algorithm.norm_adv_by_std_in_grpo}
             advantages = call_by_name(estimator.function, tensors | options)
+        advantages = advantages.where(mask, 0)  # a group of which nothing counts has no baseline
         if algorithm.normalize_advantages:
             advantages = whiten(advantages, mask)
-        if teacher and log_probs.teacher is not None:
+        if teacher and log_probs.teacher is not None and not teacher.settings.own_loss:
             advantages = advantages + teacher.advantages(log_probs.teacher, log_probs.old, mask)
     return Experience(rollout, log_probs, advantages)
 

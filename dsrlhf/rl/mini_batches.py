@@ -64,5 +64,11 @@ class MiniBatches:
             order = torch.from_numpy(random.permutation(count)) if epoch else torch.arange(count)
             for groups in order.split(self.size or count):
                 rows = torch.isin(rollout.groups, groups).nonzero()[:, 0].tolist()
-                weights = aggregation_weights(rollout.mask[rows], self.aggregation, self.norm)
-                yield MiniBatch.of(rollout, rows, weights)
+                yield MiniBatch.of(rollout, rows, self._weights(rollout.mask[rows], rollout.counted[rows]))
+
+    def _weights(self, mask: Tensor, counted: Tensor) -> Tensor:
+        """As in verl, a rejected token stays in a mean over the mini-batch, and leaves one over its response."""
+        weights = aggregation_weights(mask, self.aggregation, self.norm) * counted
+        if self.aggregation != "seq-mean-token-mean":
+            return weights
+        return weights * (mask.sum(1, keepdim=True) / counted.sum(1, keepdim=True).clamp(min=1))

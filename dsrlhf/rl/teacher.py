@@ -48,10 +48,13 @@ class Teacher:
 
     def advantages(self, teacher: Tensor, student: Tensor, mask: Tensor) -> Tensor:
         """In expectation, their policy gradient is that of each token's reverse KL (Agarwal et al., 2024)."""
+        return self.gain(teacher, student).where(mask, 0)
+
+    def gain(self, teacher: Tensor, student: Tensor) -> Tensor:
         gain = teacher - student
         if clip := self.settings.clip:
             gain = gain.clamp(-clip, clip)
-        return (self.settings.weight * gain).where(mask, 0)
+        return self.settings.weight * gain
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,7 @@ class Rollout:
     greedy: Scores | None = None  # of each episode's prompt's greedy response, for an estimator that needs them
     failed: Sequence[Episode] = ()  # those that are left out, as their environment failed
     staleness: int = 0  # by how many steps the sampler's weights lagged behind those that now train on it
+    accepted: Tensor | None = None  # [episodes, actions]; under algorithm.skip_rejected, the actions that count
 
     @property
     def sequences(self) -> list[Tokens]:
@@ -122,6 +123,11 @@ class Rollout:
         """[episodes, actions]; false on padding."""
         counts = torch.tensor([episode.action_count for episode in self.episodes])
         return torch.arange(int(counts.max())) < counts[:, None]
+
+    @property
+    def counted(self) -> Tensor:
+        """[episodes, actions]; the actions that count in the advantages and for the critic."""
+        return self.mask if self.accepted is None else self.accepted
 
     @cached_property
     def sampler_log_probs(self) -> Tensor:

@@ -71,6 +71,8 @@ def train(settings: PPOSettings, stage: Stage) -> None:
         loop.stop_point()
 
         # Fit the critic, and estimate advantages from the values that it had before.
+        if settings.algorithm.skip_rejected:
+            rollout = rl.actor.correction.without_rejected(rollout, log_probs)
         values = rl.critic.update(rollout, rewards, step, guard.critic_lr) if rl.critic else None
         experience = make_experience(rollout, log_probs, rewards, values, settings.algorithm, rl.teacher, run)
         run.add_advantages(step, metrics.response_rows(sampled, experience.advantages, bool(envs)))

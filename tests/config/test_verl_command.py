@@ -84,7 +84,7 @@ def test_no_key_gives_verls_run_and_not_ours():
     expected |= {"algorithm.use_kl_in_reward": False, "actor.use_kl_loss": False, "rollout.importance_cap": 0}
     expected |= {"data.train_batch_size": 1024, "actor.ppo_mini_batch_size": 256, "data.drop_last": True}
     expected |= {"actor.optim.lr": 1e-6, "critic.optim.lr": 1e-5, "actor.optim.weight_decay": 0.01}
-    has(settings_of(), expected | {"data.overlong": "error", "trainer.total_epochs": 30, "guard.enabled": False})
+    has(settings_of(), expected | {"data.overlong": "left", "trainer.total_epochs": 30, "guard.enabled": False})
 
 
 EFFECTS = [
@@ -99,7 +99,8 @@ EFFECTS = [
     ),
     ("data.train_batch_size=32", {"actor.ppo_mini_batch_size": 32}),
     ("trainer.critic_warmup=5 trainer.total_training_steps=9", {"trainer.critic_warmup": 4, "trainer.max_steps": 9}),
-    ("data.truncation=left", {"data.overlong": "left"}),
+    ("data.truncation=right", {"data.overlong": "left"}),
+    ("data.truncation=error", {"data.overlong": "error"}),
     ("data.truncation=left data.filter_overlong_prompts=True", {"data.overlong": "drop"}),
     ("A.model.path=m A.model.lora_adapter_path=a A.model.lora_rank=8", {"model.adapter": "a", "ref.model.path": "m"}),
     (

@@ -73,11 +73,10 @@ def test_backpropagating_k2_is_the_policy_gradient_of_k1():
     torch.testing.assert_close(ours, direct)
 
 
-def test_several_updates_to_a_batch_get_a_notice():
-    notice = "only a batch's first update is the same"
-    assert notice not in dry_run(*words(K1)).stderr
-    assert notice in dry_run(*words(f"{K1} A.actor.ppo_epochs=2")).stderr
-    assert notice in dry_run(*words(f"{K1} A.actor.ppo_mini_batch_size=64")).stderr
+def test_several_updates_to_a_batch_give_the_teacher_its_own_loss():
+    assert "own_loss" not in dry_run(*words(K1)).stdout
+    assert "teacher.own_loss=true" in dry_run(*words(f"{K1} A.actor.ppo_epochs=2")).stdout
+    assert "teacher.own_loss=true" in dry_run(*words(f"{K1} A.actor.ppo_mini_batch_size=64")).stdout
 
 
 @pytest.mark.parametrize(

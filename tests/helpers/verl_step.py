@@ -23,7 +23,9 @@ def run_and_compare(words, out, monkeypatch):
     result = running.invoke("verl", "ppo", *words)
     assert result.exit_code == 0, result.output
     (experience,), (logged,) = seen, running.metrics(out)
-    theirs, advantages, model = _step(read_command_line(words), experience.rollout, out)
+    with monkeypatch.context() as patched:
+        patched.setattr(torch.distributed, "is_initialized", lambda: False)
+        theirs, advantages, model = _step(read_command_line(words), experience.rollout, out)
 
     assert advantages.abs().max() > 0.1
     torch.testing.assert_close(experience.advantages, advantages, atol=1e-4, rtol=1e-4)
@@ -86,6 +88,17 @@ def _step(given, rollout, out):
     rewards = torch.zeros(mask.shape)
     rewards[range(len(mask)), mask.sum(1) - 1] = torch.tensor(rollout.scores.total)
 
+    every = mask
+    prefix = "algorithm.rollout_correction."
+    if rejection := {key.removeprefix(prefix): value for key, value in given.items() if key.startswith(prefix)}:
+        correct = real_verl.formulas().correction.compute_rollout_correction_and_rejection_mask
+        mask = correct(old, rollout.sampler_log_probs, mask.float(), **rejection)[1].bool()
+        assert 0 < mask.sum() < every.sum()
+    mode = given.get(f"{A}actor.loss_agg_mode", "token-mean")
+
+    def sizes(rows):
+        return {"batch_num_tokens": every[rows].sum(), "global_batch_size": len(every[rows])}
+
     figures = {}
     if given.get("algorithm.adv_estimator", "gae") == "gae":
         critic = AutoModelForSequenceClassification.from_pretrained(path, num_labels=1)
@@ -96,8 +109,10 @@ def _step(given, rollout, out):
 
         def value_loss(rows):
             predicted = padded(_values(critic, sequences[rows]))
-            loss, _ = core.compute_value_loss(predicted, returns[rows], values[rows], mask[rows], 0.5)
-            return loss, {"vf_loss": loss}
+            loss, _ = core.compute_value_loss(
+                predicted, returns[rows], values[rows], mask[rows], 0.5, mode, **sizes(rows)
+            )
+            return loss, {} if rejection else {"vf_loss": loss}
 
         of_critic = _descend(critic, given["critic.optim.lr"], batches, value_loss)
         figures = {f"critic/{name}": value for name, value in of_critic.items()}
@@ -106,12 +121,15 @@ def _step(given, rollout, out):
 
     def policy_loss(rows):
         new, own = padded(_log_probs(model, sequences[rows])), mask[rows]
-        loss, _ = core.compute_policy_loss_vanilla(
-            old[rows], new, advantages[rows], own, config=real_verl.actor_config()
-        )
+        loss_of = core.get_policy_loss_fn(given.get(f"{A}actor.policy_loss.loss_mode", "vanilla"))
+        config = real_verl.actor_config(global_batch_info=sizes(rows))
+        loss, _ = loss_of(old[rows], new, advantages[rows], own, mode, config)
+        if teacher := given.get("distillation.teacher_models.teacher_model.model_path"):
+            k1 = new - padded(_log_probs(AutoModelForCausalLM.from_pretrained(teacher), sequences[rows]))
+            loss = loss + loss_of(old[rows], new, -k1.detach(), own, mode, config)[0]
         if not given.get(f"{A}actor.use_kl_loss"):
             return loss, {"pg_loss": loss}
-        kl = core.agg_loss(core.kl_penalty(new, old[rows], "low_var_kl"), own, "token-mean")
+        kl = core.agg_loss(core.kl_penalty(new, old[rows], "low_var_kl"), own, mode, **sizes(rows))
         return loss + given[f"{A}actor.kl_loss_coef"] * kl, {"pg_loss": loss, "kl_loss": kl}
 
     of_actor = _descend(model, given[f"{A}actor.optim.lr"], batches, policy_loss)

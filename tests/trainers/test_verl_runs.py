@@ -36,10 +36,28 @@ GRPO = f"algorithm.adv_estimator=grpo {A}rollout.n=3"
         "algorithm.adv_estimator=gae critic.optim.lr=1e-3",
         f"algorithm.adv_estimator=gae critic.optim.lr=1e-3 {A}model.lora_rank=4",  # the critic still trains in full
         f"{GRPO} {A}model.lora_rank=4 {A}actor.use_kl_loss=True {A}actor.kl_loss_coef=0.1",
+        f"{GRPO} {A}actor.policy_loss.loss_mode=sapo {A}actor.use_kl_loss=True {A}actor.kl_loss_coef=1.0",
     ],
 )
 def test_a_step_equals_that_of_verls_core_algos(script, more, out, monkeypatch):
     verl_step.run_and_compare([*script, *more.split()], out, monkeypatch)
+
+
+@real_verl.needed
+@pytest.mark.parametrize("mode", ["token-mean", "seq-mean-token-mean"])
+def test_rejected_tokens_leave_the_advantages_and_the_critics_loss(script, mode, out, monkeypatch):
+    skew_the_sampler(monkeypatch)
+    words = f"""critic.optim.lr=1e-3 {A}actor.loss_agg_mode={mode} algorithm.rollout_correction.rollout_rs=token_k1
+    algorithm.rollout_correction.rollout_rs_threshold='0.85_1.15' rollout.max_logprob_gap=9""".split()
+    verl_step.run_and_compare([*script, *words], out, monkeypatch)
+
+
+@real_verl.needed
+def test_the_teachers_loss_is_taken_anew_in_each_update(script, out, tmp_path, monkeypatch):
+    teacher = tiny.save_model(tmp_path / "teacher", seed=3)
+    words = f"""{GRPO} distillation.enabled=True distillation.teacher_models.teacher_model.model_path={teacher}
+    distillation.distillation_loss.loss_mode=k1 distillation.distillation_loss.use_policy_gradient=True""".split()
+    verl_step.run_and_compare([*script, *words], out, monkeypatch)
 
 
 def train(*words, command="ppo"):
@@ -76,13 +94,11 @@ def test_gdpo_reads_the_functions_parts(script, out, tmp_path):
     assert sorted(group, key=lambda row: row["advantage"]) == sorted(group, key=lambda row: len(row["response"]))
 
 
-@real_verl.needed
-@pytest.mark.parametrize("bypass", [False, True])
-def test_rollout_correction_reaches_the_loss(script, out, monkeypatch, bypass):
-    """With a sampler that is made to report other log-probs than the trainer's."""
+def skew_the_sampler(monkeypatch):
+    """It then reports other log-probs than the trainer's."""
     from dsrlhf.rollout.generator import Generator
 
-    generate, seen = Generator.generate, experiences(monkeypatch)
+    generate = Generator.generate
 
     def skewed(self, requests):
         completions = generate(self, requests)
@@ -93,6 +109,13 @@ def test_rollout_correction_reaches_the_loss(script, out, monkeypatch, bypass):
         return completions
 
     monkeypatch.setattr(Generator, "generate", skewed)
+
+
+@real_verl.needed
+@pytest.mark.parametrize("bypass", [False, True])
+def test_rollout_correction_reaches_the_loss(script, out, monkeypatch, bypass):
+    skew_the_sampler(monkeypatch)
+    seen = experiences(monkeypatch)
     keys = {"rollout_is": "sequence", "rollout_is_threshold": 1.3, "rollout_is_batch_normalize": True}
     keys |= {"rollout_rs": "token_k1", "rollout_rs_threshold": "0.85_1.15"}
     mode = {"bypass_mode": True, "loss_type": "reinforce"} if bypass else {}

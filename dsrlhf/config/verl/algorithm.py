@@ -94,20 +94,19 @@ def loss_settings(verl: VerlValues, has_critic: bool) -> Flat:
 
 
 def aggregation_settings(verl: VerlValues, loss: str, has_critic: bool) -> Flat:
-    """Here one mode applies to every term of the actor's loss, and to the critic's."""
+    """Here the actor's mode is the critic's too."""
     mode = verl[f"{A}actor.loss_agg_mode"]
     if has_critic and verl["critic.loss_agg_mode"] not in (None, mode):
         verl.lack("critic.loss_agg_mode", "another mode for the critic than for the actor")
+    settings: Flat = {"actor.loss_agg_mode": mode}
     if loss in ("sapo", "geo_mean") and mode != _BY_SEQUENCE:  # verl averages these by sequence, whatever the mode
-        if has_critic or verl.is_on(f"{A}actor.use_kl_loss") or verl[f"{A}actor.entropy_coeff"]:
-            verl.notices.append(f"{loss} is a {_BY_SEQUENCE}. So are the other terms here, where verl takes a {mode}.")
-        mode = _BY_SEQUENCE
+        settings["actor.policy_agg_mode"] = _BY_SEQUENCE
     if mode != "seq-mean-token-sum-norm":
-        return {"actor.loss_agg_mode": mode}
+        return settings
     scale = verl[f"{A}actor.loss_scale_factor"]
     if has_critic and verl["critic.loss_scale_factor"] not in (None, scale):
         verl.lack("critic.loss_scale_factor", "another factor for the critic than for the actor")
-    return without_unset({"actor.loss_agg_mode": mode, "actor.loss_scale_factor": scale})
+    return settings | without_unset({"actor.loss_scale_factor": scale})
 
 
 def _correction(verl: VerlValues, name: str) -> Any:
@@ -130,6 +129,8 @@ def correction_settings(verl: VerlValues) -> Flat:
         }
     settings["rollout.reject"] = _rejections(verl) or None
     settings["rollout.bypass_old_log_probs"] = _bypasses(verl) or None
+    if settings["rollout.reject"] and not _bypasses(verl):
+        settings["algorithm.skip_rejected"] = True
     return without_unset(settings)
 
 

@@ -1,7 +1,7 @@
 """verl's on-policy distillation as `teacher.*`.
 
 verl adds a second loss to the actor's, and dsrlhf adds the teacher's term to the advantages. The gradients are equal
-while no probability ratio has left 1, which is in a batch's first update.
+while no probability ratio has left 1, which is in a batch's first update. For later ones there is `teacher.own_loss`.
 """
 
 from fnmatch import fnmatchcase
@@ -53,10 +53,7 @@ def teacher_settings(verl: VerlValues, run: Flat) -> Flat:
         _check_shared_loss(verl, run, updates_once)
         settings["teacher.weight"] = verl[f"{LOSS}.distillation_loss_coef"]
     if not updates_once:
-        verl.notices.append(
-            "The teacher's term is computed once for a batch, and clipped together with any other advantage. verl "
-            "computes it again for each update and clips it apart, so only a batch's first update is the same."
-        )
+        settings["teacher.own_loss"] = True
     return without_unset(settings)
 
 
