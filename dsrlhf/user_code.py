@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import random
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +13,10 @@ from typing import Any, Self, TypeVar
 
 from dsrlhf.errors import InputError
 from dsrlhf.own_state import OwnState
+from dsrlhf.redaction import redact
 
 T = TypeVar("T")
+USER_PREFIX = "dsrlhf_user_"  # of the name of a module that a setting names
 
 
 def names_a_function(value: str) -> bool:
@@ -30,7 +33,7 @@ def import_function(file: Path, name: str, label: str) -> Callable[..., Any]:
 def import_file(file: Path, label: str) -> ModuleType:
     if not file.is_file():
         raise InputError(f"{label}: there is no file {file}.")
-    spec = importlib.util.spec_from_file_location(f"dsrlhf_user_{file.stem}", file)
+    spec = importlib.util.spec_from_file_location(USER_PREFIX + file.stem, file)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if str(file.parent) not in sys.path:
@@ -60,7 +63,16 @@ def _is_own_class(value: Any, module: ModuleType) -> bool:
 def describe_error(error: BaseException, file: str) -> str:
     """With the last line of that file that led to it."""
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    return f"{type(error).__name__}: {error}" + (f" (line {own[-1].lineno})" if own else "")
+    return f"{type(error).__name__}: {redact(str(error))}" + (f" (line {own[-1].lineno})" if own else "")
+
+
+def seed_libraries(seed: int) -> None:
+    """The global generators of those that the user's code has imported."""
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
 
 
 def argument_names(function: Callable[..., Any]) -> list[str]:

@@ -9,6 +9,7 @@ from dsrlhf.config import shipped
 from dsrlhf.config.limits import Processes, Repeats, Seconds
 from dsrlhf.config.sections import Location, Locations, Section, Share, check_address
 from dsrlhf.errors import InputError
+from dsrlhf.redaction import remember_mcp_server
 from dsrlhf.user_code import names_a_function
 
 MCP_KEY = "DSRLHF_MCP_API_KEY"  # the environment variable that holds an MCP server's bearer token
@@ -25,6 +26,7 @@ def tools_kind(entry: str) -> ToolsKind:
     """Of one entry of `env.tools`."""
     if "://" in entry:
         check_address("env.tools", entry, MCP_KEY)
+        remember_mcp_server({"url": entry})
         return "mcp_url"
     if names_a_function(entry):
         return "function"
@@ -44,7 +46,7 @@ class EnvSettings(Section):
         None, description="`FILE.py:NAME` of a class, in TRL's shape or with `reset` and `step`"
     )
     max_turns: Repeats = Field(10, description="Most replies in an episode")
-    timeout_seconds: Seconds = Field(60, description="For one call of a tool, `reset`, `step` or `get_reward`")
+    timeout_seconds: Seconds = Field(60, description="For one call of a tool, the factory or a method of its class")
     max_calls_per_turn: Repeats = Field(8, description="Further calls in one reply are answered with an error")
     max_observation_length: Annotated[int, Field(gt=0, le=2**24)] = Field(
         4096, description="In characters. A longer result of a tool or a step is truncated"
@@ -53,7 +55,10 @@ class EnvSettings(Section):
     max_failure_share: Share = Field(
         0.5, description="If more of a step's episodes or of one tool's calls fail, the environment is down"
     )
-    concurrency: Processes = Field(256, description="Concurrent episodes on each rank. Each has a process")
+    concurrency: Processes = Field(256, description="Concurrent episodes on each rank")
+    workers: Processes | None = Field(
+        None, description="Most [processes for your code](agents.md#how-your-code-runs) on each rank. Default: chosen"
+    )
     lockstep: bool = Field(
         False,
         description="Sample all episodes turn by turn: slower, and [always repeatable](agents.md#repeating-a-run)",

@@ -4,18 +4,24 @@ import asyncio
 import importlib
 import json
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from dsrlhf.config.env_section import MCP_KEY
 from dsrlhf.envs.protocol import Result
 from dsrlhf.envs.tools import Tool, as_text
 from dsrlhf.errors import InputError, first_line
+from dsrlhf.redaction import child_output, remember_mcp_server
+from dsrlhf.workers.serving import awaited
 
-_INVALID_PARAMETERS = -32602  # JSON-RPC's code
+# JSON-RPC's codes. The client makes up the last two itself, and this text for an HTTP error.
+_INVALID_PARAMETERS = -32602
+_NO_CONNECTION = (-32000, -32001)
+_CLIENTS_OWN_ERRORS = ("Server returned an error response", "Session terminated", "Not Found")
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,9 @@ class MCPServer:
     selected: Collection[str] | None = None  # of its tools
 
     def __post_init__(self) -> None:
+        remember_mcp_server(self.options)
         try:
-            importlib.import_module("mcp")  # once, and not in each episode's process
+            importlib.import_module("mcp")
         except ImportError:
             raise InputError(f"{self.label} needs the MCP client: pip install 'dsrlhf[mcp]'") from None
 
@@ -78,6 +85,7 @@ class MCPSession:
     async def _hold(self, connected: asyncio.Future[Any]) -> None:
         import httpx2
         import mcp
+        from mcp.client.sse import sse_client
         from mcp.client.streamable_http import streamable_http_client
 
         options = self._server.options
@@ -87,13 +95,22 @@ class MCPSession:
                 if token := options.get("auth_token"):  # as verl's files have it
                     headers["Authorization"] = f"Bearer {token}"
                 # env.timeout_seconds is the limit.
-                http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=None))
-                transport = streamable_http_client(options["url"], http_client=http)
+                if _is_sse(options):
+                    transport = sse_client(options["url"], headers, timeout=None, sse_read_timeout=None)
+                else:
+                    http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=None))
+                    transport = streamable_http_client(options["url"], http_client=http)
             else:
                 known = {key: options[key] for key in ("command", "args", "env", "cwd") if key in options}
-                transport = mcp.StdioServerParameters(**known)
+                transport = mcp.stdio_client(mcp.StdioServerParameters(**known), errlog=child_output())
             connected.set_result(await stack.enter_async_context(mcp.Client(transport)))
             await self._is_over.wait()
+
+
+def _is_sse(options: Mapping[str, Any]) -> bool:
+    """The older transport. Clients differ in the key that names it, and without one go by the address."""
+    named = options.get("type") or options.get("transport")
+    return named == "sse" if named else urlsplit(options["url"]).path.rstrip("/").endswith("/sse")
 
 
 @dataclass(frozen=True)
@@ -110,13 +127,20 @@ class MCPTool:
         function = {"name": listed.name, "description": listed.description or "", "parameters": listed.input_schema}
         return {"type": "function", "function": function}
 
-    def call(self, arguments: dict[str, Any], columns: Mapping[str, Any], awaited: Callable[[Any], Any]) -> Result:
+    async def call(self, arguments: dict[str, Any], columns: Mapping[str, Any]) -> Result:
         try:
-            returned = awaited(self.client.call_tool(self.name, arguments))
+            returned = await awaited(self.client.call_tool(self.name, arguments))
         except Exception as error:
-            if getattr(error, "code", None) == _INVALID_PARAMETERS:
-                return Result("malformed", f"Error: {first_line(error)}")
-            raise ConnectionError(f"the MCP server gave no result: {first_line(error)}") from None
-        parts = [part.text if part.type == "text" else f"[{part.type} left out]" for part in returned.content]
-        text = "\n".join(parts) or as_text(returned.structured_content)
+            code = getattr(error, "code", None)
+            if code is None or code in _NO_CONNECTION or first_line(error) in _CLIENTS_OWN_ERRORS:
+                raise ConnectionError(f"the MCP server gave no result: {first_line(error)}") from None
+            return Result("malformed" if code == _INVALID_PARAMETERS else "rejected", f"Error: {first_line(error)}")
+        text = "\n".join(map(_text_of, returned.content)) or as_text(returned.structured_content)
         return Result("rejected" if returned.is_error else "ok", text)
+
+
+def _text_of(part: Any) -> str:
+    if part.type == "resource_link":
+        return f"{part.name}: {part.uri}"
+    text = getattr(part.resource if part.type == "resource" else part, "text", None)
+    return f"[{part.type} left out]" if text is None else str(text)

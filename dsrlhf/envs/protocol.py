@@ -66,6 +66,11 @@ class Description:
     gives_rewards: bool
     columns: list[str] | None  # of a row, that it reads. None is all
     required_columns: list[str]
+    has_servers: bool  # of MCP, which each episode connects to
+
+
+class EpisodeLost(Exception):
+    """Another episode has hung or crashed the worker that held this one's state. It has to begin again."""
 
 
 class Env(Protocol):

@@ -1,33 +1,44 @@
-"""The user's code, as one episode's process runs it."""
+"""The user's tools and environment, as a worker runs them."""
 
+import ast
 import asyncio
+import copy
+import gc
 import inspect
 import math
-import random
+import os
 import socket
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import textwrap
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from dsrlhf.config.env_section import EnvSettings, tools_kind
 from dsrlhf.envs.mcp_tools import MCPServer, MCPSession, server_at, servers_in
+from dsrlhf.envs.module_state import ModuleState
 from dsrlhf.envs.protocol import Description, Outcome, Result
 from dsrlhf.envs.tools import FunctionTool, Tool, as_text
 from dsrlhf.errors import InputError
+from dsrlhf.redaction import redact, redact_data
 from dsrlhf.user_code import describe_error, function_in, import_file
+from dsrlhf.workers.serving import Program, awaited
 
 # A tool raises these for arguments that it cannot use, which is the model's doing.
-_REJECTIONS = (ValueError, TypeError, LookupError, ArithmeticError, SyntaxError, NameError, AssertionError)
+_REJECTIONS = (ValueError, TypeError, LookupError, ArithmeticError, SyntaxError, AssertionError, NameError)
 _FILE_REJECTIONS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
 _NO_TOOLS = ("reset", "get_reward")  # among the public methods of a class in TRL's shape
+_LONGEST_TASK = 10**6  # characters from `reset`. A task is never cut
 
 
 @dataclass
 class UserCode:
-    """Loaded once. Each episode's process begins as a copy of the one that holds it."""
+    """Loaded once in each worker."""
 
     settings: EnvSettings
     tools: list[Tool] = field(default_factory=list)
@@ -71,24 +82,90 @@ class UserCode:
         self.has_verl_tools = True
 
 
-class Session:
-    """The trainer calls its public methods, by name."""
+class Sessions(Program):
+    """A worker's episodes, by their owner's number."""
 
-    def __init__(self, code: UserCode) -> None:
+    def __init__(self, settings: EnvSettings) -> None:
+        self._imported_at = time.time() - 0.02  # files are stamped by a coarse clock
+        self._code = UserCode.load(settings)
+        self._modules = ModuleState()
+        self._children = _children()
+        self._sessions: dict[int, Session] = {}
+        self._saved: dict[int, Any] = {}  # each episode's folder and generators, while another runs
+        self._owner = -1
+
+    def switch_to(self, owner: int) -> None:
+        if owner != self._owner:
+            if self._owner in self._sessions:
+                self._saved[self._owner] = self._modules.save()
+            if owner in self._saved:
+                self._modules.restore(self._saved.pop(owner))
+            self._owner = owner
+
+    async def start(self, columns: Mapping[str, Any], seed: int, has_step: bool | None) -> Result | Description:
+        self._modules.begin_episode(seed)
+        session = self._sessions[self._owner] = Session(self._code, columns, seed, has_step)
+        return await session.answer("start")
+
+    async def ask(self, method: str, *arguments: Any) -> Result | Description:
+        return await self._sessions[self._owner].answer(method, *arguments)
+
+    async def end(self) -> tuple[Result | Description, bool]:
+        """Returns how closing went, and whether programs that episodes have started still run."""
+        session = self._sessions.pop(self._owner, None)
+        closed = await session.answer("close") if session else Result("ok")
+        del session
+        gc.collect()  # which removes a TemporaryDirectory that the instance held
+        return closed, bool(_children() - self._children)
+
+    async def shut_down(self) -> None:
+        for owner, session in list(self._sessions.items()):
+            self.switch_to(owner)
+            await session.answer("close")
+
+    async def moved_on(self) -> str | None:
+        return self._modules.moved_on()
+
+    async def written_file(self) -> str | None:
+        """One that the import has written and holds open, such as a database. Another import would write it again."""
+        for file in psutil.Process().open_files():
+            with suppress(OSError):
+                is_appended = file.fd <= 2 or getattr(file, "mode", "") in ("a", "a+", "r")
+                if not is_appended and Path(file.path).stat().st_mtime >= self._imported_at:
+                    return str(file.path)
+        return None
+
+
+def _children() -> set[int]:
+    """Those that run. Finding them takes a look at every process, so the kernel is first asked if there are any."""
+    with suppress(ChildProcessError):
+        if sys.platform == "linux":
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return {child.pid for child in psutil.Process().children()}
+    return set()
+
+
+class Session:
+    """One episode. The trainer calls its `async` methods by name, through `answer`."""
+
+    def __init__(self, code: UserCode, columns: Mapping[str, Any], seed: int, has_step: bool | None) -> None:
+        """`has_step` is None until the class has been described."""
         self._code = code
+        self._columns = columns
+        self._seed = seed
+        self._has_step = has_step
         self._label = f"env.factory={code.settings.factory}"
         self._factory_file = str(Path((code.settings.factory or "").rpartition(":")[0]).resolve())
         self._tools = list(code.tools)
         self._servers: list[MCPSession] = []
         self._instance: Any = None
-        self._columns: Mapping[str, Any] = {}
-        self._seed = 0
 
-    def answer(self, method: str, *arguments: Any) -> Result | Description | InputError:
+    async def answer(self, method: str, *arguments: Any) -> Result | Description:
+        run: Callable[..., Awaitable[Result | Description]] = getattr(self, method)
         try:
-            answer = getattr(self, method)(*arguments)
-        except InputError as error:
-            return error
+            answer = await run(*arguments)
+        except InputError:
+            raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             # The model reads a tool's error, and has no use for a line number.
             file = "" if method == "call" else self._factory_file
@@ -99,77 +176,82 @@ class Session:
             return answer
         if not math.isfinite(answer.reward):
             return Result("error", f"Error: the reward is {answer.reward}")
-        return replace(answer, text=cut(answer.text, self._code.settings) if method != "reset" else _valid(answer.text))
+        is_ok = answer.outcome == "ok"
+        text = redact_data(answer.text) if is_ok else redact(answer.text)
+        return replace(answer, text=_valid(text) if method == "reset" and is_ok else cut(text, self._code.settings))
 
-    def start(self, columns: Mapping[str, Any], seed: int) -> Result:
-        self._columns = columns
-        self._seed = seed
-        random.seed(seed)
-        if numpy := sys.modules.get("numpy"):
-            numpy.random.seed(seed)
-        for server in self._code.servers:
-            self._servers.append(MCPSession(server))
-            self._tools += self._awaited(self._servers[-1].open())
+    async def start(self) -> Result:
         if self._code.factory:
             self._instance = self._code.factory()
-            self._tools += self._methods()
+            if self._has_step is None:
+                self._has_step = self._steps_by_reply()
+            self._tools += [] if self._has_step else self._methods()
         return Result("ok")
 
-    def describe(self) -> Description:
+    async def connect(self) -> Result:
+        tools = []
+        for server in self._code.servers:
+            self._servers.append(MCPSession(server))
+            tools += await awaited(self._servers[-1].open())
+        self._tools[len(self._code.tools) : len(self._code.tools)] = tools  # before the class's own
+        return Result("ok")
+
+    async def describe(self) -> Description:
         names = [tool.name for tool in self._tools]
         for name in names:
             if names.count(name) > 1:
                 raise InputError(f"env: two tools are named {name}. Rename one.")
         if self._code.factory and not callable(getattr(self._instance, "reset", None)):
             raise InputError(f"{self._label} has no method `reset`. Give it one, even if that does nothing.")
-        named = [p for p in self._reset_parameters() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        columns = [p.name for p in named] + (["extra_info"] if self._code.has_verl_tools else [])
+        columns = [p.name for p in self._named_parameters()] + (["extra_info"] if self._code.has_verl_tools else [])
         return Description(
-            tools=[tool.schema() for tool in self._tools],
-            has_step=self._has_step,
+            tools=[redact_data(tool.schema()) for tool in self._tools],
+            has_step=bool(self._has_step),
             gives_rewards=self._has_step or hasattr(self._instance, "get_reward") or self._code.has_verl_tools,
             columns=None if self._takes_all_columns else columns,
-            required_columns=[p.name for p in named if p.default is p.empty and p.name != "seed"],
+            required_columns=self._required_columns(),
+            has_servers=bool(self._servers),
         )
 
-    def reset(self) -> Result:
-        names = {parameter.name for parameter in self._reset_parameters()}
-        given = {name: value for name, value in self._columns.items() if name in names or self._takes_all_columns}
+    async def reset(self) -> Result:
+        names = {parameter.name for parameter in self._named_parameters()}
+        given = dict.fromkeys(self._required_columns())
+        given |= {name: value for name, value in self._columns.items() if name in names or self._takes_all_columns}
         if "seed" in names and given.get("seed") is None:
             given["seed"] = self._seed
-        returned = self._awaited(self._instance.reset(**given))
+        returned = await awaited(self._instance.reset(**copy.deepcopy(given)))
         text = as_text(returned[0] if isinstance(returned, tuple) else returned)
+        if len(text) > (most := max(_LONGEST_TASK, self._code.settings.max_observation_length)):
+            return Result("error", f"Error: `reset` returned {len(text):,} characters, and the limit is {most:,}")
         return Result("ok", f"\n\n{text}" if text and self._has_step else text)  # TRL adds it without a break
 
-    def call(self, name: str, arguments: dict[str, Any]) -> Result:
+    async def call(self, name: str, arguments: dict[str, Any]) -> Result:
         (tool,) = (tool for tool in self._tools if tool.name == name)
-        return tool.call(arguments, self._columns, self._awaited)
+        return await tool.call(arguments, copy.deepcopy(self._columns))
 
-    def step(self, reply: str) -> Result:
-        returned = self._awaited(self._instance.step(reply))
+    async def step(self, reply: str) -> Result:
+        returned = await awaited(self._instance.step(reply))
         if not isinstance(returned, tuple | list) or len(returned) not in (3, 5):
             raise InputError(
                 f"{self._label}: `step` returned {returned!r:.60}. Return (text, reward, done), or Gymnasium's five "
-                "values."
+                "values. If it is a tool, annotate what it returns."
             )
         text, reward, *ends = returned[:4]
         return Result("ok", as_text(text), float(reward or 0), done=any(ends))
 
-    def finish(self) -> Result:
-        reward = self._awaited(self._instance.get_reward()) if hasattr(self._instance, "get_reward") else 0
-        if self._has_step and hasattr(self._instance, "close"):
-            self._awaited(self._instance.close())
-        self.disconnect()
+    async def get_reward(self) -> Result:
+        reward = await awaited(self._instance.get_reward()) if hasattr(self._instance, "get_reward") else 0
         return Result("ok", reward=float(reward))
 
-    def disconnect(self) -> Result:
-        for server in self._servers:
-            self._awaited(server.close())
+    async def close(self) -> Result:
+        instance, self._instance = self._instance, None
+        try:
+            if self._has_step and hasattr(instance, "close"):
+                await awaited(instance.close())
+        finally:
+            while self._servers:
+                await awaited(self._servers.pop().close())
         return Result("ok")
-
-    @property
-    def _has_step(self) -> bool:
-        return callable(getattr(self._instance, "step", None))
 
     @property
     def _takes_all_columns(self) -> bool:
@@ -178,20 +260,41 @@ class Session:
     def _reset_parameters(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self._instance.reset).parameters.values()) if self._code.factory else []
 
+    def _named_parameters(self) -> list[inspect.Parameter]:
+        return [p for p in self._reset_parameters() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+    def _required_columns(self) -> list[str]:
+        return [p.name for p in self._named_parameters() if p.default is p.empty and p.name != "seed"]
+
     def _methods(self) -> Iterator[Tool]:
         """Looked up on the class, as the instance would run its properties."""
-        if self._has_step:
-            return
         for name, _ in inspect.getmembers(type(self._instance), inspect.isfunction):
             if not name.startswith("_") and name not in _NO_TOOLS:
                 yield FunctionTool(name, getattr(self._instance, name), self._label)
 
-    @cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        return asyncio.new_event_loop()
+    def _steps_by_reply(self) -> bool:
+        """Whether `step` answers replies. In TRL's shape a tool may have that name, and then returns no tuple."""
+        step: Any = getattr(self._instance, "step", None)
+        if not callable(step):
+            return False
+        if not inspect.getdoc(step) or _returns_a_tuple(step):
+            return True
+        try:
+            tools = [tool.schema() for tool in self._methods()]
+        except InputError:  # TRL would refuse it
+            return True
+        signature = inspect.signature(step)
+        could_answer_replies = len(signature.parameters) == 1 and signature.return_annotation is signature.empty
+        return could_answer_replies and len(tools) <= 1 and not hasattr(self._instance, "get_reward")
 
-    def _awaited(self, returned: Any) -> Any:
-        return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
+
+def _returns_a_tuple(function: Callable[..., Any]) -> bool:
+    if "tuple" in str(inspect.signature(function).return_annotation).lower():
+        return True
+    with suppress(OSError, TypeError, SyntaxError):
+        nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function))))
+        return any(isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple) for node in nodes)
+    return False
 
 
 def cut(text: str, settings: EnvSettings) -> str:

@@ -1,13 +1,14 @@
-"""A tool, as an episode's process calls it."""
+"""A tool, as a worker calls it."""
 
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, MappingView
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from dsrlhf.envs.protocol import Result
 from dsrlhf.errors import InputError, first_line
+from dsrlhf.workers.serving import awaited
 
 
 class Tool(Protocol):
@@ -17,8 +18,8 @@ class Tool(Protocol):
     def schema(self) -> dict[str, Any]:
         """In OpenAI's form."""
 
-    def call(self, arguments: dict[str, Any], columns: Mapping[str, Any], awaited: Callable[[Any], Any]) -> Result:
-        """`columns` are the prompt's row. `awaited` gives a value back as it is, or runs a coroutine to its end."""
+    async def call(self, arguments: dict[str, Any], columns: Mapping[str, Any]) -> Result:
+        """`columns` are the prompt's row. It awaits only through `awaited`."""
 
 
 @dataclass(frozen=True)
@@ -43,20 +44,42 @@ class FunctionTool:
         schema["function"]["name"] = self.name
         return schema
 
-    def call(self, arguments: dict[str, Any], columns: Mapping[str, Any], awaited: Callable[[Any], Any]) -> Result:
+    async def call(self, arguments: dict[str, Any], columns: Mapping[str, Any]) -> Result:
         try:
             inspect.signature(self.function).bind(**arguments)
         except TypeError as error:
             return Result("malformed", f"Error: {self.name}: {error}")
-        return self._result_of(awaited(self.function(**arguments)))
+        returned = await awaited(self.function(**arguments))
+        if isinstance(returned, AsyncIterator):
+            returned = await awaited(_collected(returned))
+        return self._result_of(returned)
 
     def _result_of(self, returned: Any) -> Result:
         return Result("ok", as_text(returned))
 
 
+async def _collected(values: AsyncIterator[Any]) -> list[Any]:
+    return [value async for value in values]
+
+
 def as_text(value: Any) -> str:
+    value = _plain(value)
     if value is None:
         return ""
-    if isinstance(value, dict | list | tuple):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else str(value)
+
+
+def _plain(value: Any) -> Any:
+    """The values of generators, sets, arrays and NumPy's numbers, which `json` does not take."""
+    if isinstance(value, Mapping):
+        return {key if isinstance(key, str) else _key(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, set | frozenset):  # whose order differs from one process to the next
+        return sorted(map(_plain, value), key=str)
+    if isinstance(value, list | tuple | range | Iterator | MappingView):
+        return [_plain(part) for part in value]  # type: ignore[union-attr]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _key(key: Any) -> Any:
+    key = _plain(key)
+    return key if isinstance(key, int | float | None) else as_text(key)

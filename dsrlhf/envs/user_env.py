@@ -1,41 +1,60 @@
-"""`env.tools` and `env.factory` as an environment. The user's code runs in a process for each episode."""
+"""`env.tools` and `env.factory` as an environment, whose code runs in workers."""
 
+import itertools
+import os
+import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from dsrlhf.config.env_section import EnvSettings
-from dsrlhf.envs.processes import EpisodeProcess, Host
-from dsrlhf.envs.protocol import Call, CallRecord, Description, ParsedReply, Result, Step
-from dsrlhf.errors import InputError
+from dsrlhf.envs.arguments import Arguments
+from dsrlhf.envs.pool import Pool
+from dsrlhf.envs.protocol import Call, CallRecord, Description, EpisodeLost, ParsedReply, Result, Step
+from dsrlhf.errors import InputError, printable
+from dsrlhf.workers.worker import LOAD_SECONDS, NoResult, Worker
 
-_START_SECONDS = 600  # for imports, an instance of the factory, and MCP servers
 _LONGEST_NAME = 100  # characters of an unknown tool's, in the answer to it
 
 
-class UserEnvs:
-    """Makes each episode's environment. Close it to end their processes."""
+def _say(line: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(printable(line), flush=True)
 
-    def __init__(self, settings: EnvSettings) -> None:
+
+class UserEnvs:
+    """Makes each episode's environment. Close it to end their workers."""
+
+    def __init__(self, settings: EnvSettings, say: Callable[[str], None] = _say) -> None:
         self.settings = settings
-        self.host = Host(settings)
+        self.pool = Pool(settings, say)
+        self.owners = itertools.count()
+        # Whether `reset` draws from the globals of its file, as from a counter. None until one has run.
+        self.resets_in_order: bool | None = None if settings.factory and not settings.workers else settings.workers == 1
+        self._last_reset: threading.Event | None = None
         try:
-            process = self.host.start_process()
-            answer = process.ask(_START_SECONDS, "start", {}, 0)
-            if answer.outcome == "ok":
-                answer = process.ask(_START_SECONDS, "describe")
-            if not isinstance(answer, Description):
-                raise InputError(f"The environment fails to start: {answer.text.removeprefix('Error: ')}")
-            process.ask(settings.timeout_seconds, "disconnect")
-            process.end()
+            self.pool.open_up()
+            self.description = self._describe()
         except BaseException:
-            self.host.close()
+            self.close()
             raise
-        self.description = answer
-        self.tools = answer.tools
-        self.tool_names: list[str] = [schema["function"]["name"] for schema in answer.tools]
+        self.tools = self.description.tools
+        self.arguments = {
+            tool["function"]["name"]: Arguments(tool["function"].get("parameters")) for tool in self.tools
+        }
+        self.tool_names = list(self.arguments)
+
+    def _describe(self) -> Description:
+        session = _Session(self)
+        answer = session.open({}, 0, None)
+        if answer.outcome == "ok":
+            answer = session.ask("describe", seconds=LOAD_SECONDS)
+        if not isinstance(answer, Description):
+            raise InputError(f"The environment fails to start: {answer.text.removeprefix('Error: ')}")
+        session.end()
+        return answer
 
     @property
     def summary(self) -> str:
@@ -60,10 +79,12 @@ class UserEnvs:
 
     def make(self, columns: Mapping[str, Any], task_seed: int, episode_seed: int) -> "UserEnv":
         """The episodes of a group have one `task_seed`, and so get the same task from a `reset` that draws one."""
-        return UserEnv(self, columns, task_seed if self.settings.factory else episode_seed)
+        env = UserEnv(self, columns, task_seed if self.settings.factory else episode_seed, self._last_reset)
+        self._last_reset = env.has_reset
+        return env
 
     def close(self) -> None:
-        self.host.close()
+        self.pool.close()
 
 
 @contextmanager
@@ -76,18 +97,115 @@ def started_envs(settings: EnvSettings) -> Iterator[UserEnvs | None]:
         yield envs
 
 
+class _Session:
+    """The trainer's side of a `Session` in a worker."""
+
+    def __init__(self, envs: UserEnvs) -> None:
+        self._pool = envs.pool
+        self._seconds = envs.settings.timeout_seconds
+        self._owner = next(envs.owners)
+        self._worker: Worker | None = self._pool.take()
+        self._lock = threading.Lock()
+        self._is_busy = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._worker is not None
+
+    def open(self, columns: Mapping[str, Any], seed: int, description: Description | None) -> Result:
+        started: Result = self.call("start", columns, seed, description and description.has_step)
+        if started.outcome == "ok" and (description is None or description.has_servers):
+            started = self.ask("connect", seconds=LOAD_SECONDS)
+        return started
+
+    def ask(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
+        """Calls that method of the `Session`."""
+        return self.call("ask", method, *arguments, seconds=seconds)
+
+    def call(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
+        """Calls that method of the worker's `Sessions`. After a timeout or a crash, the session is over."""
+        seconds = seconds or self._seconds
+        if (worker := self._worker) is None:
+            return Result("crash", "Error: the episode has been ended")
+        self._is_busy = True
+        try:
+            return worker.call(method, *arguments, seconds=seconds, owner=self._owner).result()
+        except NoResult as lost:
+            self._is_busy = False
+            self.abandon()
+            if lost.cause == "bystander":
+                raise EpisodeLost from None
+            if lost.cause == "timeout":
+                return Result("timeout", f"Error: no result within {seconds:g} seconds")
+            return Result("crash", "Error: its process has ended, by a crash or an exit")
+        finally:
+            self._is_busy = False
+
+    def end(self) -> Result:
+        """Closes the instance and its connections. Returns how that went."""
+        if (worker := self._leave()) is None:
+            return Result("ok")
+        closed, has_strays = Result("ok"), False
+        with suppress(NoResult):  # the episode is whole, and its worker is ended
+            closed, has_strays = worker.call("end", seconds=self._seconds, owner=self._owner).result()
+        self._pool.give_back(worker, has_strays)
+        return closed
+
+    def abandon(self) -> None:
+        """From any thread, without waiting. A call that is under way ends with its worker."""
+        if worker := self._leave():
+            if self._is_busy:
+                worker.end()
+            worker.call("end", seconds=self._seconds, owner=self._owner)
+            self._pool.give_back(worker)
+
+    def _leave(self) -> Worker | None:
+        with self._lock:
+            worker, self._worker = self._worker, None
+        return worker
+
+
 class UserEnv:
-    def __init__(self, envs: UserEnvs, columns: Mapping[str, Any], seed: int) -> None:
+    def __init__(
+        self, envs: UserEnvs, columns: Mapping[str, Any], seed: int, earlier_reset: threading.Event | None
+    ) -> None:
+        """`earlier_reset` is that of the episode before it."""
         self._envs = envs
         self._settings = envs.settings
         self._columns = columns
         self._seed = seed
-        self._has_state = bool(envs.settings.factory)  # which would be lost with its process
-        self._process: EpisodeProcess | None = None
+        self._earlier_reset = earlier_reset
+        self._has_state = bool(envs.settings.factory)  # which would be lost with its session
+        self._session: _Session | None = None
         self._is_closed = False
+        self.has_reset = threading.Event()
 
     def reset(self) -> Result:
-        return self._ask("reset") if self._has_state else Result("ok")
+        try:
+            return self._reset_in_turn() if self._has_state else Result("ok")
+        finally:
+            self.has_reset.set()
+
+    def _reset_in_turn(self) -> Result:
+        """The first episode goes alone. If it has moved a global on, each further worker would repeat its task."""
+        envs = self._envs
+        if self._earlier_reset and envs.resets_in_order is not False:
+            self._earlier_reset.wait()
+        if envs.resets_in_order is False:
+            self.has_reset.set()
+        began = self._ask("reset")
+        if envs.resets_in_order is None:
+            name = self._session.call("moved_on") if self._session else began
+            if isinstance(name, str):
+                envs.pool.keep_to_one(f"`reset` may draw its tasks from the global {name}")
+            if not isinstance(name, Result):
+                envs.resets_in_order = bool(name)
+        return self._ending_if_failed(began)
+
+    def _ending_if_failed(self, result: Result) -> Result:
+        if result.outcome != "ok" and self._session:
+            self._session.end()
+        return result
 
     def step(self, reply: ParsedReply) -> Step:
         started = time.monotonic()
@@ -98,23 +216,22 @@ class UserEnv:
             return self._run_calls(reply.calls)
         if not self._envs.description.has_step:
             return Step(done=True)
-        result = self._ask("step", reply.text.removeprefix(" "))
+        result = self._ending_if_failed(self._ask("step", reply.text.removeprefix(" ")))
         if result.outcome != "ok":
             return Step(failure=result)
         observation = [{"role": "user", "content": result.text}] if result.text or not result.done else []
         return Step(observation, result.reward, result.done)
 
     def finish(self) -> Result:
-        if self._has_state:
-            return self._ask("finish")
-        if self._process and not self._process.has_ended:
-            self._ask("disconnect")
-        return Result("ok")
+        scored = self._ask("get_reward") if self._has_state else Result("ok")
+        closed = self._session.end() if self._session else scored
+        return closed if scored.outcome == "ok" and closed.outcome != "ok" else scored
 
     def close(self) -> None:
         self._is_closed = True
-        if self._process:
-            self._process.end()
+        self.has_reset.set()
+        if self._session:
+            self._session.abandon()
 
     def _run_calls(self, calls: list[Call]) -> Step:
         """In order, since one may depend on what another has changed."""
@@ -125,9 +242,9 @@ class UserEnv:
             started = time.monotonic()
             result = self._run(call)
             records.append(CallRecord(call, result, time.monotonic() - started))
-            has_lost_state = self._has_state and self._process is not None and self._process.has_ended
+            has_lost_state = self._has_state and self._session is not None and not self._session.is_open
             if result.outcome == "unavailable" or has_lost_state:
-                failure = result
+                failure = self._ending_if_failed(result)
                 break
         if len(calls) > most and not failure:
             refusal = Result("rejected", f"Error: only the first {most} call(s) of a reply are run")
@@ -145,18 +262,24 @@ class UserEnv:
             return Result("malformed", f"Error: the call cannot be read: {call.problem:.200}")
         if call.name not in names:
             return Result("malformed", f"Error: there is no tool {call.name[:_LONGEST_NAME]}. Use: {', '.join(names)}")
-        return self._ask("call", call.name, call.arguments)
+        try:
+            arguments = self._envs.arguments[call.name].converted(call.arguments)
+        except ValueError as error:
+            return Result("malformed", f"Error: {call.name}: {error!s:.500}")
+        return self._ask("call", call.name, arguments)
 
     def _ask(self, method: str, *arguments: Any) -> Result:
-        if self._process is None or self._process.has_ended:
-            if self._process:
+        if self._is_closed:
+            return Result("crash", "Error: the episode has been ended")
+        if self._session is None or not self._session.is_open:
+            if self._session:
                 self._seed = (self._seed + 1) % 2**32  # the same draws could bring the same hang
-            self._process = self._envs.host.start_process()
+            self._session = _Session(self._envs)
             if self._is_closed:
-                self._process.end()
-            started: Result = self._process.ask(_START_SECONDS, "start", self._columns, self._seed)
+                self._session.abandon()
+            started = self._session.open(self._columns, self._seed, self._envs.description)
             if started.outcome != "ok":
-                self._process.end()
-                return Result("unavailable", started.text)
-        result: Result = self._process.ask(self._settings.timeout_seconds, method, *arguments)
+                self._session.end()
+                return replace(started, outcome="timeout" if started.outcome == "timeout" else "unavailable")
+        result: Result = self._session.ask(method, *arguments)
         return result

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from dsrlhf.envs.protocol import Result
 from dsrlhf.envs.tools import FunctionTool, Tool, as_text
 from dsrlhf.errors import InputError
 from dsrlhf.user_code import describe_error, import_file
+from dsrlhf.workers.serving import awaited
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,16 @@ class VerlTool:
     def schema(self) -> dict[str, Any]:
         return _as_dict(self.tool.tool_schema)
 
-    def call(self, arguments: dict[str, Any], columns: Mapping[str, Any], awaited: Callable[[Any], Any]) -> Result:
+    async def call(self, arguments: dict[str, Any], columns: Mapping[str, Any]) -> Result:
         """As in verl, each call has an instance of its own."""
         of_tools = (columns.get("extra_info") or {}).get("tools_kwargs") or {}
         own = of_tools.get(self.name) or {}
-        created = awaited(self.tool.create(create_kwargs=own.get("create_kwargs") or {}))
+        created = await awaited(self.tool.create(create_kwargs=own.get("create_kwargs") or {}))
         instance_id = created[0] if isinstance(created, tuple) else created
         try:
-            return _result_of(awaited(self.tool.execute(instance_id, arguments)))
+            return _result_of(await awaited(self.tool.execute(instance_id, arguments)))
         finally:
-            awaited(self.tool.release(instance_id))
+            await awaited(self.tool.release(instance_id))
 
 
 class _VerlFunction(FunctionTool):

@@ -1,11 +1,11 @@
-"""A user's reward function, named as FILE.py:NAME or handed over by a script."""
+"""A user's reward function, named as FILE.py:NAME or handed over by a script, and the arguments that it gets."""
 
-import asyncio
 import copy
-import inspect
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+import random
+import threading
+import zlib
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,18 @@ from typing import Any
 from dsrlhf.config.reward_sections import CALLABLE
 from dsrlhf.errors import InputError
 from dsrlhf.node import cores_per_rank
-from dsrlhf.own_state import OwnState
+from dsrlhf.rewards.calling import Calling, Signature
 from dsrlhf.rewards.reward import GROUND_TRUTH_COLUMNS, Sample, Scores, ground_truth
-from dsrlhf.rewards.time_limit import BATCH_SECONDS, SAMPLE_SECONDS, TimeLimitExceeded, time_limit, too_slow
-from dsrlhf.rewards.workers import Workers
-from dsrlhf.user_code import describe_error, import_function
+from dsrlhf.rewards.time_limit import BATCH_SECONDS, SAMPLE_SECONDS
+from dsrlhf.rewards.workers import InProcess, Task, Workers
 
 _TEXTS = ("prompts", "responses")
+_SAMPLED = ("responses", "messages", "completions")  # a batched function takes one of them
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")  # None where the data lacks them
 
 
 class FunctionReward:
-    """Batched, with `responses`; or per sample as in verl, with `solution_str`."""
+    """Batched, with `responses`, `messages` or TRL's `completions`; or per sample as in verl, with `solution_str`."""
 
     def __init__(
         self,
@@ -37,52 +37,42 @@ class FunctionReward:
     ) -> None:
         file, _, name = spec.rpartition(":")
         self.callable = function  # if a script gave it
-        self._label = f"{key}={spec}"
-        self._file = Path(file).resolve()
+        self._label = label = f"{key}={spec}"
+        path = Path(file).resolve()
         if file == CALLABLE and workers:
-            raise InputError(f"{self._label} cannot run in workers. Remove {key.removesuffix('function')}workers.")
+            raise InputError(f"{label} cannot run in workers. Remove {key.removesuffix('function')}workers.")
         if file == CALLABLE and function is None:
             raise InputError(
-                f"{self._label} came from a script. Run that script again, or name the function as FILE.py:NAME."
+                f"{label} came from a script. Run that script again, or name the function as FILE.py:NAME."
             )
-        self._state = OwnState()
-        with self._state.entered():
-            self._function = import_function(self._file, name, self._label) if function is None else function
-        self._is_async = _is_async(self._function)
-        self._concurrency = concurrency
-        self._runner = _new_runner()
+        self._runner: Workers | InProcess
+        if function is None:
+            self._runner = Workers(partial(Calling.imported, path, name, label), label)
+            signature: Signature = self._runner.ask("signature")
+        else:
+            source = getattr(getattr(function, "__code__", None), "co_filename", "")
+            self._runner = InProcess(Calling(function, label, source), label)
+            signature = Signature.of(function)
 
-        parameters = inspect.signature(self._function).parameters.values()
-        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        self._parameters = {p.name for p in named}
-        self._per_sample = "solution_str" in self._parameters and "responses" not in self._parameters
-        self.takes_every_column = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        if self.takes_every_column:
+        self._parameters = set(signature.named)
+        self._required = signature.required
+        self._per_sample = "solution_str" in signature.named and "responses" not in signature.named
+        self._is_trls = "completions" in signature.named and "responses" not in signature.named
+        self.takes_every_column = signature.takes_any
+        if signature.takes_any:
             self._parameters |= set(_VERL if self._per_sample else _TEXTS)
-        self._required = {p.name for p in named if p.default is p.empty}
-        if "responses" not in self._parameters and not self._per_sample:
+        if self._parameters.isdisjoint(_SAMPLED) and not self._per_sample:
+            self.close()
             raise InputError(
-                f"{self._label} takes no `responses`. Declare it as {name}(prompts, responses) or, per sample, as "
+                f"{label} takes no `responses`. Declare it as {name}(prompts, responses) or, per sample, as "
                 f"{name}({', '.join(_VERL)})."
             )
 
         self._seconds = seconds or (SAMPLE_SECONDS if self._per_sample else BATCH_SECONDS)
-        needs_workers = self._per_sample and not self._is_async and function is None
-        self._worker_count = workers or (min(cores_per_rank(), 8) if needs_workers else 0)
-        self._load = partial(FunctionReward, spec, key, seconds=self._seconds, concurrency=concurrency)
-        self._workers = Workers(self._load, self._label, self._worker_count)
+        self._at_once = concurrency if self._per_sample and signature.is_async else 1
+        self._count = workers or (min(cores_per_rank(), 8) if self._per_sample and not signature.is_async else 1)
         # A batched function may compare responses, so it gets them all, unless `workers` splits the batch anyway.
-        self.takes_whole_batch = not self._per_sample and not self._worker_count
-
-    def in_worker(self) -> "FunctionReward":
-        """For a caller outside the main thread, which could not interrupt it. A script's function has to stay here."""
-        if self._worker_count or self.callable:
-            return self
-        moved = copy.copy(self)
-        moved._worker_count = 1
-        moved._workers = Workers(self._load, self._label, 1)
-        moved._runner = _new_runner()
-        return moved
+        self.takes_whole_batch = not self._per_sample and not workers
 
     @property
     def columns(self) -> frozenset[str]:
@@ -90,12 +80,14 @@ class FunctionReward:
         columns = frozenset(self._parameters - {*_TEXTS, "solution_str"})
         if "ground_truth" in self._parameters:
             columns |= GROUND_TRUTH_COLUMNS
-        return columns
+        return columns - {"completions"} | {"prompt"} if self._is_trls else columns
 
     def check_columns(self, file: object, present: Collection[str]) -> None:
         offered = {*present, *_TEXTS, "messages"}
         if "reward_model" in present:
             offered.add("ground_truth")
+        if self._is_trls:
+            offered.add("completions")
         if self._per_sample:
             offered.update(_VERL)
         if missing := sorted(self._required - offered):
@@ -104,130 +96,58 @@ class FunctionReward:
             )
 
     def __call__(self, samples: Sequence[Sample]) -> Scores:
-        if not self._worker_count:
-            return self.call_here(samples)
-        size = max(math.ceil(len(samples) / self._worker_count), 1)
-        seconds = self._seconds
-        if self._per_sample and self._is_async:
-            seconds = (seconds + 1) * math.ceil(size / self._concurrency)  # the worker times each call
-        elif self._per_sample:
-            size = 1
-        tasks = [samples[at : at + size] for at in range(0, len(samples), size)]
-        return Scores.joined(self._workers.map(tasks, seconds))
+        if self._per_sample:
+            calls = [(self._arguments_of_one(sample), sample.response) for sample in samples]
+            tasks = [Task((*call, self._seed([call[1]])), call[1]) for call in calls]
+        else:
+            size = max(math.ceil(len(samples) / self._count), 1)
+            tasks = [self._batch_task(samples[at : at + size]) for at in range(0, len(samples), size)]
+        rows = [
+            row for of_task in self._runner.map(tasks, self._seconds, self._count, self._at_once) for row in of_task
+        ]
+        names = dict.fromkeys(name for row in rows for name in row if name != "score")
+        return Scores([row["score"] for row in rows], {name: [row.get(name) for row in rows] for name in names})
 
     def close(self) -> None:
-        self._workers.close()
-        with suppress(TimeLimitExceeded):  # a task that the time limit cut short raises it again
-            self._runner.close()
-        self._runner = _new_runner()
+        self._runner.close()
 
-    def _results(self, samples: Sequence[Sample], renew: Callable[[], None]) -> Any:
-        """Calls the function. `renew` restarts the time limit."""
-        rows = [_available_arguments(sample) for sample in samples]
+    def _seed(self, responses: list[str]) -> int | None:
+        """For a worker's global generators. The run's own are checkpointed, but only its main thread draws in order."""
+        if self.callable:
+            return None
+        drawn = random.getrandbits(32) if threading.current_thread() is threading.main_thread() else 0
+        return zlib.crc32("".join(responses).encode(errors="replace"), drawn)
+
+    def _batch_task(self, samples: Sequence[Sample]) -> Task:
+        """Samples of one prompt share their columns here, so each gets a copy."""
+        rows = [copy.deepcopy(self._available(sample)) for sample in samples]
+        responses = [sample.response for sample in samples]
+        arguments = {name: [row.get(name) for row in rows] for name in self._given(samples, rows)}
+        return Task((arguments, responses, self._seed(responses)))
+
+    def _arguments_of_one(self, sample: Sample) -> dict[str, Any]:
+        row = self._available(sample)
+        given = {name: row.get(name) for name in self._given([sample], [row])}
+        return given | {"solution_str": sample.episode_text or sample.response}
+
+    def _given(self, samples: Sequence[Sample], rows: Sequence[dict[str, Any]]) -> list[str]:
         given = [name for name in self._parameters if name in self._required or any(name in row for row in rows)]
-        if self.takes_every_column:
-            given = list(dict.fromkeys([*given, *(name for sample in samples for name in sample.columns)]))
-        if not self._per_sample:
-            return self._awaited(self._function(**{name: [row.get(name) for row in rows] for name in given}))
-        calls = [
-            {name: row.get(name) for name in given} | {"solution_str": sample.episode_text or sample.response}
-            for row, sample in zip(rows, samples, strict=True)
-        ]
-        if self._is_async:
-            return self._awaited(self._call_concurrently(calls, renew))
-        results = []
-        for arguments in calls:
-            renew()
-            results.append(self._awaited(self._function(**arguments)))
-        return results
+        others = (name for sample in samples for name in sample.columns) if self.takes_every_column else ()
+        return list(dict.fromkeys([*sorted(given), *others]))
 
-    def _awaited(self, returned: Any) -> Any:
-        """On one loop for the whole run, to which the function may tie a session or a semaphore."""
-        return self._runner.get_loop().run_until_complete(returned) if inspect.isawaitable(returned) else returned
-
-    async def _call_concurrently(self, calls: Sequence[dict[str, Any]], renew: Callable[[], None]) -> list[Any]:
-        slots = asyncio.Semaphore(self._concurrency)
-
-        async def call(arguments: dict[str, Any]) -> Any:
-            async with slots:
-                renew()
-                limit = asyncio.timeout(self._seconds)
-                try:
-                    async with limit:
-                        return await self._function(**arguments)
-                except TimeoutError:
-                    if limit.expired():
-                        raise _TooSlow(too_slow(self._label, self._seconds, arguments["solution_str"])) from None
-                    raise
-                finally:
-                    renew()
-
-        return await asyncio.gather(*map(call, calls))
-
-    def call_here(self, samples: Sequence[Sample]) -> Scores:
-        """Scores in this process, which may be a worker."""
-        with self._state.entered(), time_limit(self._seconds, self._label) as renew:
-            try:
-                returned = self._results(samples, renew)
-                is_many = hasattr(returned, "__iter__") and not isinstance(returned, Mapping | str)
-                results = [*returned] if is_many else None
-            except _TooSlow as late:
-                raise late.args[0] from None
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
-                raise InputError(f"{self._label} raised {self._describe(error)}") from None
-        if results is None or len(results) != len(samples):
-            found = f"{returned!r:.60}" if results is None else f"{len(results)} result(s)"
-            raise InputError(f"{self._label} returned {found} for {len(samples)} responses. Return one for each.")
-        return self._scores(results, samples)
-
-    def _scores(self, results: Sequence[Any], samples: Sequence[Sample]) -> Scores:
-        """Each result is a number, or a dict with `score`, whose other numbers become components."""
-        parts = [dict(result) if isinstance(result, Mapping) else {"score": result} for result in results]
-        total = []
-        for part, result, sample in zip(parts, results, samples, strict=True):
-            if (score := _number(part.pop("score", None))) is None:
-                raise InputError(
-                    f"{self._label} returned {result!r:.60} for the response {sample.response!r:.60}. "
-                    "Return a finite number, or a dict with one under `score`."
-                )
-            total.append(score)
-        names = dict.fromkeys(name for part in parts for name, value in part.items() if _number(value) is not None)
-        return Scores(total, {str(name): [_number(part.get(name)) for part in parts] for name in names})
-
-    def _describe(self, error: BaseException) -> str:
-        file = getattr(getattr(self.callable, "__code__", None), "co_filename", str(self._file))
-        return describe_error(error, file)
-
-
-class _TooSlow(Exception):
-    """Carries the message past the handler for the function's own errors."""
-
-
-def _available_arguments(sample: Sample) -> dict[str, Any]:
-    arguments = {
-        "messages": sample.conversation.messages,  # unless the data has a column of that name
-        **sample.columns,
-        "prompts": sample.prompt.last_user_text,
-        "responses": sample.response,
-    }
-    if (truth := ground_truth(sample.columns)) is not None:
-        arguments["ground_truth"] = truth
-    return arguments
-
-
-def _new_runner() -> asyncio.Runner:
-    """With a loop factory, the runner leaves the thread's current event loop as it is."""
-    return asyncio.Runner(loop_factory=asyncio.new_event_loop)
-
-
-def _is_async(function: Callable[..., Any]) -> bool:
-    candidates = (function, inspect.unwrap(function), type(function).__call__)
-    return any(map(inspect.iscoroutinefunction, candidates))
-
-
-def _number(value: Any) -> float | None:
-    try:
-        number = math.nan if isinstance(value, str) else float(value)
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        return None
-    return number if math.isfinite(number) else None
+    def _available(self, sample: Sample) -> dict[str, Any]:
+        messages = sample.conversation.messages
+        arguments = {
+            "messages": messages,  # unless the data has a column of that name
+            **sample.columns,
+            "prompts": sample.prompt.last_user_text,
+            "responses": sample.response,
+        }
+        if self._is_trls and isinstance(text := sample.columns.get("prompt"), str):
+            arguments |= {"prompts": text, "completions": sample.episode_text or sample.response}
+        elif self._is_trls:
+            prompt_turns = len(sample.prompt.messages) - bool(sample.prompt.reply_start)
+            arguments |= {"prompts": sample.prompt.messages, "completions": messages[prompt_turns:]}
+        if (truth := ground_truth(sample.columns)) is not None:
+            arguments["ground_truth"] = truth
+        return arguments

@@ -1,15 +1,19 @@
 """Reward functions (built-in rules and the user's own), and the checks that they allow before anything heavy loads."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from dsrlhf.config.model_paths import check_model_folder
 from dsrlhf.config.reward_sections import Part
 from dsrlhf.rewards.function import FunctionReward
-from dsrlhf.rewards.reward import Reward, Thresholded, WeightedSum
+from dsrlhf.rewards.reward import Reward, Sample, Scores, Thresholded, WeightedSum
 from dsrlhf.rewards.rules import RuleReward
+from dsrlhf.rewards.time_limit import BATCH_SECONDS
 from dsrlhf.rewards.verdicts import RatingPrompt
+from dsrlhf.rewards.workers import Task, Workers
+from dsrlhf.workers.serving import Program
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,10 @@ class RewardFunctions:
         prompts = {key: self.judge_prompts[key] for key in keys if key in self.judge_prompts}
         return RewardFunctions({key: self.by_key[key] for key in keys if key in self.by_key}, prompts)
 
-    def in_workers(self) -> "RewardFunctions":
-        return replace(self, by_key={key: function.in_worker() for key, function in self.by_key.items()})
+    def for_another_thread(self, parts: Iterable[Part]) -> "RewardFunctions":
+        """math-verify's time limit needs signals, and so a main thread, which a worker has."""
+        may_do_maths = (part for part in parts if part.kind == "rule" and _may_do_maths(part))
+        return replace(self, by_key={**self.by_key, **{part.key: _RuleInWorker(part) for part in may_do_maths}})
 
     @property
     def _readers(self) -> list[RuleReward | FunctionReward | RatingPrompt]:
@@ -72,6 +78,32 @@ class RewardFunctions:
     def close(self) -> None:
         for function in self.by_key.values():
             function.close()
+
+
+def _may_do_maths(part: Part) -> bool:
+    return not {part.value, *part.options.rules_by_source().values()}.isdisjoint(("math", "auto", "verl"))
+
+
+class _RuleProgram(Program):
+    def __init__(self, part: Part) -> None:
+        self._rule = RuleReward(part)
+
+    async def score(self, samples: Sequence[Sample]) -> Scores:
+        return self._rule(samples)
+
+
+class _RuleInWorker(RuleReward):
+    def __init__(self, part: Part) -> None:
+        super().__init__(part)
+        self._seconds = part.options.timeout_seconds or BATCH_SECONDS
+        self._workers = Workers(partial(_RuleProgram, part), str(part))
+
+    def __call__(self, samples: Sequence[Sample]) -> Scores:
+        scores: Scores = self._workers.map([Task((samples,))], self._seconds)[0]
+        return scores
+
+    def close(self) -> None:
+        self._workers.close()
 
 
 def mix(parts: Collection[Part], rewards: Mapping[str, Reward]) -> WeightedSum:

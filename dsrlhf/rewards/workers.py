@@ -1,130 +1,146 @@
-"""Processes that run a user's reward function, each in its main thread, so that signals and the GIL are its own."""
+"""Where a reward's calls run: in workers, or in this process if a script has handed its function over."""
 
-import multiprocessing
-import os
-import signal
-import sys
+import asyncio
+import copy
+import queue
 import threading
-import weakref
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsrlhf.errors import InputError
-from dsrlhf.rewards.reward import Sample, Scores
-from dsrlhf.rewards.time_limit import too_slow
+from dsrlhf.own_state import OwnState
+from dsrlhf.rewards import calling
+from dsrlhf.rewards.time_limit import time_limit, too_slow
+from dsrlhf.workers.serving import Program
+from dsrlhf.workers.worker import LOAD_SECONDS, Host, NoResult, Worker
 
-_POLL_SECONDS = 0.1
-_reward: Any  # in a worker: the FunctionReward, or the error that loading it raised
 
-
-class _Context:
-    """loky's way of starting processes, which neither forks one that has CUDA nor imports the main script again."""
-
-    def __init__(self) -> None:
-        from loky.backend import get_context
-
-        self._loky = get_context("loky")
-        self.started = 0
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loky, name)
-
-    def Process(self, **arguments: Any) -> Any:
-        self.started += 1
-        return self._loky.Process(**arguments)
+class Task(NamedTuple):
+    arguments: tuple[Any, ...]  # for the program's `score`
+    response: str | None = None  # to name if it is too slow
 
 
 class Workers:
-    def __init__(self, load: Callable[[], Any], label: str, count: int) -> None:
-        """Each worker calls `load`, and then `call_here` of what that returns."""
-        self._load = load
+    """They start when they are first needed, and again after `close`."""
+
+    def __init__(self, make: Callable[[], Program], label: str) -> None:
+        self._make = make
         self._label = label
-        self._count = count
-        self._pool: Any = None
-        self._stop: Callable[[], object] = lambda: None
+        self._host: Host | None = None
+        self._workers: list[Worker] = []
+        self._lock = threading.Lock()  # training and sampling ahead both score
 
-    def _start(self) -> None:
-        from pebble import ProcessPool
-
-        self._context: Any = _Context()
-        # A worker sees the end of this pipe when the parent dies, however that happens.
-        worker_end, parent_end = self._context.Pipe(duplex=False)
-        self._pool = ProcessPool(self._count, 0, _prepare, (self._load, worker_end), self._context)
-        self._stop = weakref.finalize(self, _stop, self._pool, parent_end)
-
-    def map(self, tasks: Sequence[Sequence[Sample]], seconds: float) -> list[Scores]:
-        """`seconds` are for each task."""
-        if self._pool is None:
-            self._start()
+    def ask(self, method: str) -> Any:
         try:
-            futures = {self._pool.schedule(_score, [task], timeout=seconds): task for task in tasks}
-            waiting = set(futures)
-            while waiting:
-                # pebble silently replaces a worker if it ends with status 0, or before it has taken a task.
-                has_lost_worker = self._context.started > self._count
-                done, waiting = wait(waiting, _POLL_SECONDS, FIRST_EXCEPTION)
-                for future in done:
-                    self._raise_if_failed(future, futures[future], seconds)
-                if has_lost_worker:
-                    raise self._crashed()
-            return [future.result() for future in futures]
+            return self._started(1)[0].call(method, seconds=LOAD_SECONDS).result()
         except BaseException:
             self.close()
             raise
 
-    def _raise_if_failed(self, future: Future[Scores], task: Sequence[Sample], seconds: float) -> None:
-        from pebble import ProcessExpired
-
+    def map(self, tasks: Sequence[Task], seconds: float, count: int = 1, at_once: int = 1) -> list[Any]:
+        """In `count` workers, each of which has up to `at_once` tasks under way. `seconds` are for each task."""
         try:
-            future.result()
-        except TimeoutError:
-            raise too_slow(self._label, seconds, task[0].response) from None
-        except ProcessExpired:
-            raise self._crashed() from None
+            return self._map(tasks, seconds, self._started(count), at_once)
+        except BaseException:
+            self.close()
+            raise
 
-    def _crashed(self) -> InputError:
+    def _map(self, tasks: Sequence[Task], seconds: float, workers: list[Worker], at_once: int) -> list[Any]:
+        waiting = deque(range(len(tasks)))
+        load = Counter(dict.fromkeys(workers, 0))
+        under_way: dict[Future[Any], tuple[int, Worker]] = {}
+        returned: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        results = {}
+        while waiting or under_way:
+            worker = min(workers, key=load.__getitem__)
+            if waiting and load[worker] < at_once:
+                index = waiting.popleft()
+                call = worker.call("score", *tasks[index].arguments, seconds=seconds)
+                under_way[call] = index, worker
+                load[worker] += 1
+                call.add_done_callback(returned.put)
+                continue
+            index, worker = under_way.pop(call := returned.get())
+            load[worker] -= 1
+            try:
+                results[index] = call.result()
+            except NoResult as lost:
+                if lost.cause != "bystander" or not under_way:  # else the call that is to blame follows
+                    raise self._failure(lost, seconds, tasks[index].response) from None
+                waiting.clear()
+        return [results[index] for index in range(len(tasks))]
+
+    def _started(self, count: int) -> list[Worker]:
+        with self._lock:
+            host = self._host = self._host or Host(calling.__name__, self._label)
+            self._workers += [host.start(self._make) for _ in range(count - len(self._workers))]
+            workers = self._workers[:count]
+        try:
+            for worker in workers:
+                worker.loaded.result()
+        except NoResult as lost:
+            if lost.cause == "timeout":
+                raise InputError(f"{self._label} has not finished its import in {LOAD_SECONDS} seconds.") from None
+            raise self._failure(lost, LOAD_SECONDS, None) from None
+        return workers
+
+    def _failure(self, lost: NoResult, seconds: float, response: str | None) -> InputError:
+        if lost.cause == "timeout":
+            return too_slow(self._label, seconds, response)
         return InputError(f"{self._label} ended its process, by a crash or an exit. Fix it.")
 
     def close(self) -> None:
-        self._stop()
-        self._pool = None
+        with self._lock:
+            host, self._host, self._workers = self._host, None, []
+        if host:
+            host.close()
 
 
-def _stop(pool: Any, parent_end: Connection) -> None:
-    pool.stop()
-    parent_end.close()
-    pool.join()
+class InProcess:
+    """A script's function may use the script's own objects, so it stays there."""
 
+    def __init__(self, program: calling.Calling, label: str) -> None:
+        self._program = program
+        self._label = label
+        self._state = OwnState()
+        self._loop: asyncio.AbstractEventLoop | None = None
 
-def _prepare(load: Callable[[], Any], worker_end: Connection) -> None:
-    global _reward
-    os.setsid()  # a SIGTERM to the job's process group then spares it until the step is saved
-    multiprocessing.set_start_method(None, force=True)  # the function's own processes start in the usual way
-    signal.signal(signal.SIGTERM, lambda *_: _end_group())
-    threading.Thread(target=_end_with_parent, args=(worker_end,), daemon=True).start()
-    try:
-        _reward = load()
-    except InputError as error:
-        _reward = error
+    def map(self, tasks: Sequence[Task], seconds: float, count: int = 1, at_once: int = 1) -> list[Any]:
+        results: list[Any] = []
+        under_way: deque[tuple[int, Future[Any]]] = deque()
+        with self._state.entered(), time_limit(seconds, self._label) as renew:
+            try:
+                for index, task in enumerate(tasks):
+                    call = self._program.score(*copy.deepcopy(task.arguments))
+                    results.append(None)
+                    try:
+                        call.send(None)
+                    except StopIteration as over:
+                        results[index] = over.value
+                    else:
+                        under_way.append((index, asyncio.run_coroutine_threadsafe(call, self._running_loop())))
+                    while len(under_way) >= (at_once if index + 1 < len(tasks) else 1):
+                        results[under_way[0][0]] = under_way[0][1].result()
+                        under_way.popleft()
+                        renew()
+                    renew()
+            finally:
+                for _, future in under_way:
+                    future.cancel()
+        return results
 
+    def _running_loop(self) -> asyncio.AbstractEventLoop:
+        """One for the whole run, in a thread of its own, since in Jupyter this thread's loop is running already."""
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=self._loop.run_forever, name="dsrlhf-reward", daemon=True).start()
+        return self._loop
 
-def _end_with_parent(worker_end: Connection) -> None:
-    with suppress(EOFError, OSError):
-        worker_end.recv()
-    _end_group()
-
-
-def _end_group() -> None:
-    """This process, and any programs that the function has started."""
-    os.killpg(0, signal.SIGKILL)
-
-
-def _score(samples: Sequence[Sample]) -> Scores:
-    if isinstance(_reward, InputError):
-        raise _reward
-    scores: Scores = _reward.call_here(samples)
-    sys.stdout.flush()
-    return scores
+    def close(self) -> None:
+        loop, self._loop = self._loop, None
+        if loop:
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(loop.stop)

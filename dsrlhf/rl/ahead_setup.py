@@ -46,9 +46,9 @@ def start_ahead(
 
     parts = settings.reward.training_parts()
     early_parts = [part for part in parts if not part.loads_weights]
-    in_workers = reward_fns.of(early_parts).in_workers()
-    models.at_end(in_workers.close)
-    assembly = Assembly(early_parts, in_workers, folder=settings.output_dir)
+    early_fns = reward_fns.of(early_parts).for_another_thread(early_parts)
+    models.at_end(early_fns.close)
+    assembly = Assembly(early_parts, early_fns, folder=settings.output_dir)
     early_reward = assembly.start(early_parts, world, models.engine, say=lambda line: None)
     has_judge = any(part.kind == "judge" for part in early_parts)
     early_scoring = replace(collector.scoring, reward=early_reward, has_judge=has_judge)

@@ -12,12 +12,12 @@ from typing import Any
 
 from dsrlhf.data.examples import Prompt
 from dsrlhf.data.tokens import Tokens
-from dsrlhf.envs.protocol import Env
+from dsrlhf.envs.protocol import Env, EpisodeLost
 from dsrlhf.envs.single_turn import SingleTurn
 from dsrlhf.envs.user_env import UserEnvs
 from dsrlhf.rl.episodes import EpisodeRules, EpisodeStart, Playing
 from dsrlhf.rl.gathering import gather_episodes
-from dsrlhf.rl.outage import require_working_env
+from dsrlhf.rl.outage import Outages
 from dsrlhf.rl.types import Episode
 from dsrlhf.rollout.generator import Generator
 from dsrlhf.rollout.sampler import Request, SamplingParams, integer_seed
@@ -51,6 +51,10 @@ class Player:
         generator = self.generator
         return EpisodeRules.of(generator.source.chat, generator.limits, self.envs, generator.world.rank)
 
+    @cached_property
+    def _outages(self) -> Outages | None:
+        return Outages(self.envs.settings.max_failure_share) if self.envs else None
+
     def notices(self) -> list[str]:
         return self.rules.parser.notices() if self.rules.parser else []
 
@@ -78,8 +82,8 @@ class Player:
 
     def require_working_env(self, episodes: Sequence[Episode]) -> None:
         """Raises if so many of them failed that the environment must be down."""
-        if self.envs and episodes:
-            require_working_env(episodes, self.envs.settings.max_failure_share)
+        if self._outages and episodes:
+            self._outages.check(episodes)
 
     def _rescored(self, episode: Episode, start: EpisodeStart) -> Episode:
         if self.rescore is None or not start.params.temperature:
@@ -107,7 +111,8 @@ class _Scheduler:
         self._at_once = settings.concurrency if settings else len(starts)
         self._is_lockstep = bool(settings and settings.lockstep)
         self._threads = ThreadPoolExecutor(settings.concurrency) if settings else None
-        self._waiting = deque(enumerate(starts))
+        self._starts = starts
+        self._waiting = deque(range(len(starts)))
         self._under_way: dict[int, tuple[Playing, Env]] = {}
         self._calls: dict[Future[Any], int] = {}
         self._requests: dict[int, Request] = {}
@@ -139,7 +144,8 @@ class _Scheduler:
 
     def _start_waiting(self) -> None:
         while self._waiting and len(self._under_way) < self._at_once:
-            place, start = self._waiting.popleft()
+            place = self._waiting.popleft()
+            start = self._starts[place]
             env = self._player.env_for(start)
             self._under_way[place] = self._player.rules.play(start, env), env
             self._advance(place, None)
@@ -155,8 +161,13 @@ class _Scheduler:
             returned, _ = wait(self._calls, seconds, FIRST_COMPLETED)
             if not returned:
                 return
-            for call in returned:
-                self._advance(self._calls.pop(call), call.result())
+            for call in sorted(returned, key=self._calls.__getitem__):
+                place = self._calls.pop(call)
+                try:
+                    self._advance(place, call.result())
+                except EpisodeLost:  # with the same seeds, it is played again as it was
+                    self._under_way.pop(place)[1].close()
+                    self._waiting.appendleft(place)
             self._start_waiting()
 
     def _advance(self, place: int, result: Any) -> None:

@@ -47,7 +47,7 @@ def check_env(settings: PPOSettings, inputs: Inputs, prompts: int, shown: int) -
     with ExitStack() as stack:
         stack.callback(inputs.reward_fns.close)
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="dsrlhf-")))
-        envs = stack.enter_context(closing(UserEnvs(settings.env)))
+        envs = stack.enter_context(closing(UserEnvs(settings.env, console.say)))
         console.say(f"Environment: {envs.summary}", bold=True)
         for schema in envs.tools:
             console.say(json.dumps(schema["function"], ensure_ascii=False))
@@ -102,6 +102,7 @@ def _questions(
         direct.convert(sources, direct.stage_choices("prompt", settings.data.named_columns), files[0])
     for file in files:
         envs.columns_among(column_names(file), TRAIN)
+        inputs.reward_fns.of(settings.reward_parts(TRAIN)).check_columns(TRAIN, column_names(file))
     chosen = set(evenly(range(count_rows(files)), prompts))
     seed = settings.trainer.seed
     for index, row in enumerate(read_rows(files)):

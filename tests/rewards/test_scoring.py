@@ -1,7 +1,6 @@
 """Every kind of reward, through `dsrlhf score` and in PPO."""
 
 import json
-import sys
 
 import psutil
 import pyarrow as pa
@@ -11,7 +10,7 @@ import torch
 from tokenizers import processors
 from transformers import AutoTokenizer
 
-from tests.helpers import plain, running, tiny
+from tests.helpers import agents, plain, running, tiny
 from tests.helpers.preparing import jsonl, refused, written
 
 TEXTS = [{"prompt": tiny.words(3, n), "response": tiny.words(1 + 7 * n, 9 - n)} for n in range(5)]
@@ -138,11 +137,6 @@ def test_a_cross_encoder_reads_a_pair_with_its_segments(score, tmp_path):
     assert score(TEXTS, "--model", path, "engine.dtype=fp32") == pytest.approx(expected, abs=1e-5)
 
 
-def workers():
-    """loky's resource tracker stays for the life of this process."""
-    return {child for child in psutil.Process().children() if "resource_tracker" not in " ".join(child.cmdline())}
-
-
 def test_verls_form_runs_in_parallel_and_keeps_the_order(score, reward_function, tmp_path):
     source = f"""
 import os, pathlib, time
@@ -184,11 +178,10 @@ def test_a_batched_function_is_split_only_on_request(score, reward_function):
 )
 def test_a_failing_function_is_named(argument, body, cause, failure, reward_function):
     function = reward_function(f"import os, re, signal, sys, time\ndef reward({argument}): {body}")["reward.function"]
-    before = workers()
     message = failure(TEXTS, "--function", function, "reward.timeout_seconds=1")
     assert function in message
     assert cause in message
-    assert workers() <= before
+    assert not agents.env_processes(function)
 
 
 def test_a_function_keeps_its_own_alarm(score, reward_function):
@@ -206,13 +199,12 @@ def reward(responses):
     assert score(TEXTS, "--function", reward_function(source)["reward.function"]) == [-1] * 5
 
 
-def test_a_hang_that_no_signal_ends_still_ends_the_process(reward_function, tmp_path):
+@pytest.mark.slow
+def test_a_hang_that_no_signal_ends_is_named_too(failure, reward_function):
     source = "import time\ndef reward(responses):\n while True:\n  try: time.sleep(999)\n  except BaseException: pass"
-    program = "import dsrlhf.rewards.time_limit as t, dsrlhf.cli.main as m; t.GRACE_SECONDS = 0.5; m.main()"
-    words = ("score", jsonl(tmp_path / "a.jsonl", TEXTS), "--function", reward_function(source)["reward.function"])
-    words += ("reward.timeout_seconds=0.1", "--out", tmp_path / "b.parquet")
-    exit_code, output = running.launch(sys.executable, "-c", program, *words, timeout=100)
-    assert (exit_code, "my_reward.py" in output) == (1, True)
+    function = reward_function(source)["reward.function"]
+    assert "my_reward.py:reward gave no result" in failure(TEXTS, "--function", function, "reward.timeout_seconds=0.1")
+    assert not agents.env_processes(function)
 
 
 def test_a_hang_ends_a_run_and_leaves_its_checkpoint(ppo, reward_function, out):

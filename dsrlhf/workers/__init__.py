@@ -1,0 +1,1 @@
+"""The processes in which users' tools, environments and reward functions run."""

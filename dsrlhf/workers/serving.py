@@ -1,0 +1,184 @@
+"""What a worker does: it loads the user's code, and then answers calls to it.
+
+Synchronous code runs as it does in TRL: one call at a time, in the main thread, outside any event loop. So it may use
+signals, `asyncio.run`, and a connection or a cursor that its file opened. `async` code runs many calls at once, on
+one loop that lasts as long as the worker.
+"""
+
+import asyncio
+import faulthandler
+import gc
+import inspect
+import os
+import signal
+import sys
+import time
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from multiprocessing.connection import Connection
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from dsrlhf.errors import DsrlhfError, without_secrets
+
+LOAD = "load"  # the first request. Its argument makes the program
+
+
+class Request(NamedTuple):
+    number: int
+    owner: int  # whose call it is, such as an episode's
+    seconds: float
+    method: str
+    arguments: tuple[Any, ...]
+
+
+class Report(NamedTuple):
+    kind: Literal["running", "result", "error", "timeout"]
+    number: int
+    value: Any = None  # of "running", the process id
+
+
+class Program:
+    """What a worker loads. The trainer calls its `async` methods by name, and they await only through `awaited`."""
+
+    def switch_to(self, owner: int) -> None:
+        """Whatever runs next is that owner's."""
+
+    async def shut_down(self) -> None:
+        """The worker is about to end."""
+
+
+async def awaited(returned: Any) -> Any:
+    """What a user's function has returned, or its result if the function is `async`."""
+    if not inspect.isawaitable(returned):
+        return returned
+    await asyncio.sleep(0)  # a call moves onto the event loop when it first yields
+    return await returned
+
+
+class Ending(KeyboardInterrupt):
+    """A KeyboardInterrupt, so that it gets past the user's `except Exception`, and out of an event loop."""
+
+
+class _Server:
+    def __init__(self, trainer: Connection) -> None:
+        self._trainer = trainer
+        self._program = Program()
+        self._loop = asyncio.new_event_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._running: int | None = None
+        self._busy_seconds = 0.0
+        self._own_seconds: dict[int, float] = {}  # each call's share of those
+
+    def serve(self) -> None:
+        try:
+            while True:
+                self._loop.run_until_complete(self._request_arrives())
+                self._begin(self._trainer.recv())
+        except (EOFError, OSError, Ending):
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            self._loop.set_exception_handler(lambda *_: None)  # of the calls that are cut off
+            for task in self._tasks:
+                task.cancel()
+            self._loop.run_until_complete(self._program.shut_down())
+
+    async def _request_arrives(self) -> None:
+        arrived = asyncio.Event()
+        self._loop.add_reader(self._trainer.fileno(), arrived.set)
+        try:
+            await arrived.wait()
+        finally:
+            self._loop.remove_reader(self._trainer.fileno())
+
+    async def _load(self, make: Callable[[], Program]) -> None:
+        self._program = make()
+        gc.freeze()  # later collections need not visit all that the imports have made
+
+    def _begin(self, request: Request) -> None:
+        method = self._load if request.method == LOAD else getattr(self._program, request.method)
+        self._own_seconds[request.number] = 0.0
+        deadline = time.monotonic() + request.seconds - self._busy_seconds
+        steps = self._steps(request, self._answer(request.number, method(*request.arguments)))
+        try:
+            next(steps)
+        except StopIteration as over:
+            self._finish(over.value)
+            return
+        task = self._loop.create_task(self._within_limit(request.number, steps, deadline))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _answer(self, number: int, call: Awaitable[Any]) -> Report:
+        try:
+            return Report("result", number, await call)
+        except DsrlhfError as error:
+            return Report("error", number, error)
+
+    @types.coroutine
+    def _steps(self, request: Request, call: Coroutine[Any, Any, Report]) -> Generator[Any, Any, Report]:
+        """Runs a call from one `await` to the next. If the worker hangs or crashes, the trainer knows in which call."""
+        resume: Callable[[Any], Any] = call.send
+        value = None
+        while True:
+            if self._running != request.number:
+                self._running = request.number
+                self._trainer.send(Report("running", request.number, os.getpid()))
+                self._program.switch_to(request.owner)
+            started = time.monotonic()
+            try:
+                waits_for = resume(value)
+            except StopIteration as over:
+                report: Report = over.value
+                return report
+            finally:
+                seconds = time.monotonic() - started
+                self._busy_seconds += seconds
+                if request.number in self._own_seconds:
+                    self._own_seconds[request.number] += seconds
+            try:
+                resume, value = call.send, (yield waits_for)
+            except (Exception, asyncio.CancelledError) as error:
+                resume, value = call.throw, error
+
+    async def _within_limit(self, number: int, steps: Awaitable[Report], deadline: float) -> None:
+        """The time for which other calls have blocked the loop does not count."""
+
+        async def rest() -> Report:
+            return await steps
+
+        task = asyncio.create_task(rest())
+        try:
+            while not task.done():
+                left = deadline + self._busy_seconds - self._own_seconds[number] - time.monotonic()
+                if left <= 0:
+                    return self._finish(Report("timeout", number))
+                await asyncio.wait([task], timeout=left)
+            self._finish(task.result())
+        finally:
+            task.cancel()
+
+    def _finish(self, report: Report) -> None:
+        del self._own_seconds[report.number]
+        sys.stdout.flush()
+        self._trainer.send(report)
+
+
+def _raise_ending(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise Ending
+
+
+def serve(trainer: Connection) -> None:
+    os.setsid()
+    os.set_inheritable(trainer.fileno(), False)
+    os.register_at_fork(after_in_child=lambda: _detach(trainer))
+    signal.signal(signal.SIGTERM, _raise_ending)
+    faulthandler.enable(all_threads=False)  # a crash in native code then names the user's function
+    with without_secrets():
+        _Server(trainer).serve()
+
+
+def _detach(trainer: Connection) -> None:
+    """In a fork that the user's code makes. Its copy of the socket would hide a crash of the worker."""
+    trainer.close()
+    if signal.getsignal(signal.SIGTERM) is _raise_ending:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
