@@ -93,6 +93,7 @@ class EvalCommandSettings(Section):
         if keys := self.rollout.changed("n", "temperature", "max_new_tokens"):
             raise ValueError(f"Set eval.{keys[0]} in place of rollout.{keys[0]}.")
         self.rollout.allow_temperature("eval.temperature", self.eval.temperature)
+        self.rollout.require_another_server("eval.judge_url", self.eval.judge_url)
         validation_keys = ("val_temperature", "val_top_p", "val_top_k", "val_n")
         training_keys = ("importance_cap", "max_logprob_gap", "merge_lora", "max_staleness")
         if keys := self.rollout.changed(*validation_keys, *training_keys):

@@ -58,6 +58,9 @@ def _check_estimator(settings: PPOSettings) -> None:
 
 
 def _check_sampler(settings: PPOSettings) -> None:
+    settings.rollout.require_another_server("teacher.url", settings.teacher.url)
+    for part in (*settings.reward.training_parts(), *settings.reward.validation_parts(), *settings.eval.parts()):
+        settings.rollout.require_another_server(f"{part.prefix}.judge_url", part.options.judge_url)
     if settings.eval.parts():
         settings.rollout.allow_temperature("eval.temperature", settings.eval.temperature)
     if keys := settings.eval.changed("max_new_tokens", "max_length"):

@@ -39,6 +39,10 @@ def _with_newlines(text: str) -> str:
     return text.replace("\\n", "\n")
 
 
+def _server_of(url: str) -> str:
+    return re.sub(r"(/v1(/chat/completions)?)?/*$", "", url).replace("://localhost", "://127.0.0.1")
+
+
 def _bounds(entry: str) -> tuple[str, float, float]:
     statistic, *numbers = entry.split(":")
     is_known = re.fullmatch(r"(token|seq_sum|seq_mean|seq_max)_k[123]", statistic)
@@ -157,6 +161,11 @@ class RolloutSettings(Section):
                 "those, or rollout.name=builtin."
             )
         self.name = "builtin"
+
+    def require_another_server(self, key: str, url: str | None) -> None:
+        """For a teacher or a judge, which would otherwise answer with the weights that the sampler is sent."""
+        if url and _server_of(url) in map(_server_of, self.url):
+            raise ValueError(f"{key}={url} is the sampler's server, whose weights this run changes. Start another.")
 
     @model_validator(mode="after")
     def _keys_suit_the_sampler(self) -> Self:

@@ -79,6 +79,10 @@ class Client:
             fix = " Check rollout.name." if self._section == "rollout" else ""
             raise self.error(f"gave an answer of an unknown form ({error!r:.200}).{fix}") from None
 
+    def holds_other_weights(self) -> ServerError:
+        problem = "holds the weights of an earlier run, and this run sends only an adapter."
+        return self.error(problem, "Restart it, and the same command resumes.")
+
     def error(self, problem: str, fix: str | None = None) -> ServerError:
         fix = fix or f"It must run as: {self._how_to_start}"
         return ServerError(f"The server at {self._section}.url={self.url} {problem}\n{fix}")

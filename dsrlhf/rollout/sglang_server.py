@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -40,6 +41,9 @@ class SGLangServer:
         self._admin.ask("/update_weights_from_disk", body, once=True)
 
     def load_adapter(self, folder: Path) -> None:
+        base = self.client.understood(lambda: Path(self.client.ask("/model_info").json["model_path"]))
+        if re.fullmatch(r"dsrlhf-[0-9a-f]{12}", base.name):
+            raise self.client.holds_other_weights()
         body = {"lora_name": folder.name, "lora_path": str(folder)}
         self._admin.ask("/load_lora_adapter", body, unless="already")  # by a try that timed out
 

@@ -4,6 +4,7 @@ import json
 import shlex
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from dsrlhf.models.source import ModelSource
 from dsrlhf.rollout.http import Client
@@ -20,6 +21,9 @@ class VLLMServer:
         self._max_length = options.max_length
         self._most_stop_strings = 0
         command = f"VLLM_SERVER_DEV_MODE=1 vllm serve {shlex.quote(source.path)} --logprobs-mode processed_logprobs"
+        if (address := urlsplit(url)).hostname in ("127.0.0.1", "localhost"):
+            # It would listen on every interface, and its routes for weights take no key.
+            command += f" --host 127.0.0.1 --port {address.port or 80}"
         if source.overrides:
             command += f" --hf-overrides {shlex.quote(json.dumps(source.overrides))}"
         if source.is_resized or source.stored_format:
@@ -55,12 +59,16 @@ class VLLMServer:
 
     def load_model(self, folder: Path) -> None:
         """Its cache takes all the memory that the weights leave. Only while paused does it lend that to a reload."""
+        self.client.ask("/update_weight_version", {"new_version": folder.name})
         self.client.ask("/pause?clear_cache=true", {})
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         self.client.ask("/collective_rpc", reload, once=True)
         self.client.ask("/resume", {})
 
     def load_adapter(self, folder: Path) -> None:
+        version = self.client.understood(lambda: self.client.ask("/weight_info").json["weight_version"])
+        if str(version).startswith("dsrlhf-"):
+            raise self.client.holds_other_weights()
         body = {"lora_name": folder.name, "lora_path": str(folder)}
         self.client.ask("/v1/load_lora_adapter", body, unless="already been loaded")  # by a try that timed out
 

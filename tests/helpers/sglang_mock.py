@@ -39,6 +39,7 @@ class SGLang:
         self.troubles = []  # for the next requests to /generate: a status, a pause in seconds, or "drop"
         self.api_key, self.admin_key = None, ADMIN_KEY
         self.reload_seconds = 0
+        self.model_path = path  # of the weights that it has
         self.load_format = load_format  # as it was started
         self._cached = {}
 
@@ -59,12 +60,13 @@ class SGLang:
             return getattr(self, route[1:])(**body)
 
     def model_info(self):
-        return 200, {"model_path": self.path, "is_generation": True}
+        return 200, {"model_path": self.model_path, "is_generation": True}
 
     def update_weights_from_disk(self, model_path, load_format=None, flush_cache=True):
         if (load_format or self.load_format) == "dummy":
             return 400, {"success": False, "message": "Failed to get model loader: DummyModelLoader."}
         time.sleep(self.reload_seconds)
+        self.model_path = model_path
         self.model = plain.load(model_path if self.load_format == "dummy" else self.path)  # it has that shape
         for file in Path(model_path).glob("*.safetensors"):
             assert not self.model.load_state_dict(load_file(file), strict=False).unexpected_keys

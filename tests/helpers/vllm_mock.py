@@ -21,6 +21,7 @@ class VLLM:
         self.tokenizer = AutoTokenizer.from_pretrained(path)
         self.model = None if load_format == "dummy" else plain.load(path)
         self.started_with = self.load_format = load_format
+        self.weight_version = "default"
 
     def answer(self, route, body):
         if route == "/server_info":
@@ -30,6 +31,9 @@ class VLLM:
             return 200, {"vllm_config": config, "vllm_env": {"VLLM_MAX_STOP_STRINGS": MOST_STOP_STRINGS}}
         if route == "/collective_rpc":
             return getattr(self, body["method"])(*body.get("args", ()), **body.get("kwargs", {}))
+        if route in ("/update_weight_version", "/weight_info"):
+            self.weight_version = body.get("new_version", self.weight_version)
+            return 200, {"weight_version": self.weight_version}
         if route == "/v1/completions":
             return self.complete(**body)
         return (200, {"success": True}) if route in ("/pause", "/resume", "/reset_prefix_cache") else (404, {})

@@ -26,6 +26,24 @@ def test_no_adapter_is_sent_to_random_weights(ppo, files):
         assert "has random weights" in running.refusal("ppo", served, exit_code=1)
 
 
+@pytest.mark.parametrize(("name", "mock"), [("vllm-server", vllm_mock), ("sglang", sglang_mock)])
+@pytest.mark.slow
+def test_no_adapter_is_sent_to_the_weights_of_an_earlier_run(name, mock, ppo, files, tmp_path, monkeypatch):
+    """One step moves them too little for the log-prob check to see."""
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", sglang_mock.ADMIN_KEY)
+    with mock.serving(files.policy) as server:
+        served = ppo | {"rollout.name": name, "rollout.url": server.url}
+        running.run("ppo", served | {"model.lora_rank": 0, "trainer.output_dir": tmp_path / "earlier"})
+        assert "holds the weights of an earlier run" in running.refusal("ppo", served, exit_code=1)
+
+
+@pytest.mark.parametrize(("model", "key"), [("teacher.model", "teacher.url"), ("reward.judge", "reward.judge_url")])
+def test_the_samplers_server_is_no_teacher_and_no_judge(model, key, ppo, files):
+    settings = ppo | {"rollout.name": "vllm-server", "rollout.url": "http://127.0.0.1:1", "reward.model": "null"}
+    message = running.refusal("ppo", settings | {model: files.policy, key: "http://localhost:1/v1/"})
+    assert f"{key}=http://localhost:1/v1/ is the sampler's server" in message
+
+
 def test_every_one_of_six_stop_strings_acts(ppo, files, out):
     stop = {"rollout.stop": "[zz1,zz2,zz3,zz4,t,n]", "rollout.n": 4}
     with vllm_mock.serving(files.policy) as server:
