@@ -46,7 +46,7 @@ _LOGIN_IN_ADDRESS = re.compile(_LOGIN % ".")
 _ADDRESS = re.compile(r"([\w+.-]+::)*[\w+.-]+://")  # fsspec chains file systems with ::
 _WEB_QUERY = re.compile(r"(https?://[^?]*\?)(.+)")  # elsewhere ? is a wildcard
 _PARAMETER = re.compile(r"(?<=[?&])((?:amp;)?[\w.-]+)=([^\s&#\"'<>]*[^\s&#\"'<>.,:;)\]])")
-_BEARER = re.compile(r"(?<=\bBearer )(?=[\w.~+/=-]*\d)[\w.~+/=-]{7,}[\w=]")
+_AUTHORIZATION = re.compile(r"(?:(?<=\bBearer )|(?<=\bBasic ))(?=[\w.~+/=-]*\d|\w*[a-z][A-Z]\w{8})[\w.~+/=-]{7,}[\w=]")
 
 _remembered: set[tuple[str, bool]] = set()  # each with whether it is also removed from data
 
@@ -63,7 +63,7 @@ def redact(value: T) -> T:
             if head in text:
                 text = _without(secrets, text)
         text = _PARAMETER.sub(lambda pair: f"{pair[1]}={HIDDEN}" if _is_credential(*pair.groups()) else pair[0], text)
-        return _BEARER.sub(HIDDEN, text)
+        return _AUTHORIZATION.sub(HIDDEN, text)
 
     return cast(T, _map_texts(clean, value))
 
@@ -85,6 +85,10 @@ def redact_address(text: str) -> str:
     if not _ADDRESS.match(text):
         return text
     return redact_data(_WEB_QUERY.sub(rf"\1{HIDDEN}", _LOGIN_IN_ADDRESS.sub(HIDDEN, text)))
+
+
+def redact_addresses(tree: T) -> T:
+    return cast(T, _map_texts(redact_address, tree))
 
 
 def logins_in(address: str) -> list[str]:

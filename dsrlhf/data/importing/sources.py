@@ -77,7 +77,7 @@ def _file_system(url: str) -> Iterator[tuple[Any, str]]:
 
 def _remote_files(url: str, key: str, split: Split | None, say: Say | None) -> list[Source]:
     with _file_system(url) as (system, path):
-        web = url.startswith(("http://", "https://"))  # over HTTP, fsspec takes any page for a folder
+        web = path.startswith(("http://", "https://"))  # over HTTP, fsspec takes any page for a folder
         if "*" in path or (not web and re.search(r"[?\[]", path) and not system.exists(path)):
             files = (name for name in system.glob(path) if not name.endswith("/"))
             paths = sorted(name for name in files if not is_bookkeeping(PurePosixPath(name).name))
@@ -92,12 +92,18 @@ def _remote_files(url: str, key: str, split: Split | None, say: Say | None) -> l
     if not paths:
         raise InputError(f"{key}: found no data file at {shown(url)}. Check the address.")
     paths = of_split(paths, shown(url), key, split, say)
+    return [_sibling(url, f"/{name.lstrip('/')}" if path.startswith("/") else name) for name in paths]
+
+
+def _sibling(url: str, path: str) -> str:
+    """The address of another path in the same file system, behind the same caches and inside the same archive."""
+    links = url.split("::")
+    at = next(index for index, link in enumerate(links) if "://" in link)
+    address = urlsplit(links[at])
     # Some file systems keep the host and the login out of their paths.
-    address = urlsplit(url)
-    host = f"{address.scheme}://{address.netloc}"
-    if web or not path.startswith("/") or not address.netloc:
-        return [system.unstrip_protocol(name) for name in paths]
-    return [f"{host}/{name.lstrip('/')}" for name in paths]
+    host = address.netloc if path.startswith("/") else ""
+    links[at] = path if "://" in path else f"{address.scheme}://{host}{path}"
+    return "::".join(links)
 
 
 @contextmanager
@@ -107,8 +113,8 @@ def local_copy(source: Source) -> Iterator[Path]:
         yield source
         return
     with TemporaryDirectory(prefix="dsrlhf-") as scratch:
-        copy = Path(scratch, PurePosixPath(urlsplit(source).path).name or "data")
         with _file_system(source) as (system, path):
+            copy = Path(scratch, PurePosixPath(urlsplit(path).path if "://" in path else path).name or "data")
             system.get_file(path, str(copy))
         yield copy
 
@@ -125,10 +131,11 @@ def sources_fingerprint(sources: Sequence[Source]) -> str:
 def _remote_digests(url: str) -> tuple[str, str]:
     """An object store keeps a digest of each file. Elsewhere all of it is fetched."""
     with _file_system(url) as (system, path), system.open(path, "rb", block_size=2**20) as stream:
+        size = stream.size if hasattr(stream, "size") else system.size(path)  # a cache gives a plain file
         start = stream.read(2**20)
-        details = {} if url.startswith(("http://", "https://")) else system.info(path)
+        details = {} if path.startswith(("http://", "https://")) else system.info(path)
         checksum = next((details[name] for name in ("ETag", "md5Hash", "crc32c", "blob_id") if details.get(name)), None)
-        sampled = hashlib.sha256(f"{stream.size}".encode() + start).hexdigest()[:16]
+        sampled = hashlib.sha256(f"{size}".encode() + start).hexdigest()[:16]
         return sampled, hashlib.sha256(str(checksum or stream_digest(stream)).encode()).hexdigest()[:16]
 
 

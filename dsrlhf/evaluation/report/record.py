@@ -18,6 +18,7 @@ from dsrlhf.errors import InputError
 from dsrlhf.evaluation.summary import Summary
 from dsrlhf.guard.events import RETURNS, Event
 from dsrlhf.guard.history import SCORE, Row, lineage
+from dsrlhf.redaction import redact, redact_addresses
 from dsrlhf.runs.folder import Responses, responses_file
 from dsrlhf.runs.journal import Journal
 
@@ -83,8 +84,8 @@ class Record:
         kept = set(map(id, rows))
         undone = [row for row in all_rows if id(row) not in kept]
         abandoned = [list(group) for _, group in groupby(undone, key=lambda row: row.get("attempt"))]
-        settings = read_yaml(config) if config.exists() else {}
-        return cls(folder, name, _status(folder), settings, events, rows, abandoned)
+        settings = redact_addresses(read_yaml(config)) if config.exists() else {}  # earlier releases stored some
+        return cls(folder, name, redact(_status(folder)), settings, events, rows, abandoned)
 
     @property
     def step(self) -> int:

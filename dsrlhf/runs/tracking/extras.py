@@ -2,12 +2,14 @@
 
 import os
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from dsrlhf.config.loading import flatten
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.guard.events import Event
+from dsrlhf.redaction import redact
 from dsrlhf.runs.folder import State
 from dsrlhf.runs.tracking.tracker import Point, Samples
 
@@ -27,21 +29,29 @@ class WeightsAndBiases:
     def open(self, run_id: str | None) -> str:
         settings = self._settings
         folder = self._settings.output_dir.absolute()
-        # Left alone, it would take over the console and upload code, the Git state and the package list.
+        # Left alone, it would take over the console and upload code, the Git state, the package list and, with
+        # the metadata, the command line.
         quiet = self._wandb.Settings(
-            console="off", silent=True, disable_git=True, save_code=False, x_save_requirements=False
+            console="off",
+            silent=True,
+            disable_git=True,
+            save_code=False,
+            x_save_requirements=False,
+            x_disable_meta=True,
+            x_disable_machine_info=True,
         )
-        self._run = self._wandb.init(
-            project=settings.trainer.project_name,
-            name=settings.trainer.experiment_name or folder.name,
-            job_type=settings.stage,
-            id=run_id,
-            resume="allow",
-            reinit="create_new",
-            dir=folder,
-            config=flatten(settings),
-            settings=quiet,
-        )
+        with self._redacting_logs():
+            self._run = self._wandb.init(
+                project=settings.trainer.project_name,
+                name=settings.trainer.experiment_name or folder.name,
+                job_type=settings.stage,
+                id=run_id,
+                resume="allow",
+                reinit="create_new",
+                dir=folder,
+                config=flatten(settings),
+                settings=quiet,
+            )
         self._run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, as a rollback does
         return str(self._run.id)
 
@@ -57,7 +67,19 @@ class WeightsAndBiases:
         self._run.log({"step": samples.step, samples.kind: self._wandb.Table(samples.columns, samples.rows)})
 
     def close(self, state: State) -> None:
-        self._run.finish(exit_code=int(state != "finished"))
+        with self._redacting_logs():
+            self._run.finish(exit_code=int(state != "finished"))
+
+    @contextmanager
+    def _redacting_logs(self) -> Iterator[None]:
+        """W&B's own process writes its server's answers into the run folder."""
+        try:
+            yield
+        finally:
+            for log in self._settings.output_dir.glob("wandb/*run-*/logs/*.log"):
+                with suppress(OSError):  # one is a link to a file that W&B may have removed
+                    if (clean := redact(text := log.read_text(errors="replace"))) != text:
+                        log.write_text(clean)
 
 
 class TensorBoard:

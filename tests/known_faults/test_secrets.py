@@ -1,0 +1,254 @@
+"""A made-up secret is planted in every place that takes one, and each service fails and quotes it back."""
+
+import base64
+import json
+import os
+import re
+import sys
+import threading
+import zlib
+from contextlib import contextmanager, suppress
+from urllib.parse import urlsplit
+
+import fsspec
+import pyarrow.parquet as pq
+import pytest
+import yaml
+from pyftpdlib.authorizers import DummyAuthorizer
+from pyftpdlib.handlers import FTPHandler
+from pyftpdlib.servers import FTPServer
+
+import dsrlhf
+from tests.helpers import running, tiny
+from tests.helpers.loopback import QuietHandler, on_loopback
+
+MARK = "Zq7x"  # each secret holds it every few characters, so that a piece of one is found too
+VARIABLES = (
+    *(f"DSRLHF_{service}_API_KEY" for service in ("ROLLOUT", "JUDGE", "TEACHER", "MCP")),
+    *("SGLANG_ADMIN_API_KEY", "HF_TOKEN", "WANDB_API_KEY", "MLFLOW_TRACKING_TOKEN", "AWS_SECRET_ACCESS_KEY"),
+    "SEARCH_KEY",
+)
+CHATS = "\n".join(json.dumps({"messages": chat}) for chat in tiny.CHATS).encode()
+EVERY_OUTPUT = {"trainer.logger": "[console,mlflow,tensorboard,wandb]", "trainer.report": True}
+
+
+def secret(place):
+    return f"{MARK}{zlib.crc32(place.encode()):08x}{MARK}0123456789abcdef0123{MARK}"
+
+
+@pytest.fixture(autouse=True)
+def planted(monkeypatch, tmp_path):
+    for name in VARIABLES:
+        monkeypatch.setenv(name, secret(name))
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "results" / name))
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "results" / "run"
+
+
+@pytest.fixture
+def command(out, monkeypatch, capfd):
+    """Runs one, and finds no secret in what it, or any process that it started, has printed or written."""
+
+    def run(*words, exit_codes=(0,)):
+        monkeypatch.setattr(sys, "argv", ["dsrlhf", *map(str, words)])
+        result = running.invoke(*words)
+        if wandb := sys.modules.get("wandb"):
+            wandb.teardown()
+        printed = result.output + "".join(capfd.readouterr())
+        assert result.exit_code in exit_codes, printed
+        assert MARK not in printed
+        assert [file for file in out.parent.rglob("*") if file.is_file() and MARK.encode() in contents(file)] == []
+        return printed
+
+    return run
+
+
+def contents(file):
+    """With what is compressed or encoded in it."""
+    found = file.read_bytes()
+    if file.suffix == ".parquet":
+        return repr(pq.read_table(file).to_pylist()).encode() + found
+    if file.suffix in (".html", ".css"):
+        for packed in re.findall(rb"[A-Za-z0-9+/]{40,}={0,2}", found):
+            with suppress(ValueError, zlib.error):
+                found += zlib.decompress(base64.b64decode(packed), wbits=47)
+    return found
+
+
+class Quoting(QuietHandler):
+    """Refuses every request, and quotes all of it."""
+
+    def do_GET(self):
+        self.rfile.read(int(self.headers["Content-Length"] or 0))
+        login = (self.headers["Authorization"] or "").partition("Basic ")[2]
+        keys = f"{self.headers['Authorization']} {self.headers['X-Team']} {base64.b64decode(login).decode()}"
+        said = f"{keys} {self.path}"
+        error = {"code": -32001, "message": f"Not valid: {said}"}
+        body = json.dumps({"jsonrpc": "2.0", "id": 1, "error": error, "errors": [error]}).encode()
+        self.send_response(401, f"Not valid: {said}")
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body * (self.command != "HEAD"))
+
+    do_POST = do_HEAD = do_GET
+
+
+@pytest.fixture(scope="module")
+def failing():
+    with on_loopback(Quoting) as address:
+        yield address
+
+
+class SignedFile(QuietHandler):
+    def do_GET(self):
+        self.send_response(200 if MARK in self.path and urlsplit(self.path).path == "/chats.jsonl" else 403)
+        self.send_header("Content-Length", str(len(CHATS)))
+        self.end_headers()
+        self.wfile.write(CHATS * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+
+@contextmanager
+def ftp_server(folder, passwords):
+    folder.mkdir()
+    (folder / "chats.jsonl").write_bytes(CHATS)
+    handler = type("Handler", (FTPHandler,), {"authorizer": DummyAuthorizer(), "auth_failed_timeout": 0})
+    for user, password in passwords.items():
+        handler.authorizer.add_user(user, password, str(folder))
+    server, done = FTPServer(("127.0.0.1", 0), handler), threading.Event()
+
+    def serve():
+        while not done.wait(0.002):
+            server.serve_forever(0.002, blocking=False, handle_exit=False)
+        server.close_all()
+
+    thread = threading.Thread(target=serve, daemon=True)
+    thread.start()
+    try:
+        yield f"127.0.0.1:{server.address[1]}"
+    finally:
+        done.set()
+        thread.join(10)
+
+
+@pytest.mark.slow
+def test_data_addresses_from_the_start_to_the_model_card(command, sft, out, tmp_path):
+    pytest.importorskip("wandb")
+    passwords = {user: secret(user) for user in ("me", "you")}
+    with ftp_server(tmp_path / "ftp", passwords) as host, on_loopback(SignedFile) as web:
+
+        def stage(user, steps):
+            ftp = f"ftp://{user}:{passwords[user]}@{host}"
+            signed = f"simplecache::{web}/chats.jsonl?expires={steps}&sig={secret(f'signature {steps}')}"
+            train = json.dumps([f"blockcache::{ftp}/chats.jsonl", signed, f"simplecache::{ftp}/*.jsonl"])
+            data = {"data.train_files": train, "data.val_files": f"{ftp}/chats.jsonl", "eval.files": signed}
+            more = {"eval.rule": "format", "eval.max_new_tokens": 2, "trainer.max_steps": steps}
+            return running.arguments("sft", sft | EVERY_OUTPUT | data | more)
+
+        command(*stage("me", 1), "--dry-run")
+        command(*stage("me", 1))
+        assert "Resuming from" in command(*stage("you", 2))
+        assert "already finished" in command(*stage("me", 2))
+    assert [row["step"] for row in running.metrics(out)] == [1, 2]
+    assert "<hidden>@127.0.0.1" in (out / "config.yaml").read_text()
+    command("export", out, "--out", out.parent / "export")
+    assert "Give the whole address again" in command("sft", "--config", out / "config.yaml", exit_codes=[2])
+
+
+def test_a_stored_run_that_holds_secrets_passes_none_on(command, sft, out, tmp_path):
+    """An earlier release wrote them into config.yaml and status.json."""
+    old = tmp_path / "old"
+    running.run("sft", sft | {"trainer.output_dir": old})
+    config = yaml.safe_load((old / "config.yaml").read_text())
+    config["data"]["train_files"] = [
+        f"blockcache::ftp://me:{secret('a')}/{secret('b')}@127.0.0.1/chats.jsonl",
+        f"simplecache::https://127.0.0.1/chats.jsonl?k={MARK}",
+    ]
+    (old / "config.yaml").write_text(yaml.safe_dump(config))
+    status = running.status(old) | {"reason": f"No answer from https://127.0.0.1/?api_key={secret('c')}"}
+    (old / "status.json").write_text(json.dumps(status))
+    command("export", old, "--out", out)
+    command("report", old, "--out", out / "report.html")
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "{failing}/chats.jsonl?k={a}",
+        "simplecache::{failing}/chats.jsonl?sig={a}",
+        "http://me:{a}@{host}/chats.jsonl",
+        "http://{a}@{host}/chats.jsonl",
+        "http://me:{a}/{b}@{host}/chats.jsonl",
+        "blockcache::ftp://me:{a}/{b}@{closed}/chats.jsonl",
+        "ftp://me:{a}#{b}@{closed}/chats.jsonl",
+        "ftp://me:{a}@{closed}/chats.jsonl",
+        "unknown://me:{a}@{closed}/chats.jsonl",
+    ],
+)
+def test_data_that_cannot_be_read(address, command, sft, failing, out):
+    closed = f"127.0.0.1:{running.free_port()}"
+    address = address.format(
+        failing=failing, host=urlsplit(failing).netloc, closed=closed, a=secret("a"), b=secret("b")
+    )
+    assert "127.0.0.1" in command(*running.arguments("sft", sft | {"data.train_files": address}), exit_codes=[2])
+    command("data", "prepare", address, "--kind", "sft", "--out", out.parent / "a.parquet", exit_codes=[2])
+
+
+def test_storage_options(command, sft, failing, monkeypatch):
+    options = {"client_kwargs": {"headers": {"Authorization": f"Bearer {MARK}{MARK}{MARK}"}}}
+    monkeypatch.setitem(fsspec.config.conf, "http", options)
+    command(*running.arguments("sft", sft | {"data.train_files": f"{failing}/chats.jsonl"}), exit_codes=[2])
+
+
+@pytest.mark.parametrize("key", ["rollout.url", "reward.judge_url", "teacher.url", "env.tools", "data.train_file"])
+@pytest.mark.parametrize("address", ["http://me:{}/x@127.0.0.1:1/v1", "http://127.0.0.1:1/v1?k={}"])
+def test_an_address_that_is_refused(key, address, command, ppo, files):
+    beside = {
+        "rollout.url": {"rollout.name": "sglang"},
+        "reward.judge_url": {"reward.judge": "judge", "reward.model": "null"},
+        "teacher.url": {"teacher.model": files.policy},
+    }
+    settings = ppo | beside.get(key, {}) | {key: address.format(secret(key))}
+    command(*running.arguments("ppo", settings), exit_codes=[2])
+    command("ppo", address.format(secret(key)), exit_codes=[2])
+
+
+@pytest.mark.parametrize("service", ["vllm-server", "sglang", "judge", "teacher"])
+@pytest.mark.sweep(1)
+def test_a_server_that_quotes_its_key(service, command, ppo, files, failing):
+    settings = {
+        "judge": {"reward.judge": "judge", "reward.judge_url": f"{failing}/v1", "reward.model": "null"},
+        "teacher": {"teacher.model": files.policy, "teacher.url": failing},
+    }.get(service, {"rollout.name": service, "rollout.url": failing})
+    printed = command(*running.arguments("ppo", ppo | settings), exit_codes=[1, 3])
+    assert "Not valid: Bearer <hidden>" in printed
+
+
+@pytest.mark.slow
+def test_trackers_that_quote_their_keys(command, sft, failing, monkeypatch):
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", failing.replace("//", f"//me:{secret('mlflow')}@"))
+    monkeypatch.setenv("WANDB_MODE", "online")
+    monkeypatch.setenv("WANDB_BASE_URL", failing)
+    monkeypatch.setattr("dsrlhf.runs.tracking.tracking.CLOSING_SECONDS", 8)
+    printed = command(*running.arguments("sft", sft | {"trainer.logger": "[console,mlflow,wandb]"}))
+    assert not re.search(r"Basic [^<]", printed)
+    assert "MLflow logging is incomplete" in printed
+    assert "W&B logging is incomplete" in printed
+
+
+def test_a_callbacks_error_through_python(sft, out, capfd):
+    class Notifying(dsrlhf.Callback):
+        def on_step(self, step, metrics):
+            print("sending with", os.environ["SEARCH_KEY"])
+            raise OSError(f"403 for https://127.0.0.1/notify?token={secret('hook')} as {os.environ['SEARCH_KEY']}")
+
+    with pytest.raises(dsrlhf.DsrlhfError, match="403 for https") as raised:
+        dsrlhf.sft(sft, callbacks=[Notifying()])
+    assert MARK not in f"{raised.value} {raised.value.__cause__} {capfd.readouterr()} {running.status(out)}"
