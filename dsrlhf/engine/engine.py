@@ -133,6 +133,7 @@ class Engine(Generic[N]):
         self.notes += choose_execution(network, setup, training, fused, has_whole_blocks, self._why_not)
         self._flop_counter = FlopCounter(network)
         self.flops = 0.0  # of all updates so far, over all ranks
+        self.version = 0  # rises just before the weights change
 
     def _add_adapter(self, training: ModelSettings, targets: Collection[int]) -> None:
         network = self.network
@@ -318,6 +319,7 @@ class Engine(Generic[N]):
                 self._ds.backward(self._ds(partial(forward, packed, is_real)), scale_wrt_gas=False)
 
         self._over_micro_batches(batch, 1 if per == "token" else 2, sum_gradients, trains=True)
+        self.version += 1
         self._step()
 
         totals: Counter[str] = Counter()
@@ -346,6 +348,7 @@ class Engine(Generic[N]):
     def scale_weights(self, module: nn.Module, factor: float) -> None:
         """Collective. Multiplies the weights of a module that trains."""
         self.release()
+        self.version += 1
         for parameter in module.parameters():
             self.optimizer.write(parameter, "weight", self.optimizer.read(parameter, "weight") * factor)
 

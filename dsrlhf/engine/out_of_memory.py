@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -43,7 +44,7 @@ class MemoryLimit:
                 smaller //= 2
             self.tokens = max(smaller, 1)
         change = f"{self.tokens} tokens per micro-batch" if splittable else "more blocks recomputed"
-        together = _failed_together(world)
+        together = _all_vote(world, "oom", collectives_started)
         reason = f"Out of memory with a budget of {budget} tokens per micro-batch"
         if together:
             self.report(f"{reason}. Trying again with {change}.", True, True)
@@ -55,24 +56,29 @@ class MemoryLimit:
         )
 
 
-def _failed_together(world: World) -> bool:
-    """Whether all ranks have failed after the same collectives. They vote in the store, as a collective may hang."""
+def failed_together(world: World) -> bool:
+    """Whether all ranks have met an error after the same collectives of their main threads, and so can still save."""
+    return _all_vote(world, "error", partial(collectives_started, of_own_groups=False))
+
+
+def _all_vote(world: World, topic: str, ballot: Callable[[], object]) -> bool:
+    """Whether all ranks come here, with the same ballot. They vote in the store, as a collective may hang."""
     if world.size == 1 or world.store is None:
         return world.size == 1
     vote = next(_votes)
-    keys = [f"oom/{vote}/{rank}" for rank in range(world.size)]
+    keys = [f"{topic}/{vote}/{rank}" for rank in range(world.size)]
     with suppress(dist.DistError):
-        world.store.set(keys[world.rank], str(collectives_started()))
+        world.store.set(keys[world.rank], str(ballot()))
         world.store.wait(keys, _WAIT_FOR_OTHERS)
         return len({world.store.get(key) for key in keys}) == 1
     return False
 
 
-def collectives_started() -> list[int]:
+def collectives_started(of_own_groups: bool = True) -> list[int]:
     """How many, for each process group. torch lists its groups and counts collectives only under private names."""
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     # vLLM's groups for tensor parallelism each decode for as long as their own responses take.
-    groups = [group for group in groups if group.size() == dist.get_world_size() or group.group_desc == OWN_GROUP]
+    groups = [g for g in groups if (of_own_groups if g.group_desc == OWN_GROUP else g.size() == dist.get_world_size())]
     return [group._get_sequence_number_for_group() for group in groups]
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
@@ -30,6 +31,8 @@ class World:
     store: dist.Store | None = None  # reaches the other ranks without a collective
     timeout: timedelta | None = None  # of a collective
     group: dist.ProcessGroup | None = None  # None is the default one
+    # For long work of one rank's own, within `on_each`. A signal to a run may end it, with Interrupted.
+    interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def for_another_thread(self) -> "World":
         """Collective. The same ranks over the CPU, so that its collectives and this one's may come in any order."""
@@ -103,13 +106,15 @@ class World:
     def on_main_without_timeout(self, work: Callable[[], T]) -> T:
         """For work that may take longer than a collective may wait. Rank 0 sends the others a heartbeat."""
         if self.size == 1:
-            return work()
+            with self.interruptible():
+                return work()
         seconds = min(_HEARTBEAT, self.timeout / 4 if self.timeout else _HEARTBEAT).total_seconds()
         with ThreadPool(1) as thread:  # a daemon, so a signal does not wait for it
             result: Any = thread.apply_async(work) if self.is_main else None
 
             def is_done() -> bool:
-                result.wait(seconds)
+                with self.interruptible():
+                    result.wait(seconds)
                 return bool(result.ready())
 
             while not self.on_main(is_done):

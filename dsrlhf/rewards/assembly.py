@@ -92,9 +92,14 @@ class Assembly:
 def _sharded(world: World, reward: Reward, samples: Sequence[Sample]) -> Scores:
     """Each sample is scored once, by the rank that generated it. So ranks agree even if a rule gives up on time."""
     mine = [samples[index] for index in world.share(len(samples))]
-    return Scores.joined(world.on_each(lambda: reward(mine) if mine else Scores([])))
+    return Scores.joined(world.on_each(lambda: _interruptibly(world, reward, mine) if mine else Scores([])))
 
 
 def _on_main(world: World, reward: Reward, samples: Sequence[Sample]) -> Scores:
     """With the whole batch, so that a function that compares responses sees the same on any rank count."""
-    return world.on_main(lambda: reward(samples))
+    return world.on_main(lambda: _interruptibly(world, reward, samples))
+
+
+def _interruptibly(world: World, reward: Reward, samples: Sequence[Sample]) -> Scores:
+    with world.interruptible():
+        return reward(samples)

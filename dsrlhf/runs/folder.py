@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +13,8 @@ from dsrlhf.data.tables import write_table
 from dsrlhf.errors import InputError
 from dsrlhf.files import claim, remove_folder, replace_text, unused_name, writing
 from dsrlhf.guard.events import Event, attempt_after, pending_ending
+from dsrlhf.guard.history import Row
+from dsrlhf.json_lines import read_objects
 from dsrlhf.runs.checkpoint_files import Damaged, Manifest, checkpoint_path, saved_steps
 from dsrlhf.runs.journal import Journal
 from dsrlhf.runs.rerun import ELSEWHERE, Rerun, chosen_checkpoint, fixed_settings
@@ -22,6 +24,7 @@ State = Literal["running", "finished", "paused", "stopped", "failed"]
 Responses = Literal["rollouts", "validation"]
 
 TRACKING = ".tracking"  # each tracker's run id, and how far it has been told
+_UNVALIDATED = ".unvalidated.json"
 _LOGS = ("config.yaml", "metrics.jsonl", "events.jsonl")
 _EXPORTS = ("final", "adapter")
 _CONTENTS = ("checkpoints", *_LOGS, "start", "prepared", "rollouts", "validation", "eval", *_EXPORTS, "status.json")
@@ -127,6 +130,7 @@ class RunFolder:
         return Path(shutil.copytree(checkpoint, self.path / ".import"))
 
     def _clear(self, keep: bool) -> Path | None:
+        self.write_unvalidated(None)
         names = (TRACKING, "tensorboard", *_CONTENTS[:-1])
         if not keep:
             for name in (TRACKING, "checkpoints", "start"):
@@ -170,6 +174,29 @@ class RunFolder:
         file = responses_file(self.path, kind, f"{step:06}", attempt)
         with writing(file):
             write_table(file, [{"step": step, "attempt": attempt, **row} for row in rows])
+
+    def write_unvalidated(self, row: Row | None) -> None:
+        """The metrics of the step whose validation is under way, if any. They join the journal when it is done."""
+        if row:
+            replace_text(self.path / _UNVALIDATED, json.dumps(row))
+        else:
+            (self.path / _UNVALIDATED).unlink(missing_ok=True)
+
+    def take_unvalidated(self, step: int, attempt: int, must_validate: bool) -> Row | None:
+        """Those metrics, if a run that resumes from `step` has its validation still to do."""
+        row: Row = {}
+        with suppress(OSError, ValueError):
+            row = json.loads((self.path / _UNVALIDATED).read_bytes())
+        if (row.get("step"), row.get("attempt")) != (step, attempt):
+            row = next((row for row in self.journal.rows_up_to(step) if row["step"] == step), {})
+            if not must_validate or "timing_s/testing" in row or row.get("attempt") != attempt:
+                row = {}
+        self.write_unvalidated(row)
+        if row:
+            lines = [entries for _, entries in read_objects(self.journal.metrics_file)]
+            kept = [entries for entries in lines if (entries["step"], entries.get("attempt")) != (step, attempt)]
+            replace_text(self.journal.metrics_file, "".join(f"{json.dumps(entries)}\n" for entries in kept))
+        return row or None
 
     def rewind(self, step: int, attempt: int) -> None:
         """Forget what this attempt wrote after `step`."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
@@ -24,8 +25,6 @@ from dsrlhf.runs.step_display import SPEED, Headline, StepTable, labelled
 from dsrlhf.runs.step_log import StepLog
 from dsrlhf.runs.tracking.tracking import Tracking
 
-_BETWEEN_STEPS = ("timing_s/testing", "timing_s/eval", "timing_s/save_checkpoint")
-
 
 class Run:
     """Every rank has one; only rank 0's writes and prints. Leaving it records how the run ended."""
@@ -40,9 +39,9 @@ class Run:
     ) -> None:
         self.settings = settings
         self.folder = folder
-        self.world = world
-        self.console = Console(enabled=world.is_main)
         self.signals = Signals(announce=world.is_main)
+        self.world = replace(world, interruptible=self.signals.interruptible)
+        self.console = Console(enabled=world.is_main)
         self.notifier = Notifier(callbacks, world)
         self.step = 0  # the last one completed
         self.attempt = 0
@@ -157,10 +156,10 @@ class Run:
         """For the step under way. They are logged even if it goes on to diverge."""
         self.log.record(metrics)
 
-    def end_step(self, step: int, metrics: Mapping[str, float], tokens: int) -> None:
-        seconds = time.monotonic() - self._step_started - sum(self.log.timings.get(name, 0) for name in _BETWEEN_STEPS)
-        peaks = self.world.gather(peak_memory(self.world.device))
-        self.row = {
+    def step_row(self, step: int, metrics: Mapping[str, float], tokens: int) -> Row:
+        """The metrics of a step's training. What is recorded from here on belongs to its validation."""
+        seconds = time.monotonic() - self._step_started - self.log.timings.get("timing_s/save_checkpoint", 0)
+        row = {
             "step": step,
             "attempt": self.attempt,
             **{f"val_start/{name.removeprefix('val/')}": v for name, v in self._start_validation.items() if step == 1},
@@ -170,6 +169,16 @@ class Run:
             "timing_s/step": seconds,
             "perf/total_num_tokens": tokens,
             "perf/throughput": tokens / seconds / self.world.size,
+        }
+        self.log = StepLog()
+        return row
+
+    def end_step(self, step: int, row: Row) -> None:
+        peaks = self.world.gather(peak_memory(self.world.device))
+        self.row = {
+            **row,
+            **self.log.metrics,
+            **{name: row.get(name, 0) + seconds for name, seconds in self.log.timings.items()},
             **{name: max(peak[name] for peak in peaks) for name in peaks[0]},
         }
         self.step = step

@@ -64,16 +64,29 @@ class Signals:
             self._mode = before
 
     @contextmanager
+    def aborting(self) -> Iterator[None]:
+        """Within `held`, for work before which everything was saved: a signal raises KeyboardInterrupt."""
+        try:
+            self._mode = "abort"
+            if self.received:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._mode = "wait"
+
+    @contextmanager
     def interruptible(self) -> Iterator[None]:
         """Within `held`, for long work that changes no state and makes no collective call: it raises Interrupted."""
-        before = self._mode
+        if self._mode != "wait" or threading.current_thread() is not threading.main_thread():
+            yield
+            return
         try:
             self._mode = "interrupt"
             if self.received:
                 raise Interrupted(self.received)
             yield
         finally:
-            self._mode = before
+            self._mode = "wait"
 
 
 def _leave_closed_terminal() -> None:

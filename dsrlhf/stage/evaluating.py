@@ -55,12 +55,13 @@ class Evaluator:
         steps = self._options.every_steps
         epochs = self._options.every_epochs
 
+        def is_due(step: int, is_last: bool) -> bool:
+            ends_epochs = epochs and order.epochs_after(step) // epochs > order.epochs_after(step - 1) // epochs
+            return bool(is_last or ends_epochs or (steps and step % steps == 0))
+
         def evaluate(step: int, is_last: bool) -> dict[str, float]:
             if step == 0:
                 return self._evaluate(0, is_last).metrics("eval_start")
-            ends_epochs = epochs and order.epochs_after(step) // epochs > order.epochs_after(step - 1) // epochs
-            if not (is_last or ends_epochs or (steps and step % steps == 0)):
-                return {}
             try:
                 return self._evaluate(step, is_last).metrics("eval")
             except JudgeUnavailable as error:  # raised on every rank, and not worth the run
@@ -68,7 +69,7 @@ class Evaluator:
                 self._run.world.on_main(lambda: self._run.log_event(event))
                 return {}
 
-        return evaluate
+        return Evaluate(is_due, evaluate)
 
     def _folder(self, step: int) -> Path:
         return self._run.folder.path / "eval" / f"step_{step:06}"

@@ -46,13 +46,13 @@ class Stage:
         headline: Headline,
         callbacks: Sequence[Callback],
     ) -> Iterator["Stage"]:
-        world = start(settings.engine.timeout_minutes)
+        run = Run(settings, folder, start(settings.engine.timeout_minutes), headline, callbacks)
         model = settings.model
-        setup = EngineSetup.of(settings, world)
+        setup = EngineSetup.of(settings, run.world)
         source = ModelSource.of_settings(model, settings.data.chat_template_kwargs, inputs.adapter)
         if model.router_aux_loss_coef:
             require_router(source)
-        with Run(settings, folder, world, headline, callbacks) as run, ExitStack() as engines, naming_lost_ranks():
+        with run, ExitStack() as engines, naming_lost_ranks():
             engines.callback(inputs.reward_fns.close)
             if settings.trainer.report:
                 run.after_status = partial(report_on, folder.path, run.console)

@@ -39,14 +39,14 @@ def test_a_finished_run_is_never_overwritten(sft, files, out, tmp_path):
     assert (out / "metrics.jsonl").read_bytes() == written
 
 
-def test_an_unfinished_run_is_set_aside(ppo, reward_function, out):
+def test_an_unfinished_run_is_set_aside_when_told_to_start_over(ppo, reward_function, out):
     failing = "left = [0]\ndef reward(responses): return [left.pop()] * len(responses)"
     running.refusal("ppo", ppo | reward_function(failing) | {"trainer.max_steps": 2})
     assert running.status(out).items() >= {"state": "failed", "step": 1}.items()
     assert "IndexError" in running.status(out)["reason"]
 
     mended = reward_function("def reward(responses): return [1] * len(responses)")
-    assert "unfinished_1" in running.run("ppo", ppo | mended | {"trainer.max_steps": 2})
+    assert "unfinished_1" in running.run("ppo", ppo | mended | {"trainer.max_steps": 2, "trainer.resume": False})
     assert [row["critic/score/mean"] for row in running.metrics(out)] == [1, 1]
     assert [row["critic/score/mean"] for row in running.metrics(out / "unfinished_1")] == [0]
 
