@@ -42,6 +42,7 @@ def evaluate(words: tuple[str, ...], out: Path, **options: Any) -> None:
     engine.* and data.chat_template_kwargs.*.
     """
     from dsrlhf.config.loading import load_eval_settings
+    from dsrlhf.data.ownership import require_outside, require_own
     from dsrlhf.envs.user_env import started_envs
     from dsrlhf.evaluation.scoring import load_task
     from dsrlhf.files import claim, writing
@@ -62,6 +63,9 @@ def evaluate(words: tuple[str, ...], out: Path, **options: Any) -> None:
             console.say(note)
         if (out / "status.json").exists():
             raise InputError(f"--out {out} is a run folder. Choose another, such as {out.parent / 'eval'}.")
+        results = [out / name for name in ("summary.json", "responses.parquet", "comparisons.parquet")]
+        require_own([*results, out / "report.html", out / ".lock"], "Or choose another --out.")
+        require_outside({file: Path(file) for file in settings.eval.files}, results, "Choose another --out.")
         with writing(out, resumes=False):
             out.mkdir(parents=True, exist_ok=True)
             if opt.is_main_rank():

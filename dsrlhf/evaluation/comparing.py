@@ -1,7 +1,5 @@
 """`dsrlhf eval`: the models generate one at a time, and the scorer loads after the last one is unloaded."""
 
-import hashlib
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,8 +10,9 @@ from typing import Any
 from dsrlhf.config.eval_section import EvalCommandSettings
 from dsrlhf.config.rollout_section import RolloutSettings
 from dsrlhf.data.conversations import Question, Reply
-from dsrlhf.data.fingerprint import contents_digest
+from dsrlhf.data.fingerprint import contents_digest, forget_work, is_intact, result_name, seal, unfinished_work
 from dsrlhf.data.tables import read_rows, write_table
+from dsrlhf.data.user_fingerprint import imports_digest
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.launch import start
 from dsrlhf.engine.memory import free_memory
@@ -60,6 +59,7 @@ class Evaluation:
         answers, matches = self._score(answers, assembly, setup)
         summary = summarise(self.task, options, self.task.identity, answers, matches)
         world.on_main(lambda: write_results(self.out, summary, answers, matches))
+        world.on_main(partial(forget_work, self.out))
         return summary
 
     def _find_models(self, names: Sequence[str]) -> list[SavedModel]:
@@ -104,7 +104,7 @@ class Evaluation:
         file = self._cache_file(model, limits, setup)
 
         def read_cache() -> list[Answer]:
-            return [Answer.of_row(row.values) for row in read_rows([file])] if file.exists() else []
+            return [Answer.of_row(row.values) for row in read_rows([file])] if is_intact(file) else []
 
         if cached := setup.world.on_main(read_cache):
             self.console.say(f"{model.name}: reusing the responses in {file}.")
@@ -115,6 +115,7 @@ class Evaluation:
         def write_cache() -> None:
             with writing(file):
                 write_table(file, [answer.row() for answer in answers])
+            seal(file)
 
         setup.world.on_main(write_cache)
         return answers
@@ -124,19 +125,24 @@ class Evaluation:
         options = self.settings.eval
         rollout = self.settings.rollout
         inputs = [model.fingerprint, self.task.identity, limits, options.n, options.temperature, options.seed]
-        inputs += [str(setup.dtype), rollout.name]
-        inputs += [[key, getattr(rollout, key)] for key in rollout.changed("top_p", "top_k", "stop")]
-        if self.envs:
+        inputs += [setup.dtype, rollout.name, SamplingParams.of(rollout)]
+        if self.envs:  # its tools may answer otherwise at any time
             env = self.settings.env
-            inputs += [env.model_dump(), [contents_digest(files) for files in env.files().values()]]
-        digest = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
-        return self.out / "answers" / f"{digest[:16]}.parquet"
+            code = [(contents_digest(files), imports_digest(files)) for files in env.files().values()]
+            inputs += [env.model_dump(), code, setup.world.on_main(partial(unfinished_work, self.out))]
+        return self.out / "answers" / f"{result_name(*inputs)}.parquet"
 
     def _generate(self, model: SavedModel, limits: LengthLimits, setup: EngineSetup) -> list[Answer]:
         console = self.console
         rollout = self.settings.rollout
         console.say(f"Generating with {model.name} on {self.task.name}", bold=True)
-        with saved_models_player(model, rollout, self.envs, limits, setup, self.out, console) as player:
+        scratch = self.out / ".dsrlhf-scratch"
+        with ExitStack() as stack:
+            if setup.world.is_main:
+                stack.callback(remove_folder, scratch)
+            player = stack.enter_context(
+                saved_models_player(model, rollout, self.envs, limits, setup, scratch, console)
+            )
 
             def ask_with_progress(questions: Sequence[Question]) -> list[Reply]:
                 with console.progress("responses", len(questions)):

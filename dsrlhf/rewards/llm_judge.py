@@ -12,7 +12,8 @@ from typing import Any
 
 from dsrlhf.config.reward_sections import Part
 from dsrlhf.data.conversations import Conversation, Message, Question
-from dsrlhf.data.fingerprint import model_fingerprint
+from dsrlhf.data.fingerprint import model_fingerprint, unfinished_work
+from dsrlhf.data.ownership import require_own
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.world import World
 from dsrlhf.errors import DsrlhfError, JudgeUnavailable
@@ -52,8 +53,13 @@ class LLMJudge:
         self._truncated: set[str] = set()
         self._refusals: dict[str, str] = {}  # the endpoint's words, by key
         self._recent: list[tuple[int, int]] = []  # of each call: its unreadable verdicts, and all
-        self._cache = ReplyCache(Path(options.judge_cache or folder) / "verdicts.jsonl")
-        model_id = model_fingerprint(part.value) if source else [options.judge_url, part.value]
+        file = Path(options.judge_cache or folder) / "verdicts.jsonl"
+        world.on_main(partial(require_own, [file], f"Or name another folder in {part.prefix}.judge_cache."))
+        self._cache = ReplyCache(file)
+        if source:
+            model_id: Any = model_fingerprint(part.value)
+        else:  # other weights may take its name at any time
+            model_id = [options.judge_url, part.value, world.on_main(partial(unfinished_work, folder))]
         self._identity = [model_id, options.judge_max_tokens, options.judge_temperature]
         self._ask: Callable[[Prompts], None]
         if source:

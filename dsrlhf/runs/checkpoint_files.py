@@ -10,7 +10,7 @@ from typing import Any, Self
 from dsrlhf.errors import InputError
 
 FORMAT_VERSION = 1
-_MANIFEST = "checkpoint.json"
+MANIFEST = "checkpoint.json"
 _NAME = re.compile(r"global_step_(0|[1-9][0-9]*)")
 
 
@@ -45,18 +45,18 @@ class Manifest:
     @classmethod
     def read(cls, checkpoint: Path) -> Self:
         try:
-            entries = json.loads((checkpoint / _MANIFEST).read_bytes())
+            entries = json.loads((checkpoint / MANIFEST).read_bytes())
             if (version := entries["format_version"]) > FORMAT_VERSION:
                 raise InputError(f"{checkpoint} has format version {version}, from a newer dsrlhf. Upgrade to use it.")
             return cls(**entries)
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-            raise Damaged(f"{_MANIFEST} is missing or unreadable") from None
+            raise Damaged(f"{MANIFEST} is missing or unreadable") from None
         except OSError as error:
             raise InputError(f"Cannot read {checkpoint}: {error.strerror}.") from None
 
     def write(self, checkpoint: Path) -> Path:
-        (checkpoint / _MANIFEST).write_text(json.dumps(asdict(self), indent=2))
-        return checkpoint / _MANIFEST
+        (checkpoint / MANIFEST).write_text(json.dumps(asdict(self), indent=2))
+        return checkpoint / MANIFEST
 
     def check(self, checkpoint: Path, rank: int = 0, ranks: int = 1) -> None:
         """This rank's share of the files."""

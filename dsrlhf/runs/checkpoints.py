@@ -12,7 +12,7 @@ from dsrlhf.engine.state import load_state, save_state
 from dsrlhf.engine.world import World
 from dsrlhf.errors import DsrlhfError
 from dsrlhf.files import remove_folder, sync, unused_name, writing
-from dsrlhf.runs.checkpoint_files import Damaged, Manifest, checkpoint_path, digest, saved_steps
+from dsrlhf.runs.checkpoint_files import MANIFEST, Damaged, Manifest, checkpoint_path, digest, saved_steps
 from dsrlhf.runs.folder import RunFolder
 from dsrlhf.runs.state import HasFiles
 
@@ -104,6 +104,15 @@ class Checkpoints:
         for other in self.others:
             other.load_files(self.path(step))
         self.world.gather(None)  # nothing is pruned while a rank still reads it
+
+    def holds_more(self, step: int) -> bool:
+        """Whether someone has put files of their own in it. For rank 0 alone."""
+        path = self.path(step)
+        try:
+            own = Manifest.read(path).files.keys() | {MANIFEST}
+        except Damaged:
+            return False
+        return any(file.is_file() and file.relative_to(path).as_posix() not in own for file in path.rglob("*"))
 
     def remove(self, steps: Collection[int]) -> None:
         """For rank 0 alone."""

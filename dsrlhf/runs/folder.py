@@ -1,23 +1,28 @@
 """The files of a run folder. Rank 0 writes them, but for checkpoint shares and a lone rank's out-of-memory event."""
 
 import json
+import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
+from dsrlhf.config.loading import flatten
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.config.syntax import to_yaml
+from dsrlhf.data.fingerprint import contents_digest, forget_work
+from dsrlhf.data.ownership import require_outside, require_own
 from dsrlhf.data.tables import write_table
 from dsrlhf.errors import InputError
 from dsrlhf.files import claim, remove_folder, replace_text, unused_name, writing
 from dsrlhf.guard.events import Event, attempt_after, pending_ending
 from dsrlhf.guard.history import Row
 from dsrlhf.json_lines import read_objects
+from dsrlhf.redaction import redact, redact_data
 from dsrlhf.runs.checkpoint_files import Damaged, Manifest, checkpoint_path, saved_steps
 from dsrlhf.runs.journal import Journal
-from dsrlhf.runs.rerun import ELSEWHERE, Rerun, chosen_checkpoint, fixed_settings
+from dsrlhf.runs.rerun import ELSEWHERE, SETTINGS, Rerun, chosen_checkpoint, fixed_settings
 
 FORMAT_VERSION = 1
 State = Literal["running", "finished", "paused", "stopped", "failed"]
@@ -28,10 +33,22 @@ _UNVALIDATED = ".unvalidated.json"
 _LOGS = ("config.yaml", "metrics.jsonl", "events.jsonl")
 _EXPORTS = ("final", "adapter")
 _CONTENTS = ("checkpoints", *_LOGS, "start", "prepared", "rollouts", "validation", "eval", *_EXPORTS, "status.json")
+_SCRATCH = (".cache/train", ".cache/val", ".versions", ".sampler", ".teacher", ".initial", _UNVALIDATED)
+_OWN = (*_CONTENTS, TRACKING, "tensorboard", *_SCRATCH)  # all that a run may delete, replace or move
+_IMPORT = ".dsrlhf-import"
+_WRITTEN_TO = ("output_dir", "cache_dir", "judge_cache", "resume_from_path")  # that checkpoint is copied first
+_PATH_KEYS = ("path", "model", "adapter", "tokenizer", "files", "judge", "mt_bench")  # for these a bare word is one too
 
 
 def responses_file(folder: Path, kind: Responses, step: str, attempt: int) -> Path:
     return folder / kind / f"step_{step}{f'_attempt_{attempt}' if attempt else ''}.parquet"
+
+
+def _names_an_input(key: str, value: object) -> bool:
+    """A text may also be a choice, a template or a stop string."""
+    if not isinstance(value, str) or key.endswith(_WRITTEN_TO):
+        return False
+    return ("/" in value or key.endswith(_PATH_KEYS)) and value.isprintable()
 
 
 class RunFolder:
@@ -42,16 +59,77 @@ class RunFolder:
         self._settings = settings
         self.inputs = dict(inputs)  # fingerprints of data and models, by key
         self._held = ExitStack()
+        self._exports: dict[str, str] | None = None  # each file's digest, by its path in the folder, if that is known
 
     def is_finished(self) -> bool:
         """Whether this very run has been completed here. Refuses a folder that this command must not go on in."""
-        return self._look()[0]
+        finished, rerun, chosen = self._look()
+        if rerun and (finished or not (chosen or rerun.starts_anew)):
+            self._require_exports(rerun.status.get("exports"), to_replace=not finished)
+        return finished
+
+    def resumed_inputs(self) -> dict[str, str]:
+        """The fingerprints of the run that this command would go on with, if any."""
+        trainer = self._settings.trainer
+        if trainer.resume_from_path:
+            with suppress(Damaged):
+                return Manifest.read(Path(trainer.resume_from_path)).inputs
+        status = self.read_status() if trainer.resume and any(saved_steps(self.path)) else None
+        return dict(status["inputs"]) if status else {}
+
+    def require_own(self, readers: Sequence[StageSettings]) -> None:
+        """Refuses if the run could change a file of the user's, or an input of any of those stages."""
+        if self.read_status() is None and (taken := [name for name in _OWN if os.path.lexists(self.path / name)]):
+            raise InputError(f"{self.path} is not a run folder, but holds {taken[0]}. {ELSEWHERE}")
+        settings = self._settings
+        has_judge = any(part.kind == "judge" for part in (*settings.reward_parts(), *settings.eval_parts()))
+        names = [".lock", *["report.html"] * settings.trainer.report, *["verdicts.jsonl"] * has_judge]
+        require_own((self.path / name for name in names), ELSEWHERE)
+        inputs = {
+            f"{key}={entry}": Path(entry)
+            for reader in readers
+            for key, value in flatten(reader).items()
+            for entry in (value if isinstance(value, list) else [value])
+            if _names_an_input(key, entry)
+        }
+        require_outside(inputs, (self.path / name for name in _OWN), "Copy it elsewhere, or choose another folder.")
+
+    def _export_digests(self) -> dict[str, str]:
+        files = (file for name in _EXPORTS for file in (self.path / name).rglob("*") if file.is_file())
+        return {file.relative_to(self.path).as_posix(): contents_digest([file]) for file in sorted(files)}
+
+    def _require_exports(self, written: Mapping[str, str] | None, to_replace: bool) -> None:
+        """To be replaced, they hold nothing of the user's. To stand for the run, they hold its weights."""
+        if written is None:
+            return
+        found = self._export_digests()
+        if to_replace and (others := [name for name in found if found[name] != written.get(name)]):
+            raise InputError(
+                f"{self.path / others[0]} is not as the run wrote it, and the run's next export would replace that "
+                "folder. Move the folder away, and the same command goes on."
+            )
+        for name in [] if to_replace else written:
+            is_needed = name.endswith(".safetensors") and (self.path / name).parent.exists()
+            if is_needed and found.get(name) != written[name]:
+                raise InputError(
+                    f"{self.path / name} has changed since the run wrote it. Move final/ and adapter/ away, and the "
+                    "same command writes them again."
+                )
+
+    def release_exports(self, step: int) -> None:
+        """Before they are replaced."""
+        if self._exports is not None:
+            self._require_exports(self._exports, to_replace=True)
+            self._exports = None
+            self.write_status("running", step)
+
+    def record_exports(self) -> None:
+        self._exports = self._export_digests()
 
     def _look(self) -> tuple[bool, Rerun | None, tuple[Path, int] | None]:
         """Also returns the comparison with the run that is here, and the checkpoint to go back to, if any."""
+        self.require_own([self._settings])
         status = self.read_status()
-        if status is None and (taken := [name for name in _CONTENTS if (self.path / name).exists()]):
-            raise InputError(f"{self.path} is not a run folder, but holds {taken[0]}. {ELSEWHERE}")
         rerun = Rerun.of(self._settings, self.inputs, status) if status else None
         finished = bool(rerun and rerun.is_finished())
         goes_back = rerun.goes_back if rerun else self._settings.trainer.resume_from_path
@@ -61,7 +139,9 @@ class RunFolder:
         file = self.path / "status.json"
         try:
             status: dict[str, Any] = json.loads(file.read_bytes())
-            version = status["format_version"]
+            version = int(status["format_version"])
+            if version <= FORMAT_VERSION and not status.keys() >= {"state", "step", "reason", "stage", "inputs"}:
+                raise KeyError
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError, KeyError, TypeError):
@@ -105,6 +185,10 @@ class RunFolder:
         elif rerun:
             earlier = self._clear(keep=rerun.status["step"] > 0 or any(saved_steps(self.path)))
             rerun = None
+        if rerun:
+            self._exports = rerun.status.get("exports")
+        else:
+            forget_work(self.path)
         if rerun and (rerun.material or chosen):
             self.changes = rerun.describe(rerun.material) or "trainer.resume_from_path"
 
@@ -117,7 +201,8 @@ class RunFolder:
         if self.changes and (ending := pending_ending(events := self.journal.events())):
             reason = f"Going on after the {ending.action}, with {self.changes}."
             self.journal.append_event(Event(ending.to_step or 0, "resume", reason, attempt_after(events)))
-        replace_text(self.path / "config.yaml", to_yaml(self._settings.model_dump(mode="json")))
+        for name in (SETTINGS, "config.yaml"):
+            replace_text(self.path / name, to_yaml(self._settings.model_dump(mode="json")))
         return earlier
 
     def _stage_import(self, checkpoint: Path) -> Path:
@@ -126,8 +211,8 @@ class RunFolder:
             Manifest.read(checkpoint).check(checkpoint)
         except Damaged as damaged:
             raise InputError(f"{checkpoint} is damaged: {damaged}. Choose another checkpoint.") from None
-        remove_folder(self.path / ".import")
-        return Path(shutil.copytree(checkpoint, self.path / ".import"))
+        remove_folder(self.path / _IMPORT)
+        return Path(shutil.copytree(checkpoint, self.path / _IMPORT))
 
     def _clear(self, keep: bool) -> Path | None:
         self.write_unvalidated(None)
@@ -159,9 +244,9 @@ class RunFolder:
         self._held.close()
 
     def write_status(self, state: State, step: int, reason: str | None = None) -> None:
-        status = {"state": state, "step": step, "reason": reason, "stage": self._settings.stage}
+        status = {"state": state, "step": step, "reason": reason and redact(reason), "stage": self._settings.stage}
         versions = {"format_version": FORMAT_VERSION, "defaults_version": self._settings.defaults_version}
-        text = json.dumps(status | {"inputs": self.inputs} | versions, indent=2)
+        text = json.dumps(status | {"inputs": self.inputs, "exports": self._exports} | versions, indent=2)
         replace_text(self.path / "status.json", text)
 
     def manifest(self, step: int, attempt: int, files: dict[str, str]) -> Manifest:
@@ -173,7 +258,7 @@ class RunFolder:
     def write_responses(self, kind: Responses, step: int, rows: list[dict[str, Any]], attempt: int = 0) -> None:
         file = responses_file(self.path, kind, f"{step:06}", attempt)
         with writing(file):
-            write_table(file, [{"step": step, "attempt": attempt, **row} for row in rows])
+            write_table(file, [{"step": step, "attempt": attempt, **row} for row in redact_data(rows)])
 
     def write_unvalidated(self, row: Row | None) -> None:
         """The metrics of the step whose validation is under way, if any. They join the journal when it is done."""

@@ -94,6 +94,7 @@ class Loop:
                     self._leave(signal, self._state())
         if evaluate and run.ending and run.step:
             evaluate.metrics(run.step, True)
+        self._world.on_main(lambda: run.folder.release_exports(run.step))
 
     def stop_point(self) -> None:
         """For a step to call while it has changed no weights, so that a signal need not wait for its end."""
@@ -277,7 +278,8 @@ class Loop:
         def prune() -> None:
             saved = self._checkpoints.steps()
             latest = saved[-(self._settings.trainer.keep_checkpoints or len(saved)) :]
-            self._checkpoints.remove(set(saved) - set(latest) - self._guard.needed(saved))
+            spare = set(saved) - set(latest) - self._guard.needed(saved)
+            self._checkpoints.remove([step for step in spare if not self._checkpoints.holds_more(step)])
 
         if self._early_step != run.step:
             self._write(run.step, state)

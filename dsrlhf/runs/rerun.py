@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any, Self
 
 from dsrlhf.config.loading import build_settings, flatten
+from dsrlhf.config.reward_sections import CALLABLE
 from dsrlhf.config.rollout_section import SAMPLERS_OF
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.config.syntax import read_yaml
-from dsrlhf.data.fingerprint import is_same_input
+from dsrlhf.data.fingerprint import UNKNOWN, is_same_input
 from dsrlhf.errors import GuardStop, InputError
 from dsrlhf.runs.checkpoint_files import Damaged, Manifest, checkpoint_path, saved_steps
 
 ELSEWHERE = "Choose another folder (trainer.output_dir, or --out for a pipeline), or delete this one."
 INTERRUPTED = "interrupted"  # the status's reason after a signal
+SETTINGS = ".dsrlhf-settings.yaml"  # config.yaml as it was written, since a user may edit that one and run it
 
 # These decide what the weights mean, or which rows a step takes.
 _FIXED = (
@@ -89,9 +91,13 @@ def _differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [key for key in sorted(before.keys() | now.keys()) if before.get(key) != now.get(key)]
 
 
+def _was_not_stored(key: str, stored: Mapping[str, str]) -> bool:
+    """Earlier releases stored no digest of these. Their settings are compared instead."""
+    return key not in stored and key.endswith((".judge_prompt", "model.tokenizer"))
+
+
 def _changed_inputs(stored: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """Format version 1 stored no digest of a judge's prompt."""
-    keys = (key for key in _differing(stored, now) if key in stored or not key.endswith(".judge_prompt"))
+    keys = (key for key in _differing(stored, now) if not _was_not_stored(key, stored))
     return [key for key in keys if not is_same_input(stored.get(key), now.get(key))]
 
 
@@ -107,7 +113,7 @@ class Rerun:
     @classmethod
     def of(cls, settings: StageSettings, inputs: Mapping[str, str], status: Mapping[str, Any]) -> Self:
         kind = type(settings)
-        file = settings.output_dir / "config.yaml"
+        file = settings.output_dir / (SETTINGS if (settings.output_dir / SETTINGS).exists() else "config.yaml")
         if status["stage"] != settings.stage or not file.exists():
             return cls(settings, inputs, status, {"stage": (status["stage"], settings.stage)})
         now = flatten(settings)
@@ -115,7 +121,8 @@ class Rerun:
         present = {key: now[key] for key in _FUNCTION_CHOICES if key in status["inputs"]}
         present |= {"engine.ds_config": "zero3", "trainer.output_dir": str(settings.output_dir)}
         before = flatten(build_settings(kind, read_yaml(file) | present))
-        skipped = (*inputs, "trainer.output_dir", "engine.ds_config")  # inputs are compared by content
+        by_content = [key for key in inputs if not _was_not_stored(key, status["inputs"])]
+        skipped = (*by_content, "trainer.output_dir", "engine.ds_config")
         pairs = {key: (before.get(key), now.get(key)) for key in now | before if key not in skipped}
         pairs |= dict.fromkeys(_changed_inputs(status["inputs"], inputs), ("other contents", "new ones"))
         return cls(settings, inputs, status, {key: pair for key, pair in pairs.items() if pair[0] != pair[1]})
@@ -163,6 +170,7 @@ class Rerun:
                 raise InputError(f"{path} holds a run with other contents of {key}. {ELSEWHERE}")
         if finished and not self.goes_back:
             if not self.material:
+                self._require_comparable()
                 return True
             if self.starts_anew or not self._asks_for_more():
                 lack = " It has no checkpoint to go on from." if self._asks_for_more() else ""
@@ -174,6 +182,15 @@ class Rerun:
         if not (self.material or self.goes_back):
             self._refuse_to_repeat()
         return False
+
+    def _require_comparable(self) -> None:
+        """A file's text stands for the connections that it opens. Nothing stands for those of a script."""
+        for key, value in flatten(self.settings).items():
+            if str(value).startswith(f"{CALLABLE}:") and self.inputs.get(key, "").endswith(UNKNOWN):
+                raise InputError(
+                    f"{self._path} holds a finished run, but {key} reads an object that cannot be compared with what "
+                    f"it read then, such as a connection. Name the function as FILE.py:NAME next time. {ELSEWHERE}"
+                )
 
     def _asks_for_more(self) -> bool:
         if self.status["reason"] and any(key.startswith("guard.") for key in self.material):

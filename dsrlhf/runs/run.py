@@ -71,6 +71,8 @@ class Run:
         step = self.ending.step if self.ending else self.step
         try:
             with self.signals.held():
+                if error is None:
+                    self.world.on_main(self.folder.record_exports)
                 if error is None or isinstance(error, GuardStop | Interrupted):  # every rank is here
                     self.world.on_main(lambda: self.folder.write_status(state, step, reason))
                     self.world.on_main(self.after_status)

@@ -1,7 +1,6 @@
 """The log-probs of DPO's pairs under a reference that is a model of its own. It is gone before training starts."""
 
 import hashlib
-import json
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from dsrlhf.algorithms.losses import sequence_sums
 from dsrlhf.config.stages import DPOSettings
-from dsrlhf.data.fingerprint import model_fingerprint
+from dsrlhf.data.fingerprint import is_intact, result_name, seal
 from dsrlhf.data.tables import write_table
 from dsrlhf.data.token_cache import Examples
 from dsrlhf.data.tokens import PackedBatch, Tokens
@@ -43,7 +42,9 @@ def computed_once(settings: DPOSettings, stage: Stage, train_set: Examples, val_
     one_epoch_has_all = not (order.mixture or order.drop_last)
     last_step = order.total_steps(total_steps, 1) if one_epoch_has_all else total_steps
     reached = list(dict.fromkeys(row for step in range(1, last_step + 1) for row in order.batch(step)))
-    identity = [model_fingerprint(source.path), str(stage.setup.dtype)]
+    weights = run.folder.inputs["ref.model.path" if settings.other_reference else "model.path"]
+    changes = [source.config_changes, source.added_tokens, source.language_model_only]
+    identity = result_name(weights, changes, stage.setup.dtype, settings.quantizes("reference"))
     tables = [torch.full((len(pairs), 2), torch.nan) for pairs in (train_set, val_set)]
     with stage.briefly() as brief:
         engine = cache(lambda: brief.models.engine(partial(Policy, source), role="reference"))
@@ -57,16 +58,17 @@ def computed_once(settings: DPOSettings, stage: Stage, train_set: Examples, val_
     return tables
 
 
-def _cached(stage: Stage, identity: list[str], pairs: Pairs, engine: Callable[[], Engine[Policy]]) -> Tensor:
-    digest = hashlib.sha256(json.dumps(identity).encode())
+def _cached(stage: Stage, identity: str, pairs: Pairs, engine: Callable[[], Engine[Policy]]) -> Tensor:
+    digest = hashlib.sha256(identity.encode())
     for tokens in (side for pair in pairs for side in pair):
-        digest.update(tokens.ids.tobytes() + tokens.loss_mask.tobytes())
+        digest.update(len(tokens).to_bytes(8) + tokens.ids.tobytes() + tokens.loss_mask.tobytes())
     world = stage.run.world
     file = stage.settings.output_dir / "reference" / f"{digest.hexdigest()[:16]}.parquet"
 
     def write(log_probs: Tensor) -> None:
         with writing(file):
             write_table(file, [{"chosen": chosen, "rejected": rejected} for chosen, rejected in log_probs.tolist()])
+        seal(file)
 
     if (stored := world.on_main(partial(_read, file))) is not None:
         return torch.tensor(stored)
@@ -76,7 +78,6 @@ def _cached(stage: Stage, identity: list[str], pairs: Pairs, engine: Callable[[]
 
 
 def _read(file: Path) -> list[tuple[float, float]] | None:
-    try:
-        return [(row["chosen"], row["rejected"]) for row in pq.read_table(file).to_pylist()]
-    except (OSError, ValueError):
-        return None  # absent or damaged
+    if not is_intact(file):
+        return None
+    return [(row["chosen"], row["rejected"]) for row in pq.read_table(file).to_pylist()]

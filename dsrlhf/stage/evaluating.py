@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dsrlhf.config.eval_section import TrainingEvalSettings
 from dsrlhf.data.batching import BatchOrder
+from dsrlhf.data.fingerprint import is_intact, seal
 from dsrlhf.engine.engine import Engine
 from dsrlhf.errors import JudgeUnavailable, first_line
 from dsrlhf.evaluation.answers import Answer, Scorers
@@ -46,6 +47,7 @@ class Evaluator:
             parts, stage.run.world, partial(stage.models.engine, role="eval"), stage.run.console.say, raw=True
         )
         self._scorers = Scorers(reward, assembly.judges.get("eval.judge"))
+        self._first: list[Answer] | None = None  # the starting model's
         decisive = options.model_dump(exclude=_INCIDENTAL)
         self._identity = hashlib.sha256(
             json.dumps([self._task.identity, player.generator.limits, decisive, *stop]).encode()
@@ -75,19 +77,25 @@ class Evaluator:
         return self._run.folder.path / "eval" / f"step_{step:06}"
 
     def _at_start(self) -> list[Answer]:
-        """Empty if the evaluation has been changed since."""
+        """Empty if the evaluation has been changed since, or its files have."""
+        responses = self._folder(0) / "responses.parquet"
         summary = Summary.read(self._folder(0))
-        return read_answers(self._folder(0))[_START] if summary and summary.identity == self._identity else []
+        is_same = summary and summary.identity == self._identity and is_intact(responses, if_unsealed=True)
+        return read_answers(self._folder(0))[_START] if is_same else []
 
     def _evaluate(self, step: int, is_last: bool) -> Summary:
         world = self._run.world
         task = self._task
         latest = score_answers(task, task.answer(self._reply), self._scorers)
-        first = world.on_main(self._at_start) if step else []
+        if self._first is None:  # after a resume the scorer may be another, under the same name
+            self._first = score_answers(task, world.on_main(self._at_start), self._scorers) if step else latest
+        first = self._first if step else []
         answers = ({_START: first} if first else {}) | {f"the model of step {step}" if step else _START: latest}
         matches = compare(task, first, latest, self._scorers) if first else []
         summary = summarise(task, self._options, self._identity, answers, matches)
         world.on_main(lambda: write_results(self._folder(step), summary, answers, matches))
+        if not step:
+            world.on_main(lambda: seal(self._folder(0) / "responses.parquet"))
         said = verdict(summary)
         self._run.console.say("\n  ".join([f"Evaluation: {said.headline}", *(said.details if is_last else [])]))
         return summary

@@ -1,17 +1,15 @@
 """A stage's rows, tokenised by all ranks together, unless the cache has them."""
 
-import hashlib
-import json
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from dsrlhf.data.fingerprint import code_fingerprint, contents_digest
+from dsrlhf.data.fingerprint import contents_digest, is_intact, result_name, seal
 from dsrlhf.data.forking import forked_map
 from dsrlhf.data.tables import count_rows, read_batches
 from dsrlhf.data.token_cache import Convert, Examples, tokenise, write_chunks, write_index
@@ -21,6 +19,17 @@ from dsrlhf.files import remove_folder, writing
 from dsrlhf.node import cores_per_rank
 
 _ROWS_A_PROCESS = 2048  # fewer do not pay for starting one
+_ENTRY = re.compile(r"[0-9a-f]{24}|\.[0-9a-f]{24}-[0-9a-f]{8}")  # whole, or as a killed run has left it
+
+
+def _index_of(folder: Path) -> dict[str, Any] | None:
+    return Examples.read_index(folder) if is_intact(folder) else None
+
+
+def _remove_entries(cache: Path) -> None:
+    for folder in list(cache.glob("*")):
+        if _ENTRY.fullmatch(folder.name):
+            remove_folder(folder)
 
 
 @dataclass(frozen=True)
@@ -32,20 +41,18 @@ class Tokenising:
     identity: list[Any]  # whatever else decides what `convert` gives
 
     def name(self) -> str:
-        code = [code_fingerprint(), version("transformers"), version("tokenizers")]
-        parts = [contents_digest(self.files), sorted(self.columns), self.keeps_columns, self.identity, code]
-        return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:24]
+        return result_name(contents_digest(self.files), sorted(self.columns), self.keeps_columns, self.identity)
 
     def examples(self, cache: Path, world: World, is_shared: bool) -> tuple[Examples, bool]:
         """Collective. With whether they were cached. A cache that `is_shared` with other runs is only added to."""
         folder = cache / world.on_main(self.name)
-        index = world.on_main(lambda: Examples.read_index(folder))
+        index = world.on_main(lambda: _index_of(folder))
         was_cached = index is not None
         if index is None:
             if not is_shared:
-                world.on_main(lambda: remove_folder(cache))
+                world.on_main(lambda: _remove_entries(cache))
             self._build(folder, world)
-            index = world.on_main(lambda: Examples.read_index(folder))
+            index = world.on_main(lambda: _index_of(folder))
         if index is None or not all(world.gather(all((folder / name).exists() for name in index["sizes"]))):
             raise InputError(f"Not every rank sees {folder}. Set data.cache_dir to a folder that all nodes share.")
         return Examples(folder, index), was_cached
@@ -61,7 +68,8 @@ class Tokenising:
         def publish() -> None:
             with writing(folder):
                 write_index(partial_folder, shares)
-                if Examples.read_index(folder) is None:  # another run may have been quicker
+                seal(partial_folder)
+                if _index_of(folder) is None:  # another run may have been quicker
                     remove_folder(folder)
                     partial_folder.rename(folder)
 

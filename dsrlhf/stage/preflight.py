@@ -7,28 +7,25 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from dsrlhf.config.adapter import Adapter, is_adapter_folder, settle_adapter
+from dsrlhf.config.adapter import Adapter, is_adapter_folder, is_adapter_on_hub, settle_adapter
 from dsrlhf.config.env_section import EnvSettings
 from dsrlhf.config.model_paths import check_model_folder
 from dsrlhf.config.sections import as_list
 from dsrlhf.config.stages import PolicySettings, PPOSettings, StageSettings
 from dsrlhf.data.data_files import Split
-from dsrlhf.data.fingerprint import (
-    callable_fingerprint,
-    contents_digest,
-    fingerprint,
-    function_fingerprint,
-    model_fingerprint,
-)
+from dsrlhf.data.fingerprint import contents_digest, fingerprint, model_fingerprint
 from dsrlhf.data.importing.direct import check_source, is_ready, stage_choices
 from dsrlhf.data.importing.sources import Source, find_sources, sources_fingerprint
+from dsrlhf.data.ownership import require_own
 from dsrlhf.data.tables import column_names, count_rows
+from dsrlhf.data.user_fingerprint import callable_fingerprint, function_fingerprint, imports_digest
 from dsrlhf.errors import InputError
 from dsrlhf.evaluation.answers import Task
 from dsrlhf.evaluation.scoring import load_task
 from dsrlhf.rewards.function import FunctionReward
 from dsrlhf.rewards.reward_functions import RewardFunctions, check_parts
 from dsrlhf.runs.folder import RunFolder
+from dsrlhf.runs.rerun import ELSEWHERE
 from dsrlhf.user_code import names_a_function
 
 
@@ -125,12 +122,21 @@ def _check_extras(settings: StageSettings) -> None:
 def check_pipeline(stages: Sequence[StageSettings]) -> list[Inputs]:
     """A wrong path in the last stage should not surface only after the first has trained."""
     finals = [str(settings.output_dir / "final") for settings in stages]
-    return [check_inputs(settings, still_to_come=finals[:index]) for index, settings in enumerate(stages)]
+    checked = [check_inputs(settings, still_to_come=finals[:index]) for index, settings in enumerate(stages)]
+    if any(settings.trainer.report for settings in stages):
+        require_own([stages[0].output_dir.parent / "report.html"], ELSEWHERE)
+    for index, settings in enumerate(stages):
+        RunFolder(settings, {}).require_own(stages[: index + 1])
+    return checked
 
 
 def run_folder(settings: StageSettings, inputs: Inputs) -> RunFolder:
     digests = {key: sources_fingerprint(sources) for key, sources in inputs.files.items()}
     digests |= {key: model_fingerprint(path) for key, path in settings.model_paths().items()}
+    if "teacher.model" in digests and isinstance(settings, PPOSettings):
+        digests["teacher.model"] = _teacher_fingerprint(str(settings.teacher.model), digests["teacher.model"])
+    if tokenizer := getattr(settings.model, "tokenizer", None):
+        digests["model.tokenizer"] = model_fingerprint(tokenizer)
     if inputs.adapter:
         digests["model.adapter"] = model_fingerprint(str(inputs.adapter.folder))
     if template := settings.model.template_file:
@@ -151,8 +157,20 @@ def run_folder(settings: StageSettings, inputs: Inputs) -> RunFolder:
     return RunFolder(settings, digests)
 
 
+def _teacher_fingerprint(name: str, as_model: str) -> str:
+    """It may be a run, a checkpoint or an adapter, whose weights lie further in, or on a base."""
+    if is_adapter_on_hub(name):
+        as_model, folders = name, [Adapter.read(name).folder]
+    else:
+        inner = (Path(name, place) for place in ("", "final", "adapter", "actor", "model"))
+        folders = [folder for folder in inner if any(folder.glob("*.safetensors"))][:1]
+    parts = [model_fingerprint(str(folder)) for folder in folders if folder != Path(name)]
+    bases = [Adapter.read(str(folder)).base for folder in folders if is_adapter_folder(str(folder))]
+    return "/".join([as_model, *parts, *(f"+{model_fingerprint(base)}" for base in bases if base)])
+
+
 def _env_fingerprint(env: EnvSettings, key: str) -> str:
     """Of the files, and of the names in them. Their folders may move."""
     value = getattr(env, key.removeprefix("env."))
     names = [entry.rpartition(":")[2] for entry in as_list(value) if names_a_function(entry)]
-    return f"{','.join(names)}/{contents_digest(env.files()[key])}"
+    return f"{','.join(names)}/{contents_digest(env.files()[key])}/{imports_digest(env.files()[key])}"

@@ -4,10 +4,10 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import numpy as np
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from dsrlhf.config.reward_sections import Part, RewardOptions
 from dsrlhf.config.stages import RewardModelSettings
 from dsrlhf.data.conversations import CONVERSATION_COLUMNS
-from dsrlhf.data.fingerprint import code_fingerprint, contents_digest, function_fingerprint, model_fingerprint
+from dsrlhf.data.fingerprint import UNKNOWN, contents_digest, is_intact, result_name, seal, unfinished_work
 from dsrlhf.data.importing.judgements import score_of
 from dsrlhf.data.tables import REQUIRED_COLUMNS, column_names, count_rows, read_rows, write_table
 from dsrlhf.engine.memory import free_memory
@@ -80,12 +80,7 @@ class _Teacher:
         self._part = part
         self._stage = stage
         self._trust = settings.model.trust_remote_code
-        options = part.options.model_dump(
-            include=set(RewardOptions.model_fields) - {part.kind, "timeout_seconds", "concurrency"}
-        )
-        if not part.options.signed_sources:
-            del options["signed_sources"]  # so that caches from before that setting keep their names
-        name = hashlib.sha256(json.dumps([_identity(part), options]).encode()).hexdigest()[:16]
+        name = result_name(*_identity(part, stage))
         self._folder = Path(settings.teacher.cache_dir or settings.output_dir / "teacher") / name
         self._reward: Reward | None = None
 
@@ -117,14 +112,15 @@ class _Teacher:
 
     def _sample_keys(self, key: str, files: Sequence[Path]) -> NDArray[np.int64]:
         """They are kept, so that a resume need not read the rows."""
-        file = self._folder / f"rows-{contents_digest(files)}-{code_fingerprint()}.npy"
-        with suppress(OSError, ValueError, EOFError):
+        file = self._folder / f"rows-{contents_digest(files)}.npy"
+        if is_intact(file):
             stored: NDArray[np.int64] = np.load(file)
             return stored
         keys = np.fromiter(map(_key, self._samples(key)), np.int64)
         with writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)
             np.save(file, keys)
+        seal(file)
         return keys
 
     def _samples(self, key: str) -> Iterator[Sample]:
@@ -147,10 +143,9 @@ class _Teacher:
         """NaN where there is none. `wanted` is sorted."""
         scores = np.full(len(wanted), np.nan)
         for file in sorted(self._folder.glob("*.parquet")):
-            try:
-                table = pq.read_table(file, columns=["key", "score"])
-            except (OSError, ValueError):
-                continue  # damaged: those responses are scored again
+            if not is_intact(file):
+                continue  # those responses are scored again
+            table = pq.read_table(file, columns=["key", "score"])
             table = table.filter(~np.isnan(table["score"].to_numpy()))
             keys = table["key"].to_numpy()
             at = np.searchsorted(wanted, keys) % len(wanted)
@@ -159,18 +154,25 @@ class _Teacher:
 
     def _store(self, keys: NDArray[np.int64], scores: NDArray[np.float64]) -> None:
         rows = [{"key": key, "score": score} for key, score in zip(keys.tolist(), scores.tolist(), strict=True)]
+        file = self._folder / f"{uuid4().hex}.parquet"
         with writing(self._folder):
-            write_table(self._folder / f"{uuid4().hex}.parquet", rows)
+            write_table(file, rows)
+        seal(file)
 
 
-def _identity(part: Part) -> str:
-    if part.kind == "rule":
-        return part.value
-    if part.kind == "function":
-        return function_fingerprint(part.value)
-    if part.kind == "judge":
-        return model_fingerprint(part.value) + RatingPrompt(part).identity
-    return model_fingerprint(part.value)
+def _identity(part: Part, stage: Stage) -> list[Any]:
+    """All that decides a response's score."""
+    folder = stage.run.folder
+    known = folder.inputs.get(part.key, part.value)
+    options = part.options.model_dump(
+        include=set(RewardOptions.model_fields) - {part.kind, "timeout_seconds", "concurrency"}
+    )
+    identity = [known, options, RatingPrompt(part).identity if part.kind == "judge" else None]
+    if part.loads_weights:
+        return [*identity, stage.setup.dtype, stage.settings.quantizes("teacher")]
+    if part.kind == "judge" or known.endswith(UNKNOWN):
+        return [*identity, stage.run.world.on_main(partial(unfinished_work, folder.path))]
+    return identity
 
 
 def _key(sample: Sample) -> int:

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dsrlhf.config.reward_sections import ScoringSettings
+from dsrlhf.data.fingerprint import forget_work
 from dsrlhf.data.importing.conversion import Conversion
 from dsrlhf.errors import InputError
 from dsrlhf.rewards.reward import WeightedSum, pair_samples
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 CHUNK = 1024  # samples to a call of the reward
+_VERDICTS = Path("outputs")  # the folder of a judge's cache
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -51,8 +54,10 @@ class OfflineReward:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type | None, *_: object) -> None:
         self._closing.close()
+        if kind is None and any(part.kind == "judge" for part in self.parts):
+            forget_work(_VERDICTS)
 
     def __str__(self) -> str:
         return " with ".join(part.value for part in self.parts)
@@ -79,7 +84,7 @@ class OfflineReward:
         from dsrlhf.rewards.assembly import Assembly
 
         world = self.start().world
-        assembly = Assembly(self.parts, self.reward_fns, self.trust_remote_code)
+        assembly = Assembly(self.parts, self.reward_fns, self.trust_remote_code, _VERDICTS)
         return assembly.start(self.parts, world, self.engine, self.console.say, self._raw)
 
     def check_row(self, name: str, number: int, values: dict[str, Any]) -> None:

@@ -4,10 +4,16 @@ import gc
 import importlib
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from dsrlhf.callbacks import Callback
+from dsrlhf.config.hub_commits import commit_of, download, pinned, snapshot
 from dsrlhf.config.stages import StageSettings
+from dsrlhf.data.fingerprint import model_fingerprint
+from dsrlhf.errors import InputError
 from dsrlhf.runs.console import Console
+from dsrlhf.runs.folder import RunFolder
+from dsrlhf.runs.rerun import ELSEWHERE
 from dsrlhf.runs.tracking.mlflow import mark_as_pipeline
 from dsrlhf.stage.preflight import Inputs, check_inputs, check_pipeline, run_folder
 from dsrlhf.stage.reporting import report_on
@@ -20,11 +26,24 @@ def run_stage(
 ) -> None:
     """Does nothing if the run folder already holds this run, finished."""
     inputs = checked or check_inputs(settings)
-    folder = run_folder(settings, inputs)
-    if folder.is_finished():
-        console.say(f"{settings.command}: {folder.path} is already finished.", bold=True)
-        return
+    with pinned(RunFolder(settings, {}).resumed_inputs().values()) as moved:
+        folder = run_folder(settings, inputs)
+        is_finished = folder.is_finished()
+        for name, latest in moved.items():
+            if is_finished and latest and _contents(download(name, latest)) != _contents(snapshot(name)):
+                raise InputError(f"{folder.path} holds a finished run with an earlier commit of {name}. {ELSEWHERE}")
+            console.say(f"{name} stays at commit {commit_of(name)}, with which the run began.")
+        if is_finished:
+            console.say(f"{settings.command}: {folder.path} is already finished.", bold=True)
+        else:
+            _train(settings, inputs, folder, callbacks)
 
+
+def _contents(folder: Path | None) -> str:
+    return model_fingerprint(str(folder))
+
+
+def _train(settings: StageSettings, inputs: Inputs, folder: RunFolder, callbacks: Sequence[Callback]) -> None:
     from dsrlhf.stage.stage import Stage
 
     trainer = importlib.import_module(f"dsrlhf.trainers.{_TRAINERS[settings.stage]}")

@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from dsrlhf.data.ownership import require_own
 from dsrlhf.errors import InputError, printable
 from dsrlhf.evaluation import wording
 from dsrlhf.evaluation.report.charts import COLOURS, EVENT_COLOURS, charts
@@ -38,6 +39,7 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
     out = out or folders[0] / ("report.html" if len(folders) == 1 else "comparison.html")
     if out.suffix not in (".html", ".htm"):
         raise InputError(f"--out {out} must end in .html.")
+    require_own([out], "Or name another page with --out.")
     names = _short_names(folders)
     by_folder = [find_records(folder, name) for folder, name in zip(folders, names, strict=True)]
     records = list(chain(*by_folder))

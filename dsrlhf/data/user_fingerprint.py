@@ -1,0 +1,162 @@
+"""Fingerprints of a user's code: of its files, and of a function with the values that it reads."""
+
+import ast
+import hashlib
+import inspect
+import pickle
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import xxhash
+
+from dsrlhf.data.fingerprint import OF_PROCESS, UNKNOWN, contents_digest, sample_digest
+
+_INSTALLED = (
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[1]) + "/",
+    "<frozen",
+)
+
+
+def function_fingerprint(spec: str) -> str:
+    """Of FILE.py:NAME, without importing it."""
+    file, _, name = spec.rpartition(":")
+    return f"{sample_digest([Path(file)])}:{name}/{contents_digest([Path(file)])}/{imports_digest([Path(file)])}"
+
+
+def imports_digest(files: Iterable[Path]) -> str:
+    """Of the modules beside these files, or in the current folder, that they import, directly or not."""
+    found: dict[Path, None] = {}
+    waiting = [file.resolve() for file in files if file.suffix == ".py"]
+    roots = [*dict.fromkeys(file.parent for file in waiting), Path.cwd()]
+    while waiting:
+        for module in _imported_files(waiting.pop(), roots):
+            if module not in found and not str(module).startswith(_INSTALLED):
+                found[module] = None
+                waiting.append(module)
+    return contents_digest(found)
+
+
+def _imported_files(file: Path, roots: list[Path]) -> list[Path]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):
+        return []  # importing it reports that
+    stems: list[Path] = []
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        package = (getattr(node, "module", None) or "").split(".")
+        starts = file.parents[level - 1 : level] if (level := getattr(node, "level", 0)) else roots
+        for alias in node.names:
+            parts = [*filter(None, package), *alias.name.split(".")]
+            stems += [start.joinpath(*parts[: count + 1]) for start in starts for count in range(len(parts))]
+    candidates = (path for stem in stems for path in (stem.with_suffix(".py"), stem / "__init__.py"))
+    return [path for path in candidates if path.is_file()]
+
+
+def callable_fingerprint(function: Callable[..., Any]) -> str:
+    """Of a script's function or object."""
+    code = getattr(function, "func", function)  # of a partial
+    code = code if inspect.isroutine(code) else type(code)
+    try:
+        text = inspect.getsource(code)
+    except (OSError, TypeError):  # typed at a prompt, or compiled
+        text = code.__qualname__
+    return hashlib.sha256(text.encode()).hexdigest()[:16] + values_fingerprint(function)
+
+
+def values_fingerprint(function: Callable[..., Any]) -> str:
+    """The last part of a function's fingerprint: its code, and the values that it reads, as they are now."""
+    values = _Values()
+    return f"{OF_PROCESS}{values.digest(function)}{UNKNOWN * values.has_unknown}"
+
+
+class _Values:
+    """Hashes what pickle writes, but for functions and classes, which pickle only names."""
+
+    def __init__(self) -> None:
+        self.has_unknown = False
+        self._seen: dict[int, Any] = {}  # by id. They are held, so that no id is used again
+
+    def digest(self, value: Any) -> str:
+        digest = xxhash.xxh3_64()
+
+        class Pickler(pickle.Pickler):
+            persistent_id = self._stand_in
+
+        try:
+            Pickler(SimpleNamespace(write=digest.update), protocol=5).dump(value)
+        except Exception:  # an object's own __reduce__ may raise anything
+            self.has_unknown = True
+            return type(value).__qualname__
+        return digest.hexdigest()
+
+    def _stand_in(self, value: Any) -> Any:
+        """None leaves it to pickle."""
+        if isinstance(value, set | frozenset):  # whose order differs between processes
+            return sorted(map(self.digest, value))
+        if isinstance(value, CodeType):
+            return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
+        if isinstance(value, ModuleType):
+            return value.__name__
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):  # its pickle holds an address
+            return [str(value.dtype), list(value.shape), self.digest(_bytes_of(value, torch))]
+        if isinstance(value, property | staticmethod | classmethod):
+            return [value.fget if isinstance(value, property) else value.__func__]
+        if isinstance(value, FunctionType) or (isinstance(value, type) and _is_own(sys.modules.get(value.__module__))):
+            if id(value) in self._seen:
+                return value.__qualname__
+            self._seen[id(value)] = value
+            parts = _parts_of_function(value) if isinstance(value, FunctionType) else _parts_of_class(value)
+            return [value.__qualname__, *map(self.digest, parts)]
+        if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):  # as by functools.cache
+            return [value.__wrapped__]
+        return None
+
+
+def _bytes_of(tensor: Any, torch: Any) -> Any:
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+
+
+def _is_own(module: ModuleType | None) -> bool:
+    """Whether it is the user's, and no library."""
+    if module is None or module.__name__ == "__main__":
+        return True
+    return not (getattr(module, "__file__", None) or "<frozen").startswith(_INSTALLED)
+
+
+def _parts_of_function(function: FunctionType) -> list[Any]:
+    enclosed = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not yet assigned
+            enclosed.append(cell.cell_contents)
+    if function.__code__.co_filename.startswith(_INSTALLED):
+        return [function.__module__, *enclosed]  # a library's decorator encloses the user's function
+    names = sorted(_names_in(function.__code__))
+    read = [*enclosed, *(function.__globals__[name] for name in names if name in function.__globals__)]
+    modules = [value for value in read if isinstance(value, ModuleType) and _is_own(value)]
+    read += [vars(module)[name] for module in modules for name in names if name in vars(module)]
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), *read]
+
+
+def _parts_of_class(kind: type) -> list[Any]:
+    """Its methods and plain attributes. What dataclasses, pydantic and enum add to it follows from those."""
+    return [
+        *kind.__bases__,
+        *(
+            (name, value)
+            for name, value in vars(kind).items()
+            if isinstance(value, FunctionType) or not (name.startswith("__") or name == "_abc_impl")
+        ),
+    ]
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """Of globals and attributes, in nested functions too."""
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
