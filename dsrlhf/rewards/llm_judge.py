@@ -31,6 +31,10 @@ _MOST_UNREADABLE = 0.2
 _FEWEST_CALLS, _FEWEST_VERDICTS, _ENOUGH_VERDICTS = 3, 40, 200
 
 
+def are_too_many_unreadable(unreadable: int, total: int) -> bool:
+    return total >= _FEWEST_VERDICTS and unreadable >= _MOST_UNREADABLE * total
+
+
 class LLMJudge:
     """Its methods are collective. Rank 0 alone keeps the cache and talks to an endpoint."""
 
@@ -98,8 +102,7 @@ class LLMJudge:
         while len(recent) > _FEWEST_CALLS and sum(size for _, size in recent[1:]) >= _ENOUGH_VERDICTS:
             del recent[0]
         failed, total = map(sum, zip(*recent, strict=True))
-        is_lasting = len(recent) >= _FEWEST_CALLS and total >= _FEWEST_VERDICTS
-        if unreadable and is_lasting and failed >= _MOST_UNREADABLE * total:
+        if unreadable and len(recent) >= _FEWEST_CALLS and are_too_many_unreadable(failed, total):
             raise JudgeUnavailable(
                 f"{failed} of the last {total} verdicts of {self._prefix}.judge could not be read. "
                 f"{self._trouble_with(unreadable[-1])}"
@@ -153,8 +156,10 @@ class LLMJudge:
     def _ask_model(self, generator: Generator, prompts: Prompts) -> None:
         temperature = self._options.judge_temperature or 0.0
         # Seeded by the cache key, so that a verdict does not depend on what else is in the batch.
+        as_text = generator.source.chat.spelled.as_text
         questions = [
-            Question(Conversation(messages), temperature, seed=(int(key[:8], 16),)) for key, messages in prompts.items()
+            Question(Conversation(as_text(messages)), temperature, seed=(int(key[:8], 16),))
+            for key, messages in prompts.items()
         ]
         replies = generator.reply(questions)
 

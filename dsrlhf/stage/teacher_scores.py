@@ -24,6 +24,7 @@ from dsrlhf.engine.memory import free_memory
 from dsrlhf.errors import InputError
 from dsrlhf.files import writing
 from dsrlhf.rewards.assembly import Assembly
+from dsrlhf.rewards.llm_judge import are_too_many_unreadable
 from dsrlhf.rewards.reward import Reward, Sample, pair_samples
 from dsrlhf.rewards.verdicts import RatingPrompt
 from dsrlhf.stage.stage import Stage
@@ -107,6 +108,12 @@ class _Teacher:
         if unread := int(np.isnan(scores).sum()):
             if unread == len(scores):
                 raise InputError(f"None of the verdicts of {self._part} could be read. See verdicts.jsonl.")
+            if are_too_many_unreadable(unread, len(scores)):
+                prefix = self._part.prefix
+                raise InputError(
+                    f"{unread} of the {len(scores)} verdicts of {self._part} could not be read. See verdicts.jsonl, "
+                    f"and change {prefix}.judge_prompt, {prefix}.judge_scale or {prefix}.judge_max_tokens."
+                )
             say(f"{unread} verdicts could not be read. Their pairs get no loss from the teacher.")
         return [sides[0::2] - sides[1::2] for sides in np.split(scores[place], [len(keys[0])])]
 

@@ -180,6 +180,14 @@ def test_the_weights_behind_a_judges_name_may_have_changed(rm, files, tmp_path, 
             assert "10 responses to score, 0 cached" in output
 
 
+def test_a_teacher_whose_verdicts_are_often_unreadable_is_refused(rm, tmp_path):
+    pairs = [{"prompt": f"cat {n}", "chosen": "yes", "rejected": "no"} for n in range(20)]
+    with judging(lambda text: "[[7]]" if len(judge.asked) % 4 else "Good, I think.") as judge:
+        teacher = {"teacher.judge": "j", "teacher.judge_url": judge.url}
+        data = {"data.train_files": tiny.write(tmp_path / "pairs.parquet", pairs)}
+        assert "10 of the 40 verdicts" in running.refusal("train-rm", rm | teacher | data)
+
+
 def flip_a_bit(file):
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1
