@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from dsrlhf.config.guard_sections import GuardSettings, PPOGuardSettings
-from dsrlhf.guard import advice, agents, distillation, evidence, staleness, strict
+from dsrlhf.guard import advice, agents, distillation, evidence, reward_parts, staleness, strict
 from dsrlhf.guard.events import ENDINGS, Event, Interventions
-from dsrlhf.guard.finding import Finding
+from dsrlhf.guard.finding import WATCH, Finding
 from dsrlhf.guard.history import TEACHER_KL, History, Row
 
 Rule = Callable[[History, Any], Finding | None]
@@ -24,6 +24,7 @@ _PPO: tuple[Rule, ...] = (
     evidence.score_collapse,
     evidence.kl_with_falling_validation,
     evidence.kl_with_falling_rule_score,
+    reward_parts.reward_part_dies,
     evidence.equal_rewards,
     staleness.weights_degrade,
     evidence.penalty_too_tight,
@@ -57,6 +58,8 @@ _OF_KL_TO_START: tuple[Rule, ...] = (
     strict.kl_over_band,
     strict.kl_near_limit,
 )
+# These blame the policy for a lower score, which they cannot while a part of the reward may be dead.
+_OF_FALLING_SCORE = ("score_collapse", "kl_with_falling_validation", "kl_with_falling_rule_score", "score_not_rising")
 _REPEAT_STEPS = 100  # a non-finite step within so many of the last one is a repeat
 
 
@@ -69,6 +72,7 @@ class Guard:
         self._findings: dict[str, Finding] = {}  # of the latest step, by rule, each with its good step
         self._began: dict[str, int] = {}  # the first step of each rule's unbroken run of findings
         self._acted: set[str] = set()  # the rules that have had their say in that run
+        self._doubted_until = 0  # the last step whose score such a part may have lowered
         for row in rows:
             self.observe(row)
 
@@ -87,6 +91,11 @@ class Guard:
     def observe(self, row: Row) -> None:
         self.history.add(row)
         found = {rule.__name__: seen for rule in self._rules() if (seen := rule(self.history, self._settings))}
+        if dead := found.get("reward_part_dies"):
+            # Once it is mended, its last dead steps still count towards the score's present level.
+            self._doubted_until = self.history.step + (reward_parts.RECENT if dead.action == "pause" else 0)
+        if self.history.step <= self._doubted_until:
+            found |= {name: WATCH for name in _OF_FALLING_SCORE if name in found}
         self._began = {name: self._began.get(name, self.history.step) for name in found}
         self._acted &= found.keys()
         # The first bad row was measured on the weights of the step before it, so the good ones are two steps back.

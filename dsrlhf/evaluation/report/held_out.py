@@ -83,7 +83,11 @@ def score_change(record: Record, name: str | None = None) -> ScoreChange | None:
     if not (ends := record.ends(name)):
         return None
     before, after = ends
-    return ScoreChange(name, before, after, _margin(record, name))
+    margin = _margin(record, name)
+    if margin == 0:  # the rule of three: where all n prompts score alike, up to 3 in n others may not
+        prompts = record.ends("val/prompts")
+        margin = 3 / min(prompts) * max(abs(after - before), 1) if prompts else None
+    return ScoreChange(name, before, after, margin)
 
 
 def teacher_change(record: Record) -> TeacherChange | None:

@@ -12,6 +12,7 @@ from dsrlhf.evaluation.report.record import Record
 
 _MAX_CHANGES = 3
 _REWARD_KEYS = ("reward.model", "reward.judge", "reward.function", "reward.rule")
+_KINDS = "(model|judge|function|rule)"
 _NEEDING_A_REWARD = ("reward.", "algorithm.use_kl_in_reward")
 _FEW_HELD_OUT_ROWS = 100
 _IDLE_SHARE = 0.1  # of the steps' time
@@ -41,6 +42,8 @@ def _candidates(problem: Problem, record: Record) -> list[Change]:
             return _for_failure(record)
         case Problem.UNAVAILABLE:
             return _for_unavailable(record, check_env)
+        case Problem.DEAD_REWARD:
+            return [check_reward._replace(key=_dead_part_key(record))]
         case Problem.NOT_FINITE:
             return [lower_lr, Change("set", "engine.dtype", "to fp32")]
         case Problem.HACKING:
@@ -267,8 +270,16 @@ def _held_out_rows(record: Record) -> int:
 
 def _reward_key(record: Record) -> str:
     """With no reward named, the data's sources select a rule."""
-    parts = [key for key in record.settings if re.fullmatch(r"reward\.parts\.[^.]+\.(model|judge|function|rule)", key)]
+    parts = [key for key in record.settings if re.fullmatch(rf"reward\.parts\.[^.]+\.{_KINDS}", key)]
     return next((key for key in (*_REWARD_KEYS, *parts, "env.factory") if record.settings.get(key)), "reward.rule")
+
+
+def _dead_part_key(record: Record) -> str:
+    metrics = [name for event in record.events if event.rule == "reward_part_dies" for name in event.figures]
+    part = next((name.split("/")[1] for name in reversed(metrics) if name.startswith("reward/")), "")
+    named = (key for key in record.settings if re.fullmatch(rf"reward\.parts\.{re.escape(part)}\.{_KINDS}", key))
+    keys = [_env_key(record)] if part == "env" else [*named, f"reward.{part}"]
+    return next((key for key in keys if record.settings.get(key)), _reward_key(record))
 
 
 def _env_key(record: Record) -> str:

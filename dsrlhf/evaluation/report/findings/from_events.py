@@ -17,6 +17,7 @@ PROBLEM_OF_RULE = {
     "critic_diverges": Problem.CRITIC_DIVERGED,
     "value_loss_over_limit": Problem.CRITIC_DIVERGED,
     "score_collapse": Problem.COLLAPSE,
+    "reward_part_dies": Problem.DEAD_REWARD,
     "equal_rewards": Problem.EQUAL_SCORES,
     "penalty_too_tight": Problem.TIGHT_KL,
     "kl_under_band": Problem.TIGHT_KL,

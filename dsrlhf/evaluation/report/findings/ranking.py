@@ -32,7 +32,7 @@ def _findings(record: Record) -> Iterator[Finding]:
 
 
 def _without_contradictions(findings: Sequence[Finding]) -> Iterator[Finding]:
-    """A finding does not advise the opposite of a more severe one, unless it has no other advice."""
+    """A finding does not advise the opposite of a more severe one. It may be left with no advice."""
     advised: set[tuple[str, str, str]] = set()
     for finding in findings:
         changes = [
@@ -41,4 +41,4 @@ def _without_contradictions(findings: Sequence[Finding]) -> Iterator[Finding]:
             if (finding.stage, change.key, _OPPOSITES.get(change.verb)) not in advised
         ]
         advised |= {(finding.stage, change.key, change.verb) for change in changes}
-        yield finding._replace(changes=changes or finding.changes)
+        yield finding._replace(changes=changes)

@@ -31,6 +31,7 @@ class Problem(Enum):
 
     FAILURE = "An error ended the run"
     UNAVAILABLE = "An environment, sampler or teacher was down"
+    DEAD_REWARD = "A part of the reward stopped working"
     NOT_FINITE = "A loss, gradient or metric was not finite"
     HACKING = "Signs of reward hacking"
     HIGH_KL = "KL went over its limit"
