@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Protocol, Self, TypeVar
 
 from dsrlhf.data.conversations import Message, Played, Question, Reply
+from dsrlhf.envs.protocol import FAILURES
 from dsrlhf.rewards.reward import Reward, Sample
 
 T = TypeVar("T")
@@ -50,6 +51,15 @@ class Answer:
             finish_reason=reply.finish_reason,
             reply_start=reply.reply_start,
         )
+
+    @property
+    def has_failed(self) -> bool:
+        return self.finish_reason in FAILURES
+
+    @property
+    def counts(self) -> bool:
+        """Towards the metrics. Only a prompt that was too long does not."""
+        return self.response is not None or self.has_failed
 
     def with_episode(self, episode: Played | None) -> Self:
         if episode is None:
@@ -116,8 +126,16 @@ class Task(Protocol):
 
 
 def answered_pairs(firsts: Sequence[Answer], seconds: Sequence[Answer]) -> list[tuple[Answer, Answer]]:
-    """Two models' answers, side by side, where both have a response."""
-    return [(a, b) for a, b in zip(firsts, seconds, strict=True) if a.response is not None and b.response is not None]
+    """Two models' answers, side by side, where both count."""
+    return [(a, b) for a, b in zip(firsts, seconds, strict=True) if a.counts and b.counts]
+
+
+def with_failures_scored(*of_models: Sequence[Answer]) -> list[list[Answer]]:
+    """As 0, or as any model's lowest score if that is less. Left out, they would pay a model for causing them."""
+    every = [answer for answers in of_models for answer in answers]
+    worst = min([0.0, *(answer.score for answer in every if answer.score is not None)])
+    parts: dict[str, float | None] = {name: 0.0 for a in every for name, value in a.parts.items() if value is not None}
+    return [[replace(a, score=worst, parts=parts) if a.has_failed else a for a in answers] for answers in of_models]
 
 
 def evenly(items: Sequence[T], limit: int | None) -> list[T]:

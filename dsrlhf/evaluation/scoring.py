@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from dsrlhf.config.eval_section import EvalSettings
 from dsrlhf.envs.user_env import UserEnvs
-from dsrlhf.evaluation.answers import Answer, Match, Scorers, Task, answered_pairs
+from dsrlhf.evaluation.answers import Answer, Match, Scorers, Task, answered_pairs, with_failures_scored
 from dsrlhf.evaluation.mt_bench import MTBench
 from dsrlhf.evaluation.prompt_task import PromptTask
 from dsrlhf.rewards.reward_functions import RewardFunctions
@@ -28,17 +28,24 @@ def score_answers(task: Task, answers: Sequence[Answer], scorers: Scorers) -> li
 
 
 def compare(task: Task, firsts: Sequence[Answer], seconds: Sequence[Answer], scorers: Scorers) -> list[Match]:
-    pairs = answered_pairs(firsts, seconds)
+    pairs = answered_pairs(*with_failures_scored(firsts, seconds))
     if not scorers.judge:
         return [Match(a.prompt_id, a.sample, a.turn, a.category, _win_by_score(a, b)) for a, b in pairs]
     prompts = []
     for a, b in pairs:
-        prompts += [task.pair_prompt(a, b), task.pair_prompt(b, a)]
-    verdicts = scorers.judge.replies(prompts)
+        if not (a.has_failed or b.has_failed):
+            prompts += [task.pair_prompt(a, b), task.pair_prompt(b, a)]
+    verdicts = iter(scorers.judge.replies(prompts))
     return [
-        _judged(a, verdict, swapped_verdict)
-        for (a, _), verdict, swapped_verdict in zip(pairs, verdicts[0::2], verdicts[1::2], strict=True)
+        _forfeited(a, b) if a.has_failed or b.has_failed else _judged(a, next(verdicts), next(verdicts))
+        for a, b in pairs
     ]
+
+
+def _forfeited(first: Answer, second: Answer) -> Match:
+    """A failed episode leaves a judge nothing to read, and loses."""
+    win = 0.5 + (first.has_failed - second.has_failed) / 2
+    return Match(first.prompt_id, first.sample, first.turn, first.category, win)
 
 
 def _win_by_score(first: Answer, second: Answer) -> float | None:

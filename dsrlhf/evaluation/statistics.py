@@ -40,6 +40,11 @@ def mean_interval(values: Sequence[float], bounds: tuple[float, float] | None = 
     return Estimate(mean, min(low, mean), max(high, mean), count)
 
 
+def are_equal(values: Sequence[float]) -> bool:
+    """Up to rounding. A bootstrap of such values gives an interval without width."""
+    return math.isclose(min(values), max(values), rel_tol=1e-9, abs_tol=1e-12)
+
+
 def pass_at_k(samples: int, right: int, k: int) -> float:
     """The probability that at least one of k samples is correct (Chen et al., 2021)."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from dsrlhf.evaluation.statistics import Estimate
+from dsrlhf.evaluation.statistics import Estimate, are_equal
 from dsrlhf.evaluation.summary import SHARES, Results, Summary
 
 Tone = Literal["good", "bad", "unsure"]
@@ -31,7 +31,7 @@ def _format_estimate(name: str, estimate: Estimate | None) -> str:
     if estimate is None:
         return ""
     value = _format_value(name, estimate.value)
-    if estimate.low is None or estimate.high is None:
+    if estimate.low is None or estimate.high is None or are_equal([estimate.low, estimate.high]):
         return value
     return f"{value} ({_format_value(name, estimate.low)} to {_format_value(name, estimate.high)})"
 
@@ -129,10 +129,13 @@ def _excluded(summary: Summary) -> list[str]:
     every = [*summary.models, summary.comparison]
     unreadable = sum(results.counts["unreadable_verdicts"] for results in every if results)
     too_long = sum(model.counts["too_long"] for model in summary.models)
-    failed = sum(model.counts.get("failed_episodes", 0) for model in summary.models)
     reasons = {
         "verdict(s) were empty or could not be read, and are left out.": unreadable,
         "prompt(s) left no room for a response, and are left out. Lower eval.max_new_tokens.": too_long,
-        "episode(s) failed in the environment, and are left out.": failed,
     }
+    for model in summary.models:
+        failed = model.counts.get("failed_episodes", 0)
+        reasons[f"episode(s) of {model.name} failed in the environment, and count as no better than the worst."] = (
+            failed
+        )
     return [f"{count} {reason}" for reason, count in reasons.items() if count]
