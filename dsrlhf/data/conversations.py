@@ -18,8 +18,10 @@ ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
 VARIABLES = "chat_template_kwargs"
 CONVERSATION_COLUMNS = ("tools", VARIABLES)  # what a row may have beside its turns
 
-# The keys by which tools mark whether a turn is trained on: OpenAI's, ms-swift's and axolotl's.
-LOSS_KEYS = ("weight", "loss", "loss_scale", "train", "training", "trainable")
+# The keys by which tools mark whether a turn is trained on: OpenAI's, ms-swift's, axolotl's, verl's and slime's.
+LOSS_KEYS = ("weight", "loss", "loss_scale", "train", "training", "trainable", "loss_mask", "step_loss_mask", "masked")
+_INVERTED = "masked"  # torchtune's
+_PART_MASKS = ("train_detail", "training_detail")  # axolotl's, for spans of a turn
 TEXT_KEYS = ("name", "tool_call_id", *REASONING_KEYS)
 KNOWN_TURN_KEYS = frozenset({"role", "content", "tool_calls", *TEXT_KEYS, *LOSS_KEYS})
 _VERDICTS = ("label", "kto_tag")  # whether a row's reply is good: TRL's and LLaMA-Factory's
@@ -87,11 +89,13 @@ def sampled_turn(reply: str) -> Message:
 
 def is_trained(turn: Mapping[str, Any]) -> bool:
     """False if any of the loss keys, such as `weight: 0`, masks the turn."""
+    if key := next((key for key in _PART_MASKS if turn.get(key)), None):
+        raise InputError(f"a turn has `{key}`. A turn is trained on whole or not at all: write `weight: 1` or 0.")
     flags = {key: str(turn[key]).strip().lower() for key in LOSS_KEYS if turn.get(key) not in (None, "")}
     for key, flag in flags.items():
         if flag not in _FLAGS:
             raise InputError(f"a turn has `{key}: {flag:.40}`. A turn is trained on or it is not: write 1 or 0.")
-    return all(_FLAGS[flag] for flag in flags.values())
+    return all(_FLAGS[flag] != (key == _INVERTED) for key, flag in flags.items())
 
 
 def refuse_unwanted_reply(values: Mapping[str, Any]) -> None:

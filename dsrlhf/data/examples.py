@@ -25,7 +25,7 @@ Values = dict[str, Any]  # a row, by column
 _SIDES = ("chosen", "rejected")
 _IDENTICAL = "chosen and rejected are identical"
 _CONTINUED = "the prompt ends with an assistant's turn, which the model continues. If that is a whole reply, remove it"
-_OWN_TOOLS = "the environment's tools take the place of the row's `tools`"
+_MORE_TOOLS = "the environment has more tools than the row's `tools` lists, and the model is shown them all"
 _NO_GENERATION_PROMPT = (
     "truncation removes the generation prompt, so the model continues the question. Truncate on the left"
 )
@@ -133,14 +133,26 @@ def prompt_example(
         first = {"left": 0, "middle": limit // 2, "right": limit}[overlong]  # tokens kept from the start
         ids = ids[:first] + chat.encoder.encode(text, most=limit - first, from_end=True)
     notes = _notes(chat, conversation, text, [])
-    if tools and values.get("tools"):
-        notes.add(_OWN_TOOLS)
+    if tools and (listed := _tool_names(parse_conversation(values, "prompt", "user"))):
+        offered = _tool_names(conversation)
+        if lacking := sorted(listed - offered):
+            raise InputError(
+                f"its `tools` lists {lacking[0]}, which the environment lacks, so the model could not call it. Add it "
+                "to env.tools, or remove the column."
+            )
+        if offered - listed:
+            notes.add(_MORE_TOOLS)
     if conversation.reply_start:
         notes.add(_CONTINUED)
     if is_truncated and overlong == "right":
         notes.add(_NO_GENERATION_PROMPT)
         reply_start = ""
     return Kept([Tokens.of(ids)], is_truncated, notes, reply_start)
+
+
+def _tool_names(conversation: Conversation) -> set[str]:
+    schemas = (tool.get("function", tool) for tool in conversation.tools or () if isinstance(tool, dict))
+    return {str(schema.get("name")) for schema in schemas}
 
 
 def with_tools(values: Values, tools: str) -> Values:

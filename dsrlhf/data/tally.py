@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from dsrlhf.data.examples import Dropped, Kept
 
 _MAX_WARNINGS = 20
+_FEWEST_LOST = 10  # rows
 
 
 @dataclass
@@ -13,6 +14,7 @@ class Tally:
     kept: int = 0
     cut: int = 0  # kept rows that were truncated
     sequences: int = 0
+    overlong: int = 0  # dropped rows that a higher length limit would keep
     dropped: dict[str, int] = field(default_factory=dict)  # rows, by reason
     noted: dict[str, int] = field(default_factory=dict)  # kept rows, by note
     first_noted: dict[str, str] = field(default_factory=dict)  # by note: the file and row
@@ -21,6 +23,7 @@ class Tally:
         self.rows += 1
         if isinstance(result, Dropped):
             self.dropped[result.reason] = self.dropped.get(result.reason, 0) + 1
+            self.overlong += result.is_overlong
             return
         self.kept += 1
         if result.truncated:
@@ -33,6 +36,7 @@ class Tally:
         self.rows += later.rows
         self.kept += later.kept
         self.cut += later.cut
+        self.overlong += later.overlong
         self.sequences += later.sequences
         for reason, count in later.dropped.items():
             self.dropped[reason] = self.dropped.get(reason, 0) + count
@@ -42,6 +46,11 @@ class Tally:
     def _note(self, note: str, count: int, where: str) -> None:
         self.noted[note] = self.noted.get(note, 0) + count
         self.first_noted.setdefault(note, where)
+
+    def loses_most(self, but_overlong: bool) -> bool:
+        """What is left would then be a skewed sample, such as the shortest rows."""
+        lost = self.rows - self.kept - (self.overlong if but_overlong else 0)
+        return lost >= _FEWEST_LOST and lost > self.kept
 
     @property
     def summary(self) -> str:

@@ -92,6 +92,10 @@ class StageData:
         if not examples:
             sources = ", ".join(map(shown, self.inputs.files[key]))
             raise InputError(f"{key}: {tally.summary}. Nothing is left of {sources}.")
+        data = self.settings.data
+        if tally.loses_most(but_overlong="overlong" in data.model_fields_set):
+            fix = "Raise the limit, or set data.overlong=drop" if tally.overlong else "Mend or remove those rows"
+            raise InputError(f"{key}: {tally.summary}. That loses most of the data. {fix} to go on.")
         lines = [f"{key}: {tally.summary}{' (tokens from the cache)' if was_cached else ''}"]
         if self.settings.data_kind == "sft" and tally.sequences > tally.kept:
             lines.append(f"They make {tally.sequences} sequences, as later prompts show earlier replies otherwise.")

@@ -69,7 +69,7 @@ def note(who, given):
     file = os.open(NOTES, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.write(file, (json.dumps([who, given], default=repr) + "\\n").encode())
     os.close(file)
-
+    spoil(given)
 
 def spoil(value):
     if isinstance(value, dict | list):
@@ -332,3 +332,48 @@ def test_an_image_may_be_a_note_or_be_for_the_reward(ppo, reward_function, out, 
     reward = reward_function("def reward(responses, images): return [len(each[0]) for each in images]")
     running.run("ppo", ppo | reward | {"data.train_files": preparing.jsonl(tmp_path / "a.jsonl", rows)})
     assert [row["score"] for row in running.responses(out)] == [10]
+
+
+def sft_loss(sft, file):
+    running.run("sft", sft | {"data.train_files": file, "trainer.output_dir": file.with_suffix("")})
+    return running.metrics(file.with_suffix(""))[0]["train/loss"]
+
+
+def test_a_context_column_acts_in_whichever_row_it_is_filled(sft, tmp_path):
+    sft |= {"data.train_batch_size": 128}
+    chats = [{"messages": CHATS[0], "System": None}] * 110
+    given = tiny.write(tmp_path / "given.parquet", [*chats, {"messages": CHATS[1], "System": "cat dog"}])
+    merged = [{"role": "system", "content": "cat dog"}, *CHATS[1]]
+    assert sft_loss(sft, given) == sft_loss(
+        sft, tiny.write(tmp_path / "merged.parquet", [*chats, {"messages": merged}])
+    )
+
+
+@pytest.mark.parametrize("mask", [{"masked": True}, {"step_loss_mask": 0}, {"loss_mask": 0}], ids=str)
+def test_other_tools_masks_of_a_turn_act(mask, tmp_path):
+    turns = [*CHATS[0][:1], CHATS[0][1] | mask, CHATS[1][0], CHATS[1][1] | {"masked": False}]
+    (row,) = preparing.prepare(preparing.jsonl(tmp_path / "a.jsonl", [{"messages": turns}]), "sft").rows
+    assert [turn.get("weight") for turn in row["messages"]] == [None, 0, None, None]
+
+
+def test_a_stage_does_not_go_on_without_many_unreadable_rows(sft, tmp_path):
+    unknown = [tiny.user("cat"), {"role": "agent", "content": "dog"}]
+    file = preparing.jsonl(tmp_path / "a.jsonl", [{"messages": CHATS[0]}] * 20 + [{"messages": unknown}] * 10)
+    message = running.refusal("sft", sft | {"data.train_files": file})
+    assert "a.jsonl, row 21: a turn of messages has an unknown role" in message
+    assert len(preparing.prepare(file, "sft").rows) == 20
+
+
+def test_most_prompts_are_dropped_only_if_the_user_says_so(ppo, tmp_path):
+    rows = [{"prompt": "cat"}] * 2 + [{"prompt": tiny.words(60)}] * 10
+    settings = ppo | {"data.train_files": preparing.jsonl(tmp_path / "a.jsonl", rows), "data.max_length": 48}
+    assert "loses most of the data" in running.refusal("ppo", settings)
+    assert "2 of 12 rows kept" in running.run("ppo", settings | {"data.overlong": "drop"})
+
+
+@pytest.mark.slow
+def test_a_rows_tool_that_the_environment_lacks_is_refused(ppo, tmp_path):
+    rows = [{"prompt": "cat", "tools": [{"type": "function", "function": {"name": name}}]} for name in ("echo", "add")]
+    settings = ppo | {"data.train_files": preparing.jsonl(tmp_path / "a.jsonl", rows), "data.max_length": 1024}
+    settings["env.tools"] = f"{agents.write(tmp_path, agents.ECHO)}:echo"
+    assert "row 2: its `tools` lists add" in running.refusal("ppo", settings)

@@ -119,9 +119,14 @@ class Cells:
             start = 1 if turns[0]["role"] == "system" else 0
             turns = turns[:start] + turns_of(history, "history", "user") + turns[start:]
         system = self.optional("system")
-        if system is None or turns[0]["role"] == "system":
+        if system is None:
             return turns
-        return [{"role": "system", "content": text_of(system, "system")}, *turns]
+        text = text_of(system, "system")
+        if not turns or turns[0]["role"] != "system":
+            return [{"role": "system", "content": text}, *turns]
+        if text.strip() in turns[0]["content"]:
+            return turns
+        return [turns[0] | {"content": f"{text}\n\n{turns[0]['content']}"}, *turns[1:]]
 
     def prompt_turns(self, may_be_empty: bool = False) -> Turns:
         """The prompt's own turns, with any `input` column appended as in Alpaca."""

@@ -21,7 +21,7 @@ from dsrlhf.data.importing.judgements import rated_pairs
 from dsrlhf.data.importing.keys import Keys, digest
 from dsrlhf.data.importing.layouts import Layouts
 from dsrlhf.data.importing.readers import read_records
-from dsrlhf.data.importing.records import Reading, Record, Unusable
+from dsrlhf.data.importing.records import ONLY_RESPONSE, TIE, Reading, Record, Unusable
 from dsrlhf.data.importing.sources import Source, shown
 from dsrlhf.data.importing.turns import unread_turn_keys
 from dsrlhf.data.limits import TooDeep
@@ -228,7 +228,7 @@ class Conversion:
             }
             shared = {k: v for k, v in better.items() if k in worse and worse[k] == v and k != "score"}
             self._add((name, number, pair | shared))
-        reason = "a tie" if len(members) > 1 else "the only response to its prompt"
+        reason = TIE if len(members) > 1 else ONLY_RESPONSE
         for index, member in enumerate(members):
             if index not in paired:
                 self.reject(self._rated[member], Unusable(reason))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dsrlhf.data.conversations import parse_conversation
+from dsrlhf.data.conversations import CONVERSATION_COLUMNS, SFT_LOSS_COLUMNS, parse_conversation
 from dsrlhf.data.data_files import format_of
 from dsrlhf.data.fingerprint import code_fingerprint
 from dsrlhf.data.importing.cells import Choices, Values
@@ -17,13 +17,17 @@ from dsrlhf.data.importing.conversion import HEAD_ROWS, Conversion, open_source
 from dsrlhf.data.importing.layouts import Layouts
 from dsrlhf.data.importing.prepare import Output, describe, report, require_rows, write_chosen
 from dsrlhf.data.importing.readers import partition_columns
-from dsrlhf.data.importing.records import Reading, plain_name
+from dsrlhf.data.importing.records import NOTHING_TO_LEARN, Reading, plain_name
 from dsrlhf.data.importing.sources import Source, shown
+from dsrlhf.data.media import MEDIA_COLUMNS
 from dsrlhf.data.tables import REQUIRED_COLUMNS, column_names, is_own, read_rows
 from dsrlhf.errors import InputError
 from dsrlhf.files import replace_text
 
 _CONTEXT = {"system", "system_prompt", "history"}  # columns that a conversion merges into the prompt
+_KNOWN = {*_CONTEXT, *CONVERSATION_COLUMNS, *SFT_LOSS_COLUMNS, *MEDIA_COLUMNS, "margin"}
+_FEWEST_LOST = 10  # rows; fewer are quickly looked at
+_MOST_LOST = 0.2  # share of the rows
 
 
 def stage_choices(kind: str, named_columns: Mapping[str, str]) -> Choices:
@@ -44,20 +48,29 @@ def is_ready(source: Source, choices: Choices, claimed: Collection[str] = ()) ->
     only_in_folder_names = partition_columns(source).keys() - columns
     if only_in_folder_names & {*claimed, *_CONTEXT}:
         return False
-    return is_own(source) or _conversion_changes_nothing(source, kind, _CONTEXT - set(claimed))
+    if is_own(source):
+        return True
+    # A stage merges no context, and knows a column only by its usual name.
+    unread = {name for name in columns if name in _CONTEXT or (name not in _KNOWN and plain_name(name) in _KNOWN)}
+    unread |= {"functions"} & columns if "tools" not in columns else set()
+    return not _are_filled(source, unread - set(claimed)) and _conversion_changes_nothing(source, kind)
 
 
-def _conversion_changes_nothing(file: Path, kind: str, context: Collection[str]) -> bool:
-    """The right columns may still hold another layout, such as transcripts, or have a system prompt beside them."""
+def _are_filled(file: Path, columns: Collection[str]) -> bool:
+    cells = (cell for row in read_rows([file], columns) for cell in row.values.values()) if columns else ()
+    return any(cell not in (None, "", []) for cell in cells)
+
+
+def _conversion_changes_nothing(file: Path, kind: str) -> bool:
+    """The right columns may still hold another layout, such as transcripts."""
     layouts = Layouts(Choices(kind))
     names = REQUIRED_COLUMNS[kind]
-    head = [layouts.cells(row.values) for row in islice(read_rows([file], {*names, *context}), HEAD_ROWS)]
+    head = [layouts.cells(row.values) for row in islice(read_rows([file], names), HEAD_ROWS)]
     if not head:
         return True
     layouts.study(head)
 
-    # One row is tried: if possible, one that fills a context column.
-    cells = next((cells for cells in head if any(map(cells.values.get, context))), head[0])
+    cells = head[0]
     try:
         converted = layouts.convert(cells)[0]
     except InputError:
@@ -81,10 +94,22 @@ def check_source(source: Path, choices: Choices) -> None:
         raise InputError(f"{source} has no rows.")
 
 
+def _require_most_rows(data: Conversion) -> None:
+    """So many unusable rows point to a layout that was misread, and the rest would be a skewed sample."""
+    require_rows(data)
+    lost = sum(count for reason, count in data.rejected.items() if reason not in NOTHING_TO_LEARN)
+    if lost >= _FEWEST_LOST and lost > _MOST_LOST * data.read:
+        advice = (
+            f"The first is {data.first_reject()}. Mend those rows or, to go on without them, give the file that "
+            "`dsrlhf data prepare` writes."
+        )
+        raise InputError("\n".join(["Too many rows cannot be used.", *describe(data), advice]))
+
+
 def convert(sources: Sequence[Source], choices: Choices, file: Path) -> list[str]:
     """As `dsrlhf data prepare` without options. Returns its report."""
     with Conversion.of(sources, Reading(), choices, file.parent) as data:
-        require_rows(data)
+        _require_most_rows(data)
         lines = report(data, examine(data), Output(file))
     return [line.replace("(--drop", "(dsrlhf data prepare --drop") for line in lines]
 
@@ -92,7 +117,7 @@ def convert(sources: Sequence[Source], choices: Choices, file: Path) -> list[str
 def convert_briefly(sources: Sequence[Source], choices: Choices, file: Path) -> list[str]:
     """For a file that is not kept. Returns how the columns were read, and what was rejected."""
     with Conversion.of(sources, Reading(), choices, file.parent) as data:
-        require_rows(data)
+        _require_most_rows(data)
         write_chosen(data, np.ones(len(data.rows), bool), file)
         if not data.rejected:
             return list(data.notes)

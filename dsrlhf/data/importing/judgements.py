@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
-from dsrlhf.data.importing.records import Unusable, plain_name
+from dsrlhf.data.importing.records import TIE, Unusable, plain_name
 from dsrlhf.data.importing.turns import is_missing
 from dsrlhf.errors import InputError
 
@@ -60,7 +60,7 @@ class VoteCounter:
         won, lost = cast[side], cast[1 - side]
         self.tallies[won, lost] += 1
         if won == lost or cast[None] > won:
-            raise Unusable("a tie")
+            raise Unusable(TIE)
         return side, won, lost
 
     def _side(self, vote: Any, columns: tuple[str, str]) -> int | None:

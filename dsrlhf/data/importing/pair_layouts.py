@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dsrlhf.data.importing.cells import Cells, Choices, Values
 from dsrlhf.data.importing.fields import VOTE
 from dsrlhf.data.importing.judgements import VoteCounter, rated_pairs, score_of
-from dsrlhf.data.importing.records import Unusable
+from dsrlhf.data.importing.records import IDENTICAL, TIE, Unusable
 from dsrlhf.data.importing.turns import (
     Turns,
     checked_reply,
@@ -115,7 +115,7 @@ class PairLayouts:
             if replies[a] != replies[b]
         ]
         if not pairs:
-            raise Unusable("a tie")
+            raise Unusable(TIE)
         return pairs
 
     def rated_alone(self, cells: Cells) -> list[Values]:
@@ -156,5 +156,5 @@ def _shared_words(a: str, b: str) -> str:
 
 def _pair(prompt: Turns, chosen: Turns, rejected: Turns) -> Values:
     if chosen == rejected:
-        raise Unusable("the two responses are identical")
+        raise Unusable(IDENTICAL)
     return {"prompt": prompt, "chosen": chosen, "rejected": rejected}

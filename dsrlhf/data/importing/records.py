@@ -22,6 +22,10 @@ else:
     from backports import zstd
 
 _DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+TIE = "a tie"
+IDENTICAL = "the two responses are identical"
+ONLY_RESPONSE = "the only response to its prompt"
+NOTHING_TO_LEARN = (TIE, IDENTICAL, ONLY_RESPONSE)  # reasons to reject a row that was read as it was meant
 
 
 class Unusable(InputError):
