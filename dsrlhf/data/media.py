@@ -10,7 +10,10 @@ _KINDS = {"image": "an image", "video": "a video", "audio": "audio"}
 MEDIA_COLUMNS = tuple(f"{kind}{ending}" for kind in _KINDS for ending in ("", "s"))
 TEXT_ONLY = "dsrlhf trains on text alone, and none of its commands takes such rows. Remove them."
 _NOTHING = ("", "[]", "none", "null", "nan")  # an empty cell, as tables are saved
-_FILE = re.compile(r"^(data:|\w+://)|\.(png|jpe?g|gif|webp|bmp|tiff?|svg|mp[34]|avi|mov|mkv|webm|wav|flac|ogg|m4a)\b")
+# An address, a list or a decoded image as Python prints it, or a file's name.
+_FILE = re.compile(
+    r"^(data:|\w+://|[\[{<])|\.(png|jpe?g|gif|webp|bmp|tiff?|svg|mp[34]|avi|mov|mkv|webm|wav|flac|ogg|m4a)\b"
+)
 _LONGEST_NAME = 255  # characters; longer text without a space is a file in base64
 
 

@@ -157,7 +157,7 @@ def test_ppo_gives_rewards_and_reset_any_json_value(form, function, recorder, pp
     assert_as_in_file(recorder.take("reset"), rows, times, lacking_is_none=False)
 
 
-@pytest.mark.parametrize("form", ["json", "prepared"])
+@pytest.mark.parametrize("form", ["json", pytest.param("prepared", marks=pytest.mark.slow)])
 def test_eval_gives_rewards_and_reset_any_json_value(form, recorder, files, tmp_path):
     rows = generated(f"eval {form}")
     words = ("--data", saved(rows, form, tmp_path), "--function", f"{recorder.file}:batched", "-n", 2)
@@ -275,9 +275,7 @@ def test_odd_files_hold_the_same_chats(name, tmp_path):
 def test_a_stage_reads_turns_that_are_maps(sft, tmp_path):
     as_maps(tmp_path / "map.parquet")
     clean = preparing.jsonl(tmp_path / "clean.jsonl", [{"messages": chat} for chat in CHATS])
-    for file in (tmp_path / "map.parquet", clean):
-        running.run("sft", sft | {"data.train_files": file, "trainer.output_dir": tmp_path / file.stem})
-    assert running.metrics(tmp_path / "map")[0]["train/loss"] == running.metrics(tmp_path / "clean")[0]["train/loss"]
+    assert sft_loss(sft, tmp_path / "map.parquet") == sft_loss(sft, clean)
 
 
 @pytest.mark.parametrize(
@@ -311,6 +309,7 @@ def test_sft_takes_good_replies_and_the_numbers_of_classes(tmp_path):
     [
         ("a.parquet", {"images": [{"bytes": b"x"}]}),
         ("a.jsonl", {"images": ["cat"]}),
+        ("a.jsonl", {"image": "<PIL.Image.Image image mode=RGB size=8x8>"}),
         ("a.jsonl", {"Image": "photos/cat.JPG"}),
         ("a.jsonl", {"prompt": [tiny.user([{"type": "image"}, {"type": "text", "text": "cat"}])]}),
         ("a.jsonl", {"prompt": [tiny.user("cat") | {"images": ["cat"]}]}),
@@ -335,8 +334,8 @@ def test_an_image_may_be_a_note_or_be_for_the_reward(ppo, reward_function, out, 
 
 
 def sft_loss(sft, file):
-    running.run("sft", sft | {"data.train_files": file, "trainer.output_dir": file.with_suffix("")})
-    return running.metrics(file.with_suffix(""))[0]["train/loss"]
+    running.run("sft", sft | {"data.train_files": file, "trainer.output_dir": f"{file}.run"})
+    return running.metrics(f"{file}.run")[0]["train/loss"]
 
 
 def test_a_context_column_acts_in_whichever_row_it_is_filled(sft, tmp_path):
