@@ -66,6 +66,10 @@ class EnvSettings(Section):
     response_template: Location | None = Field(
         None, description="A JSON file with transformers' `response_template`, in place of the tokenizer's"
     )
+    verl_agent: Literal["tool_agent", "single_turn_agent"] | None = Field(
+        None, description="Play [as verl does](verl.md#tools), with this loop for the rows that have no `agent_name`"
+    )
+    hermes_calls: bool = Field(False, description="With `verl_agent`: read calls only as verl's `hermes` format does")
 
     @property
     def is_set(self) -> bool:
@@ -93,6 +97,10 @@ class EnvSettings(Section):
             tools_kind(entry)
         if self.factory and not names_a_function(self.factory):
             raise ValueError(f"env.factory must look like FILE.py:NAME, not {self.factory!r}.")
+        if self.verl_agent and self.factory:
+            raise ValueError("verl's loops have no place for env.factory. Remove env.verl_agent.")
+        if self.hermes_calls and (self.response_template or not self.verl_agent):
+            raise ValueError("env.hermes_calls needs env.verl_agent, and no env.response_template. Remove it.")
         if not self.is_set and (keys := self.changed()):
             raise ValueError(f"env.{keys[0]} does nothing without env.tools or env.factory. Set one, or remove it.")
         return self

@@ -22,8 +22,9 @@ import psutil
 from dsrlhf.config.env_section import EnvSettings, tools_kind
 from dsrlhf.envs.mcp_tools import MCPServer, MCPSession, server_at, servers_in
 from dsrlhf.envs.module_state import ModuleState
-from dsrlhf.envs.protocol import Description, Outcome, Result
+from dsrlhf.envs.protocol import Call, Description, Outcome, Result
 from dsrlhf.envs.tools import FunctionTool, Tool, as_text
+from dsrlhf.envs.verl_calls import AgentData, Answer, cut_as_verl, for_episode, result_and_reward
 from dsrlhf.errors import InputError
 from dsrlhf.redaction import redact, redact_data
 from dsrlhf.user_code import describe_error, function_in, import_file
@@ -156,7 +157,8 @@ class Session:
         self._has_step = has_step
         self._label = f"env.factory={code.settings.factory}"
         self._factory_file = str(Path((code.settings.factory or "").rpartition(":")[0]).resolve())
-        self._tools = list(code.tools)
+        self._agent_data = AgentData(columns)
+        self._tools = for_episode(code.tools, self._agent_data)
         self._servers: list[MCPSession] = []
         self._instance: Any = None
 
@@ -203,11 +205,12 @@ class Session:
                 raise InputError(f"env: two tools are named {name}. Rename one.")
         if self._code.factory and not callable(getattr(self._instance, "reset", None)):
             raise InputError(f"{self._label} has no method `reset`. Give it one, even if that does nothing.")
-        columns = [p.name for p in self._named_parameters()] + (["extra_info"] if self._code.has_verl_tools else [])
+        columns = [p.name for p in self._named_parameters()]
+        has_paying_tools = self._code.has_verl_tools and not self._code.settings.verl_agent
         return Description(
             tools=[redact_data(tool.schema()) for tool in self._tools],
             has_step=bool(self._has_step),
-            gives_rewards=self._has_step or hasattr(self._instance, "get_reward") or self._code.has_verl_tools,
+            gives_rewards=self._has_step or hasattr(self._instance, "get_reward") or has_paying_tools,
             columns=None if self._takes_all_columns else columns,
             required_columns=self._required_columns(),
             has_servers=bool(self._servers),
@@ -228,6 +231,20 @@ class Session:
     async def call(self, name: str, arguments: dict[str, Any]) -> Result:
         (tool,) = (tool for tool in self._tools if tool.name == name)
         return await tool.call(arguments, copy.deepcopy(self._columns))
+
+    async def call_as_verl(
+        self, call: Call, calls: list[Call], state: dict[str, Any], fields: dict[str, Any]
+    ) -> Answer:
+        """The model reads any error, in verl's words."""
+        (tool,) = (tool for tool in self._tools if tool.name == call.name)
+        self._agent_data.catch_up(calls, state, fields)
+        try:
+            result, reward = await result_and_reward(tool, copy.deepcopy(call.arguments))
+            text = cut_as_verl(redact_data(result.text), self._code.settings)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            result, reward = Result(_outcome_of(error)), 0.0
+            text = redact(f"Error executing tool '{call.name}': {error}")
+        return Answer(replace(result, text=_valid(text)), reward, self._agent_data.for_reward())
 
     async def step(self, reply: str) -> Result:
         returned = await awaited(self._instance.step(reply))

@@ -13,6 +13,7 @@ from dsrlhf.config.env_section import EnvSettings
 from dsrlhf.envs.arguments import Arguments
 from dsrlhf.envs.pool import Pool
 from dsrlhf.envs.protocol import Call, CallRecord, Description, EpisodeLost, ParsedReply, Result, Step
+from dsrlhf.envs.verl_calls import Answer
 from dsrlhf.errors import InputError, printable
 from dsrlhf.workers.worker import LOAD_SECONDS, NoResult, Worker
 
@@ -75,7 +76,8 @@ class UserEnvs:
                     f"It has: {', '.join(present)}."
                 )
         wanted = self.description.columns
-        return {name for name in present if wanted is None or name in wanted}
+        chooses_tools = ("agent_name", "extra_info") if self.tools else ()
+        return {name for name in present if wanted is None or name in wanted or name in chooses_tools}
 
     def make(self, columns: Mapping[str, Any], task_seed: int, episode_seed: int) -> "UserEnv":
         """The episodes of a group have one `task_seed`, and so get the same task from a `reset` that draws one."""
@@ -267,6 +269,21 @@ class UserEnv:
         except ValueError as error:
             return Result("malformed", f"Error: {call.name}: {error!s:.500}")
         return self._ask("call", call.name, arguments)
+
+    def call_as_verl(
+        self, call: Call, calls: list[Call], state: dict[str, Any], fields: dict[str, Any]
+    ) -> Answer | Result:
+        """The arguments go unchecked. If the tool fails on some that its schema rules out, the model is at fault."""
+        answer: Answer | Result = self._ask("call_as_verl", call, calls, state, fields)
+        if isinstance(answer, Answer) and answer.result.outcome != "ok" and not self._fits_schema(call):
+            return replace(answer, result=replace(answer.result, outcome="malformed"))
+        return answer
+
+    def _fits_schema(self, call: Call) -> bool:
+        with suppress(ValueError):
+            arguments = self._envs.arguments[call.name]
+            return isinstance(call.arguments, dict) and arguments.converted(call.arguments) == call.arguments
+        return False
 
     def _ask(self, method: str, *arguments: Any) -> Result:
         if self._is_closed:

@@ -9,24 +9,32 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 from uuid import uuid4
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 FUNCTION_TOOL_REGISTRY: dict[str, Any] = {}
 
 
-class _Schema(BaseModel):
-    """It keeps whichever fields it is given. A template prints them in order, so the declared ones are in verl's."""
+# A template prints a schema's fields in order. As in verl, any that is not declared here is dropped.
+class _Property(BaseModel):
+    type: str | list[str] | None = None
+    description: str | None = None
+    enum: list[Any] | None = None
 
-    model_config = ConfigDict(extra="allow")
+
+class _Parameters(BaseModel):
+    type: str = "object"
+    properties: dict[str, _Property] = {}
+    required: list[str] = []
 
 
-class _Function(_Schema):
+class _Function(BaseModel):
     name: str
     description: str | None = None
-    parameters: _Schema | None = None
+    parameters: _Parameters | None = None
+    strict: bool = False
 
 
-class _ToolSchema(_Schema):
+class _ToolSchema(BaseModel):
     type: str = "function"
     function: _Function
 
@@ -73,8 +81,8 @@ def function_tool(name: str | Callable[..., Any] | None = None, *, schema: Any =
 _SCHEMAS = {
     "OpenAIFunctionToolSchema": _ToolSchema,
     "OpenAIFunctionSchema": _Function,
-    "OpenAIFunctionParametersSchema": _Schema,
-    "OpenAIFunctionPropertySchema": _Schema,
+    "OpenAIFunctionParametersSchema": _Parameters,
+    "OpenAIFunctionPropertySchema": _Property,
     "ToolResponse": ToolResponse,
 }
 _MODULES: dict[str, dict[str, Any]] = {

@@ -7,6 +7,7 @@ from dsrlhf.data.conversations import Played, Question, Reply
 from dsrlhf.data.examples import Prompt
 from dsrlhf.data.tokens import Tokens
 from dsrlhf.envs.user_env import UserEnvs
+from dsrlhf.envs.verl_rows import tools_of_row
 from dsrlhf.rl.episodes import EpisodeRules, EpisodeStart
 from dsrlhf.rl.player import Player
 from dsrlhf.rl.scoring import sample_of
@@ -60,7 +61,8 @@ def start_of(question: Question, rules: EpisodeRules, envs: UserEnvs | None, par
     chat = rules.chat
     conversation = question.conversation
     if envs and envs.tools:
-        conversation = replace(conversation, tools=envs.tools)
+        tools = tools_of_row(question.columns, envs.tools, envs.settings.verl_agent)
+        conversation = replace(conversation, tools=tools or None)
     text, reply_start = chat.prompt(conversation)
     tokens = Tokens.of(chat.encoder.encode(text, most=rules.max_length))
     prompt = Prompt(tokens, conversation, dict(question.columns), reply_start)

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from fractions import Fraction
-from functools import partial
 from typing import Any, get_args
 
 from dsrlhf.config.reward_sections import Part, Rule
@@ -17,7 +16,6 @@ from dsrlhf.rewards.maths import same_maths
 from dsrlhf.rewards.numbers import last_number, leading_number, lone_number, same_number
 from dsrlhf.rewards.reward import GROUND_TRUTH_COLUMNS, Sample, Scores, ground_truth
 from dsrlhf.rewards.time_limit import BATCH_SECONDS, time_limit
-from dsrlhf.rewards.workers import Workers
 
 _NEED_TRUTH = ("gsm8k", "math", "exact", "f1", "verl")
 _CHOOSE_BY_SOURCE = ("auto", "verl")
@@ -79,16 +77,6 @@ class RuleReward:
         with time_limit(self._options.timeout_seconds or BATCH_SECONDS, str(self._part)):
             return Scores.joined([self._scores(sample) for sample in samples])
 
-    def call_here(self, samples: Sequence[Sample]) -> Scores:
-        """As a worker process calls it."""
-        return self(samples)
-
-    def in_worker(self) -> "RuleReward":
-        """For a caller outside the main thread. math-verify's time limit needs signals, and so a main thread."""
-        if not {self._part.value, *self._by_source.values()} & {"math", "auto", "verl"}:
-            return self
-        return _RuleInWorker(self._part)
-
     def close(self) -> None:
         """It holds nothing."""
 
@@ -137,18 +125,6 @@ class RuleReward:
                 return 0 - copied_share(words(prompt), words(sampled))  # 0 - x never gives -0.0
             case _:  # the length penalty: -1 per 1000 characters over free_length
                 return min(self._options.free_length - len(response), 0) / 1000
-
-
-class _RuleInWorker(RuleReward):
-    def __init__(self, part: Part) -> None:
-        super().__init__(part)
-        self._workers = Workers(partial(RuleReward, part), str(part), 1)
-
-    def __call__(self, samples: Sequence[Sample]) -> Scores:
-        return self._workers.map([samples], self._options.timeout_seconds or BATCH_SECONDS)[0]
-
-    def close(self) -> None:
-        self._workers.close()
 
 
 def expected_number(columns: Mapping[str, Any], label: str = "reward.rule=gsm8k") -> Fraction:

@@ -11,8 +11,9 @@ from dsrlhf.data.examples import Prompt
 from dsrlhf.envs.parsing import CallParser
 from dsrlhf.envs.protocol import FAILURES, Env, ParsedReply, Result
 from dsrlhf.envs.transcript import Transcript
-from dsrlhf.envs.user_env import UserEnvs
+from dsrlhf.envs.user_env import UserEnv, UserEnvs
 from dsrlhf.rl.types import Ending, Episode, Turn
+from dsrlhf.rl.verl_loop import VerlLoop
 from dsrlhf.rollout.generator import LengthLimits
 from dsrlhf.rollout.sampler import Completion, Request, SamplingParams
 
@@ -46,15 +47,24 @@ class EpisodeRules:
     max_turns: int = 1
     parser: CallParser | None = None  # of a run with an environment
     rank: int = 0
+    verl_loop: VerlLoop | None = None  # which then plays in place of these rules
 
     @classmethod
     def of(cls, chat: ChatFormat, limits: LengthLimits, envs: UserEnvs | None, rank: int = 0) -> Self:
         if envs is None:
             return cls(chat, limits.total, limits.reply, rank=rank)
-        parser = CallParser(chat, envs.tools, envs.settings.response_template)
-        return cls(chat, limits.total, limits.reply, envs.settings.max_turns, parser, rank)
+        settings = envs.settings
+        parser = None if settings.hermes_calls else CallParser(chat, envs.tools, settings.response_template)
+        verl_loop = VerlLoop(chat, envs, parser, limits.total, limits.reply, rank) if settings.verl_agent else None
+        return cls(chat, limits.total, limits.reply, settings.max_turns, parser, rank, verl_loop)
 
     def play(self, start: EpisodeStart, env: Env) -> Playing:
+        if self.verl_loop:
+            assert isinstance(env, UserEnv)
+            return self.verl_loop.play(start, env)
+        return self._play(start, env)
+
+    def _play(self, start: EpisodeStart, env: Env) -> Playing:
         prints_calls = bool(self.parser and self.parser.reads_template)
         transcript = Transcript(self.chat, start.prompt, self.max_length, prints_calls)
         turns: list[Turn] = []

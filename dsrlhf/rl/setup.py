@@ -103,8 +103,6 @@ def build_parts(
     )
     has_judge = any(part.kind == "judge" for part in settings.reward_parts())
     player = Player(generator, prompts.envs)
-    for notice in player.notices():
-        run.console.say(notice)
     env_gives_rewards = bool(prompts.envs and prompts.envs.description.gives_rewards)
     ramp_steps = settings.reward.ramp_steps or prompts.total_steps
     manager = settings.reward.verl_manager

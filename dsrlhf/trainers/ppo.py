@@ -5,9 +5,11 @@ from dsrlhf.engine.export import export
 from dsrlhf.envs.user_env import UserEnvs, started_envs
 from dsrlhf.errors import InputError
 from dsrlhf.rl import metrics
+from dsrlhf.rl.episodes import EpisodeRules
 from dsrlhf.rl.experience import make_experience
 from dsrlhf.rl.setup import build_parts
 from dsrlhf.rl.types import Rollout
+from dsrlhf.rollout.generator import LengthLimits
 from dsrlhf.runs.loop import Loop
 from dsrlhf.runs.run import Run
 from dsrlhf.runs.step_display import Column, Headline
@@ -100,6 +102,10 @@ def _start_envs(settings: PPOSettings, stage: Stage) -> UserEnvs | None:
         raise InputError(
             "Nothing gives a reward. Set reward.function or reward.rule, or give env.factory's class a `get_reward`."
         )
+    limits = LengthLimits(stage.length_limit(), settings.rollout.max_new_tokens)
+    EpisodeRules.of(stage.source.chat, limits, envs)  # refuses a template whose calls cannot be read
+    if settings.reward.verl_manager and not settings.env.verl_agent:
+        raise InputError("reward.verl_manager reads verl's episodes. Set env.verl_agent, or remove it.")
     stage.run.console.say(f"Environment: {envs.summary}")
     return envs
 

@@ -27,6 +27,10 @@ def test_the_limits_default_to_verls():
         ("M.max_user_turns=1 M.max_assistant_turns=5", {"env.max_turns": 2}),
         ("M.max_user_turns=0 M.max_assistant_turns=0", {"env.max_turns": 1000}),
         ("M.max_assistant_turns=5000", {"env.max_turns": 1000}),
+        ("M.format=hermes", {"env.verl_agent": "tool_agent", "env.hermes_calls": True}),
+        ("M.format=qwen3_coder", {"env.hermes_calls": False}),
+        ("env.response_template=glm.json", {"env.hermes_calls": False}),
+        ("env.factory=e.py:Game", {"env.verl_agent": None, "reward.verl_manager": None}),
         ("M.max_parallel_calls=3", {"env.max_calls_per_turn": 3}),
         ("M.max_tool_response_length=9", {"env.max_observation_length": 9}),
         ("M.tool_response_truncate_side=left", {"env.observation_cut": "left"}),
@@ -44,8 +48,6 @@ def test_each_key_acts(line, expected):
 @pytest.mark.parametrize(
     ("word", "notice"),
     [
-        ("M.enable=True", "rewards that tools return are added to the score"),
-        ("M.format=qwen3_coder", "format=qwen3_coder has no effect"),
         ("M.tool_response_truncate_side=right", "In 0.7 it is the part that is kept"),
         ("M.max_assistant_turns=5000", "at most 1000 replies"),
     ],
@@ -54,15 +56,9 @@ def test_what_differs_is_said(word, notice):
     assert notice in dry_run(*AGENT, word.replace("M.", M)).stderr
 
 
-def test_hermes_or_a_template_of_ones_own_needs_no_warning():
-    assert "Hermes" not in dry_run(*AGENT, f"{M}format=hermes").stderr
-    assert "Hermes" not in dry_run(*AGENT, f"{M}format=glm", "env.response_template=glm.json").stderr
-
-
-def test_enable_alone_gives_every_row_the_tools_and_says_so():
-    has(settings_of(f"{M}enable=True", TOOLS), {"env.tools": ["tools.yaml"]})
-    assert "gives every row the tools" in dry_run(f"{M}enable=True", TOOLS).stderr
-    assert "gives every row the tools" not in dry_run(*AGENT).stderr
+@pytest.mark.parametrize("more", [[], [f"{M}enable=True"]])
+def test_without_the_default_agent_the_rows_decide(more):
+    has(settings_of(TOOLS, *more), {"env.tools": ["tools.yaml"], "env.verl_agent": "single_turn_agent"})
 
 
 @pytest.mark.parametrize("switch", [f"{M}enable=True", f"{LOOP}=tool_agent"])
@@ -71,13 +67,6 @@ def test_without_tools_it_is_the_single_turn_run(switch):
     assert result.stdout == dry_run().stdout
     assert f"{switch.partition('=')[0]} has no effect: no tools are named" in result.stderr
     assert f"left out: {M}max_user_turns." in result.stderr
-
-
-def test_tools_that_only_rows_could_turn_on_stop_the_run():
-    result = dry_run(TOOLS)
-    assert result.exit_code == 2
-    assert f"{TOOLS} asks for what dsrlhf lacks" in result.stderr
-    assert f"set {LOOP}=tool_agent" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dsrlhf.config.loading import build_settings, fields
 from dsrlhf.config.stages import STAGES, StageSettings
-from dsrlhf.config.syntax import Flat, parse_overrides, to_overrides
+from dsrlhf.config.syntax import Flat, parse_overrides, read_yaml, to_overrides
 from dsrlhf.config.verl.common import Hardware
 from dsrlhf.config.verl.ppo import has_critic, ppo_settings
 from dsrlhf.config.verl.sft import sft_settings
@@ -47,6 +47,8 @@ def translate(command: str, given: Flat, hardware: Hardware) -> NativeCommand:
     if problems := [*verl.lacking, *_unknown(command, unread, table, known)]:
         raise InputError("\n".join(problems))
 
+    if _began_with_token_rows(flat | native):
+        flat.pop("model.train_token_rows", None)
     overrides = to_overrides(flat | native)
     try:
         settings = build_settings(kind, parse_overrides(overrides))
@@ -58,6 +60,13 @@ def translate(command: str, given: Flat, hardware: Hardware) -> NativeCommand:
     )
     notices += verl.notices + ([] if settings.guard.enabled else [_UNGUARDED])
     return NativeCommand([command, *overrides], settings, notices)
+
+
+def _began_with_token_rows(settings: Flat) -> bool:
+    """A run cannot resume without weights that its checkpoints hold."""
+    stored = Path(str(settings["trainer.output_dir"])).expanduser() / "config.yaml"
+    resumes = settings.get("trainer.resume", True) and stored.is_file()
+    return bool(resumes and read_yaml(stored).get("model.train_token_rows"))
 
 
 def _is_variable(key: str, table: Table, given: Flat) -> bool:

@@ -12,47 +12,28 @@ _ENABLE = f"{MULTI_TURN}.enable"
 # env.tools tells the kind of a file by its ending, and verl by its key.
 _ENDINGS = {"tool_config_path": (".yaml", ".yml"), "function_tool_path": (".py",)}
 _MOST_TURNS = 1000  # that env.max_turns takes
-_DIFFERENCES = (
-    "Unlike in verl, rewards that tools return are added to the score, the calls of an episode's last reply are run, "
-    "and an episode may also use the tokens that its prompt leaves of data.max_prompt_length."
-)
 
 
 def env_settings(verl: VerlValues) -> Flat:
     files = _tool_files(verl)
-    switch = _switch(verl)
-    if not switch:
-        for key in files:
-            verl.lack(key, f"leaving tools to each row's agent_name; set {AGENT_LOOP}=tool_agent, or remove the tools")
-        return {}
+    agent = verl.first(AGENT_LOOP)
+    if agent not in ("single_turn_agent", "tool_agent"):
+        verl.lack(AGENT_LOOP, "agent loops of your own; write a class for env.factory")
     if not (files or verl.given.get("env.tools") or verl.given.get("env.factory")):
-        verl.notices.append(f"{switch} has no effect: no tools are named, so an episode is one reply.")
+        if verl.is_on(_ENABLE) or agent == "tool_agent":
+            switch = AGENT_LOOP if agent == "tool_agent" else _ENABLE
+            verl.notices.append(f"{switch} has no effect: no tools are named, so an episode is one reply.")
         return {}
-    if switch == _ENABLE:
-        verl.notices.append(
-            f"{_ENABLE} gives every row the tools, where verl 0.7 and later give them only to rows whose "
-            "agent_name is tool_agent."
-        )
-    verl.notices.append(_DIFFERENCES)
-    _check_format(verl)
     settings: Flat = {"env.tools": list(files.values())} if files else {}
+    if not verl.given.get("env.factory"):  # which verl has no loop for
+        is_hermes = verl.first(f"{MULTI_TURN}.format") == "hermes" and not verl.given.get("env.response_template")
+        settings |= {"env.verl_agent": agent, "env.hermes_calls": is_hermes}
     return settings | {
         "env.max_turns": _max_turns(verl),
         "env.max_calls_per_turn": verl[f"{MULTI_TURN}.max_parallel_calls"],
         "env.max_observation_length": verl[f"{MULTI_TURN}.max_tool_response_length"],
         "env.observation_cut": _cut(verl),
     }
-
-
-def _switch(verl: VerlValues) -> str | None:
-    """The key that asks for episodes with tools, if one does."""
-    is_enabled = verl.is_on(_ENABLE)
-    loop = verl.first(AGENT_LOOP)
-    if loop not in ("single_turn_agent", "tool_agent"):
-        verl.lack(AGENT_LOOP, "agent loops of your own; write a class for env.factory")
-    if loop != "single_turn_agent":
-        return AGENT_LOOP
-    return _ENABLE if is_enabled else None
 
 
 def _tool_files(verl: VerlValues) -> dict[str, str]:
@@ -101,15 +82,3 @@ def _cut(verl: VerlValues) -> str:
             f"{key}={side} is the part that is cut, as in verl 0.9. In 0.7 it is the part that is kept."
         )
     return side
-
-
-def _check_format(verl: VerlValues) -> None:
-    if verl.given.get("env.response_template"):
-        return
-    key = f"{MULTI_TURN}.format"
-    if (name := verl.first(key)) != "hermes":
-        verl.notices.append(
-            f"{key}={name} has no effect: calls are parsed by the tokenizer's response_template, or else as Hermes "
-            "JSON. If the model writes another format and its tokenizer has no such template, set "
-            "env.response_template."
-        )

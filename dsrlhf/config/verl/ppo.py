@@ -40,6 +40,8 @@ def ppo_settings(verl: VerlValues, hardware: common.Hardware) -> Flat:
         settings |= _overlong_penalty(verl, response_length, settings)
         settings |= algorithm.estimator_settings(verl) | algorithm.filter_settings(verl) | algorithm.kl_settings(verl)
         settings |= algorithm.loss_settings(verl, has_critic(verl))
+    if verl.given.get("env.factory"):  # its episodes are dsrlhf's, and are read as such
+        settings.pop("reward.verl_manager", None)
     settings |= algorithm.correction_settings(verl) | _actor(verl)
     settings |= distillation.teacher_settings(verl, settings)
     if has_critic(verl):
@@ -141,6 +143,8 @@ def _overlong_penalty(verl: VerlValues, response_length: int, settings: Flat) ->
     switches = [f"{group}.enable" for group in OVERLONG_BUFFERS]
     if not verl.is_on(*switches):
         return {}
+    if verl.given.get("env.factory"):
+        verl.lack(verl.origin(*switches), "a penalty on the whole length of an episode of env.factory")
     for key in ("reward.reward_kwargs.max_resp_len", "reward_model.reward_kwargs.max_resp_len"):
         if verl[key] not in (None, response_length):
             verl.lack(key, "a penalty that ends anywhere but at data.max_response_length")
