@@ -18,6 +18,7 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."  # of each tensor's name in that file
 BASE_QUANTIZATION = "dsrlhf_base_quantization"  # in that file's metadata
+BASE_WEIGHTS = "dsrlhf_base_weights"  # likewise
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 # peft's options under which an adapter still computes as plain LoRA does. With any other, peft merges it.
@@ -27,7 +28,9 @@ modules_to_save peft_type peft_version qalora_group_size r revision target_modul
 trainable_token_indices use_rslora""".split()
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
-_NOT_OF_THE_TEXT = re.compile(r"\.experts\.\d|vision|visual|audio")  # or of experts that are fused when loaded
+_OTHER_MODALITY = re.compile("vision|visual|audio|projector")
+_RENAMED = re.compile(r"\.experts\.\d|^language_model\.|block_sparse_moe\.gate\.")  # as transformers 4 had them
+_HEAD = re.compile("score|classifier|pooler")
 _LORA_MATRIX = re.compile(r"(.+)\.lora_[AB]\.weight")
 
 
@@ -37,6 +40,7 @@ class Adapter:
     config: dict[str, Any]
     shapes: dict[str, list[int]]  # by tensor, without PREFIX
     quantization: str | None  # of the base that it was fitted to, where dsrlhf did that
+    base_digest: str | None  # of that base's weights, likewise
 
     @classmethod
     def read(cls, name: str) -> Self:
@@ -55,18 +59,42 @@ class Adapter:
         try:
             with safe_open(folder / WEIGHTS, "numpy") as file:
                 shapes = {key.removeprefix(PREFIX): file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-                quantization = (file.metadata() or {}).get(BASE_QUANTIZATION)
+                metadata = file.metadata() or {}
         except SafetensorError as error:
             raise InputError(f"{folder / WEIGHTS} is damaged: {first_line(error)}") from None
-        return cls(folder, config, shapes, quantization)
+        return cls(folder, config, shapes, metadata.get(BASE_QUANTIZATION), metadata.get(BASE_WEIGHTS))
 
     @property
     def base(self) -> str | None:
         return self.config.get("base_model_name_or_path") or None
 
+    def require_main_revision(self, base: str) -> None:
+        """peft loads a hub model at the adapter's `revision`."""
+        revision = self.config.get("revision") or "main"
+        if base == self.base and revision != "main" and not Path(base).exists():
+            raise InputError(
+                f"{self.folder} is for revision {revision} of {base}. Get it with `hf download {base} --revision "
+                f"{revision}`, and give that folder as model.path, or to `dsrlhf export` as --base."
+            )
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return (self.folder.resolve().parent / "checkpoint.json").is_file()
+
+    @property
+    def has_other_modalities(self) -> bool:
+        return any(map(_OTHER_MODALITY.search, self.shapes))
+
     @property
     def is_scorer(self) -> bool:
-        return self.config.get("task_type") == "SEQ_CLS"
+        base_class = (self.config.get("auto_mapping") or {}).get("base_model_class", "")  # where it has no task_type
+        return self.config.get("task_type") == "SEQ_CLS" or base_class.endswith("ForSequenceClassification")
+
+    @property
+    def labels(self) -> int | None:
+        """How many outputs its score head has, if it holds one."""
+        heads = [shape[0] for name, shape in self.whole_matrices.items() if _HEAD.search(name)]
+        return min(heads, default=None)
 
     @property
     def tokenizer(self) -> str | None:
@@ -89,6 +117,11 @@ class Adapter:
         return sorted(layer for layer in adapted if not layer.replace(".base_layer", "").endswith(fused))
 
     @property
+    def embeddings(self) -> list[str]:
+        """The embedding layers that it adapts."""
+        return [name.removesuffix(".lora_embedding_A") for name in self.shapes if name.endswith(".lora_embedding_A")]
+
+    @property
     def expert_targets(self) -> list[str]:
         return list(self.config.get("target_parameters") or ())
 
@@ -104,21 +137,20 @@ class Adapter:
         return [token for name, ids in given.items() if layer is None or layer.endswith(name) for token in ids]
 
     @property
-    def embedding_rows(self) -> int | None:
-        """The vocabulary size, if it holds a whole embedding or output head, which may have been resized."""
-        whole = [
-            shape[0]
+    def whole_matrices(self) -> dict[str, list[int]]:
+        """The shapes of those outside the blocks, by layer."""
+        return {
+            re.sub(r"(\.token_adapter)?(\.base_layer)?\.weight$", "", name): shape
             for name, shape in self._other_tensors().items()
             if len(shape) == 2 and not _IN_A_BLOCK.search(name)
-        ]
-        return max(whole) if whole and not (self.is_scorer and self._has_only_a_head) else None
+        }
 
     def _other_tensors(self) -> dict[str, list[int]]:
         return {name: shape for name, shape in self.shapes.items() if ".lora_" not in name and TOKEN_ROWS not in name}
 
     @property
     def _has_only_a_head(self) -> bool:
-        return all(re.search("score|classifier|pooler", name) for name in self._other_tensors())
+        return all(_HEAD.search(name) for name in self._other_tensors())
 
     @property
     def obstacle(self) -> str | None:
@@ -132,13 +164,24 @@ class Adapter:
             return f"it has {options[0]}"
         if not all("experts." in target for target in self.expert_targets):
             return "it adapts weights other than layers and experts"
+        if isinstance(rows := config.get("trainable_token_indices"), dict) and not _are_alike(rows):
+            return "its trainable_token_indices differ by layer"
+        if self.is_scorer and self.labels not in (None, 1):
+            return f"it has {self.labels} labels"
         others = [] if self.is_scorer and self._has_only_a_head else list(self._other_tensors())
         others += [name for name in self.shapes if ".lora_" in name and not _is_plain_matrix(name)]
         return f"it holds {others[0]}" if others else None
 
 
 def _is_plain_matrix(name: str) -> bool:
-    return bool(_LORA_MATRIX.fullmatch(name) and _IN_A_BLOCK.search(name)) and not _NOT_OF_THE_TEXT.search(name)
+    is_in_the_text = _IN_A_BLOCK.search(name) and not _OTHER_MODALITY.search(name)
+    return bool(_LORA_MATRIX.fullmatch(name) and is_in_the_text) and not _RENAMED.search(name)
+
+
+def _are_alike(rows: dict[str, list[int]]) -> bool:
+    """Whether they are of the embedding, or of the same tokens there and in the head, as in our own adapters."""
+    is_of_the_embedding = len(rows) == 2 or all(name.endswith("embed_tokens") for name in rows)
+    return is_of_the_embedding and len(set(map(tuple, rows.values()))) <= 1
 
 
 def _download(name: str) -> Path:
@@ -203,6 +246,7 @@ def settle_adapter(model: ModelSettings, ask_hub: bool = True) -> Adapter | None
         adapter = Adapter.read(model.adapter)
     else:
         return None
+    adapter.require_main_revision(model.path)
     if reason := adapter.obstacle or _conflict_with_settings(model, adapter):
         if model.quantization and adapter.quantization:
             raise InputError(

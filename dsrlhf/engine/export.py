@@ -15,11 +15,12 @@ from deepspeed import zero
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from dsrlhf.config.adapter import BASE_QUANTIZATION, WEIGHTS
+from dsrlhf.config.adapter import BASE_QUANTIZATION, BASE_WEIGHTS, WEIGHTS
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.weight_stream import consume_on_main
 from dsrlhf.files import remove_folder, writing
 from dsrlhf.models import lora
+from dsrlhf.models.folder_settings import save_tokenizer
 from dsrlhf.models.model_folder import Stream, save_tensors, write_model
 from dsrlhf.models.network import Network
 from dsrlhf.models.nf4 import is_packed
@@ -122,7 +123,7 @@ def _publish(target: Path, network: Network, save: Callable[[Path], None]) -> No
         with writing(target):
             partial.mkdir(parents=True)
             save(partial)
-            network.source.chat.tokenizer.save_pretrained(partial)
+            save_tokenizer(network.source, partial)
             remove_folder(target)  # the export of a run that has been given more steps
             partial.rename(target)
     finally:
@@ -145,8 +146,10 @@ def save_adapter(network: Network, tensors: dict[str, Tensor], folder: Path) -> 
 
 
 def adapter_metadata(network: Network) -> dict[str, str]:
-    """peft's config has no place to say that the adapter was fitted to a quantised base."""
+    """peft's config has no place to say which weights the adapter was fitted to, or that they were quantised."""
     metadata = {"format": "pt"}
+    if network.source.weights_digest:
+        metadata[BASE_WEIGHTS] = network.source.weights_digest
     if is_packed(network.model) and network.source.stored_format != FOUR_BITS:
         metadata[BASE_QUANTIZATION] = "nf4"
     return metadata

@@ -50,9 +50,13 @@ def train_token_rows(
             if finds_untrained and can_train:
                 ids.update(untrained)
                 notes.append(f"{found}, so their rows train beside the adapter.")
+            elif finds_untrained:
+                raise InputError(
+                    f"{found}, and the output head of {network.source} cannot train by the row. So LoRA cannot teach "
+                    "it to write such a token. Set model.lora_rank=0."
+                )
             else:
-                fix = "model.lora_rank=0" if finds_untrained else "model.train_token_rows=true in a new run"
-                notes.append(f"Warning: {found}, and LoRA cannot teach the model to write such a token. Set {fix}.")
+                notes.append(f"{found}. With model.train_token_rows=false, LoRA cannot teach the model to write them.")
         if ids:
             network.lora.trainable_token_indices = add_token_rows(model, sorted(ids), world.device)
     return notes

@@ -23,6 +23,8 @@ def load_adapter(network: Network, adapter: Adapter) -> None:
         if key.endswith(TOKEN_ROWS):
             layer = key.removeprefix(PREFIX).removesuffix(TOKEN_ROWS)
             rows = rows_of(modules[layer]) if layer in modules else None  # a scorer has no output head
+            if layer in modules and not rows:
+                raise InputError(f"{adapter.folder} holds rows of {layer}. Merge it first, with `dsrlhf export`.")
             if rows and (ids := adapter.token_ids(layer)):
                 places = [rows.ids.tolist().index(token) for token in ids]
                 rows.values[places] = tensor.to(rows.values)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.utils import cached_file
 
+from dsrlhf.models.folder_settings import save_config
 from dsrlhf.models.multimodal import PROCESSOR_FILES, is_multimodal
 from dsrlhf.models.scalar_head import SCORE_FILE
 from dsrlhf.models.source import ModelSource, has_scalar_head
@@ -31,7 +32,8 @@ def write_model(model: Any, source: ModelSource, stream: Stream, folder: Path, i
     if model.can_generate():
         # transformers loads generation configs that it refuses to save, such as a temperature without do_sample.
         model.generation_config = GenerationConfig()
-    model.save_pretrained(folder, state_dict={})  # the config, and any code of the model's own
+    model.save_pretrained(folder, state_dict={})  # completes its config, and copies any code of its own
+    save_config(model.config, source, folder)
     if generation is None:
         save_weights(_without_scalar_head(stream, folder) if has_scalar_head(model.config) else stream, folder)
         return
@@ -43,7 +45,7 @@ def write_model(model: Any, source: ModelSource, stream: Stream, folder: Path, i
     save_weights(stream, folder)
     for name in PROCESSOR_FILES if is_multimodal(model.config) else ():
         with suppress(OSError):  # few have them all
-            shutil.copyfile(cached_file(source.path, name), folder / name)
+            shutil.copyfile(cached_file(source.weights, name), folder / name)
 
 
 def _without_scalar_head(stream: Stream, folder: Path) -> Stream:

@@ -14,11 +14,13 @@ from transformers import AutoModelForSequenceClassification
 from transformers.core_model_loading import revert_weight_conversion
 
 from dsrlhf.config.adapter import CONFIG, Adapter, is_adapter_folder, is_adapter_on_hub
+from dsrlhf.config.hub_commits import AT, pinned
 from dsrlhf.config.model_section import RewardModelModelSettings
 from dsrlhf.config.syntax import Flat, read_yaml
 from dsrlhf.config.template_variables import KEY, typed
 from dsrlhf.data.fingerprint import is_same_input, model_fingerprint
 from dsrlhf.errors import InputError, first_line
+from dsrlhf.models.folder_settings import save_tokenizer
 from dsrlhf.models.merging import merge_adapter
 from dsrlhf.models.model_folder import write_model
 from dsrlhf.models.multimodal import decoder_of, is_multimodal, names_a_wrapper
@@ -26,7 +28,7 @@ from dsrlhf.models.network import find_blocks
 from dsrlhf.models.nf4 import pack_blocks, unpack_model
 from dsrlhf.models.policy import load_language_model
 from dsrlhf.models.scorer import Scorer, prepare_tokenizer
-from dsrlhf.models.source import ModelSource
+from dsrlhf.models.source import ModelSource, weights_digest
 from dsrlhf.models.token_rows import fill_with_mean
 
 START = "start"  # in a run folder: the base with the starting adapter merged in, where that could not go on training
@@ -84,7 +86,7 @@ class SavedModel:
                 model = merge_adapter(model, adapter, dtype)
             elif self.changes:
                 _load_trained(model, self.changes)
-        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
             raise InputError(f"{self.changes} is damaged, or not for {self.base.path}: {first_line(error)}") from None
         return model
 
@@ -95,7 +97,8 @@ class SavedModel:
             return Scorer.trained(self.base, dtype).model
         prepare_tokenizer(self.base)
         if not Path(self.base.path).is_file():
-            return Scorer.to_train(self.base, dtype, seed=0).model
+            labels = self.base.head_adapter and self.base.head_adapter.labels
+            return Scorer.to_train(self.base, dtype, seed=0, labels=labels or 1).model
         config = copy.deepcopy(self.base.config)  # it had no weights to start from
         config.num_labels = 1
         config.pad_token_id = self.base.chat.tokenizer.pad_token_id
@@ -104,6 +107,7 @@ class SavedModel:
 
     def save(self, folder: Path, dtype: torch.dtype, config: Mapping[str, Any] | None = None) -> None:
         """`config` has further entries for its config.json."""
+        reads_plain_text = self.base.head_adapter and not self.base.chat.has_own_template
         model = self.load(dtype)
         model.config.update(dict(config or {}))
         if not self.is_scorer:
@@ -114,13 +118,21 @@ class SavedModel:
             (name, tensor.contiguous().clone()) for name, tensor in revert_weight_conversion(model, state).items()
         )
         write_model(model, self.base, stream, folder, self.is_scorer)
-        self.base.chat.tokenizer.save_pretrained(folder)
+        if reads_plain_text:  # with a template, it would be given conversations
+            self.base.chat.tokenizer.chat_template = None
+        save_tokenizer(self.base, folder)
 
 
 def run_of(folder: Path) -> Path | None:
     """The run folder that it is, or lies in."""
     places = (folder.resolve(), *folder.resolve().parents[:3])
     return next((place for place in places if (place / "status.json").is_file()), None)
+
+
+def _run_that_wrote(folder: Path) -> Path | None:
+    """If it is a checkpoint's weights, or a run's adapter/."""
+    is_checkpoint = (folder.resolve().parent / "checkpoint.json").is_file()
+    return run_of(folder) if is_checkpoint or folder.resolve().name == "adapter" else None
 
 
 def _model_folder(name: str) -> Path | None:
@@ -143,13 +155,16 @@ def _stored_settings(run: Path | None) -> Flat:
 def _base_of(folder: Path, trust_remote_code: bool, base: str | None) -> tuple[ModelSource, bool]:
     """The base model, and whether the result is a scorer. A checkpoint's tokenizer comes from its run's settings."""
     manifest = folder.resolve().parent / "checkpoint.json"
-    run = run_of(folder) if manifest.is_file() or folder.resolve().name == "adapter" else None
+    run = _run_that_wrote(folder)
     stored = _stored_settings(run)
     adapter = Adapter.read(str(folder)) if (folder / CONFIG).is_file() else None
     merged_start = str(run / START) if run and (run / START).is_dir() else None
     path = base or merged_start or (adapter.base if adapter else stored.get("model.path"))
     if not path:
         raise InputError(f"{folder} does not say what model it was trained from. Keep it in its run folder.")
+
+    if adapter:
+        adapter.require_main_revision(path)
 
     kept = ["max_position_embeddings"]
     if manifest.is_file():
@@ -159,10 +174,12 @@ def _base_of(folder: Path, trust_remote_code: bool, base: str | None) -> tuple[M
     with_tokenizer = adapter if adapter and adapter.tokenizer else None
     if not (with_tokenizer or merged_start) and stored.get("model.adapter"):
         with_tokenizer = Adapter.read(stored["model.adapter"])
-    source = ModelSource.of_settings(settings, {}, with_tokenizer)
+    known = _run_inputs(run) + ([adapter.base_digest] if adapter and adapter.base_digest else [])
+    with pinned(one for one in known if one.startswith(f"{path}{AT}")):
+        source = ModelSource.of_settings(settings, {}, with_tokenizer)
+        if adapter and not (base or merged_start):
+            require_same_base(adapter)
     source.key = f"{folder}'s base"
-    if adapter and run and not (base or merged_start):
-        _require_same_base(run, path)
     if adapter:
         source.make_room_for(adapter)
         return source, adapter.is_scorer
@@ -172,19 +189,33 @@ def _base_of(folder: Path, trust_remote_code: bool, base: str | None) -> tuple[M
     return source, is_reward_model or folder.name == "critic"
 
 
-def _require_same_base(run: Path, path: str) -> None:
-    try:
-        trained_on = json.loads((run / "status.json").read_bytes())["inputs"]["model.path"]
-    except (ValueError, LookupError, TypeError):
-        if "trainer.output_dir" not in _stored_settings(run):
-            return  # it is not one of our runs
+def require_same_base(adapter: Adapter) -> None:
+    """Refuses it if the model that it names as its base is no longer the one that it was trained on."""
+    path = str(adapter.base)
+    run = _run_that_wrote(adapter.folder)
+    is_same = not adapter.base_digest or is_same_input(adapter.base_digest, weights_digest(path))
+    inputs = _run_inputs(run)
+    if run and not inputs and "trainer.output_dir" in _stored_settings(run):  # else it is not one of our runs
         raise InputError(
             f"{run / 'status.json'} is damaged, so {path} cannot be checked. Restore it, or use the run's final/."
-        ) from None
-    if not is_same_input(trained_on, model_fingerprint(path)):
-        raise InputError(
-            f"{path} has changed since {run} was trained on it. Give the right one to `dsrlhf export` with --base."
         )
+    if is_same and run and inputs and not (run / START).is_dir():
+        now = model_fingerprint(path)
+        is_same = any(is_same_input(stored, now) for stored in inputs)
+    if not is_same:
+        fix = "Give the right one to `dsrlhf export` with --base"
+        if not Path(path).exists():
+            fix = "Merge it with `dsrlhf export`, which takes the commit that it was trained on"
+        raise InputError(f"{path} has changed since {adapter.folder} was trained on it. {fix}.")
+
+
+def _run_inputs(run: Path | None) -> list[str]:
+    """The fingerprints of the models that its policy or critic may have started from. Empty if it does not say."""
+    try:
+        inputs = json.loads((run / "status.json").read_bytes())["inputs"] if run else {}
+        return [inputs["model.path"], *(inputs[key] for key in ("critic.model.path", "reward.model") if key in inputs)]
+    except (ValueError, LookupError, TypeError):
+        return []
 
 
 def _load_trained(model: Any, folder: Path) -> None:

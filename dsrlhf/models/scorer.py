@@ -75,8 +75,8 @@ class Scorer(Network):
         return cls(source, model)
 
     @classmethod
-    def to_train(cls, source: ModelSource, dtype: torch.dtype, seed: int) -> Self:
-        """Any model as a classifier with one label. It keeps a head that it has, and gets a new one otherwise."""
+    def to_train(cls, source: ModelSource, dtype: torch.dtype, seed: int, labels: int = 1) -> Self:
+        """Any model as a classifier. It keeps a head that it has, and gets a new one otherwise."""
         if has_scalar_head(source.config):
             return cls.trained(source, dtype)
         if not has_classifier_class(source):
@@ -93,19 +93,20 @@ class Scorer(Network):
 
         generator = torch.Generator().manual_seed(seed)
         for name, layer in layers.items():
-            if name in absent or (name == output and layer.out_features != 1):
-                width = 1 if name == output else layer.out_features
+            if name in absent or (name == output and layer.out_features != labels):
+                width = labels if name == output else layer.out_features
                 new = _new_layer(layer.in_features, width, layer.bias is not None, dtype, generator)
                 model.set_submodule(name, new)
-        model.config.num_labels = model.num_labels = 1
-        model.config.problem_type = None
+        if labels == 1 or labels != model.config.num_labels:
+            model.config.problem_type = None
+        model.config.num_labels = model.num_labels = labels
         model.config.get_text_config().pad_token_id = source.chat.tokenizer.pad_token_id
         scorer = cls(source, model)
         scorer.heads_to_train += sorted(pooler)
         return scorer
 
     def scores(self, batch: PackedBatch) -> Tensor:
-        """[sequences], read at each one's last token."""
+        """[sequences], read at each one's last token that is not the pad token, as transformers does."""
         if self.path is not ForwardPath.OWN:
             return self.outputs_from(self.hidden_states(batch), batch)
         return self.score_of(self.own_logits(batch).float())
@@ -140,7 +141,15 @@ class Scorer(Network):
         return self.scores(batch)
 
     def outputs_from(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
-        return self.score_of(self.read(hidden, batch.last_positions, self._labels).T)
+        return self.score_of(self.read(hidden, self._score_positions(batch), self._labels).T)
+
+    def _score_positions(self, batch: PackedBatch) -> Tensor:
+        pad = getattr(self.model.config.get_text_config(), "pad_token_id", None)
+        if pad is None or has_scalar_head(self.model.config):
+            return batch.last_positions
+        can_be_read = (batch.input_ids != pad) | (batch.position_ids == 0)
+        places = torch.arange(len(can_be_read), device=can_be_read.device)
+        return (places * can_be_read).cummax(0).values[batch.last_positions]
 
 
 class NewCritic(Scorer):
@@ -182,14 +191,20 @@ def _new_layer(inputs: int, outputs: int, bias: bool, dtype: torch.dtype, genera
 
 
 def prepare_tokenizer(source: ModelSource) -> None:
-    """Fit a new reward model's template and pad token to the way in which transformers reads a score."""
+    """Fit a reward model's template and pad token to the way in which transformers reads a score."""
     tokenizer = source.chat.tokenizer
     if tokenizer.chat_template == plain_template(tokenizer):
         tokenizer.chat_template = plain_template(tokenizer, for_scoring=True)
         source.chat = ChatFormat(tokenizer, (), source.embedding_rows, source.template_variables)
     tokenizer.padding_side = "right"  # left padding shifts absolute positions
 
-    # The score is read at the last token that is not padding, so no conversation may end with the pad token.
+    # The score is read at the last token that is not padding. A trained head must go on being read where it was.
+    if trained_pad := _pad_of_trained_head(source):
+        if trained_pad != tokenizer.pad_token:
+            tokenizer.add_special_tokens({"pad_token": trained_pad})
+        return
+
+    # For a new one, no conversation may end with the pad token.
     # Without an unused special token, the vocabulary's longest token is the least likely to occur in text.
     vocabulary = tokenizer.get_vocab()
     longest = sorted(vocabulary, key=lambda token: (-len(token), token))
@@ -201,3 +216,14 @@ def prepare_tokenizer(source: ModelSource) -> None:
     pad = next(filter(can_pad, (tokenizer.pad_token, tokenizer.unk_token, *tokenizer.all_special_tokens, *longest)))
     if pad != tokenizer.pad_token:
         tokenizer.add_special_tokens({"pad_token": pad})
+
+
+def _pad_of_trained_head(source: ModelSource) -> str | None:
+    """An adapter's config has no place for it. Training scripts copy it from their tokenizer to the model's config."""
+    tokenizer = source.chat.tokenizer
+    adapter = source.head_adapter
+    pad_id = getattr(source.config.get_text_config(), "pad_token_id", None)
+    of_config = tokenizer.convert_ids_to_tokens(pad_id) if pad_id in range(source.token_count) else None
+    if adapter:
+        return (tokenizer.pad_token or of_config) if adapter.tokenizer else (of_config or tokenizer.pad_token)
+    return of_config if source.is_classifier and source.config.num_labels == 1 else None

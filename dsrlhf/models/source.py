@@ -1,5 +1,6 @@
 """A model on the hub or on disk: its config, its tokenizer and, when asked for, its weights."""
 
+import copy
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,21 +18,24 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_MAPPING,
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
 )
-from transformers.utils import cached_file
+from transformers.utils import cached_file, find_adapter_config_file
 
-from dsrlhf.config.adapter import Adapter
+from dsrlhf.config.adapter import CONFIG, Adapter
 from dsrlhf.config.model_section import ModelSettings
 from dsrlhf.config.syntax import is_jinja
 from dsrlhf.data.chat import ChatFormat
+from dsrlhf.data.fingerprint import model_fingerprint, sample_digest
 from dsrlhf.errors import InputError, first_line
 from dsrlhf.models import stored_formats
 from dsrlhf.models.hub_cache import cached_folder
 from dsrlhf.models.multimodal import is_multimodal, names_a_wrapper, whole_class
-from dsrlhf.models.tied_head import has_own_head, untie
+from dsrlhf.models.tied_head import has_own_head, set_tied
+from dsrlhf.models.token_rows import vocabulary_layers
 
 # By what the hub's client raised; the first that fits applies.
 _HUB_TROUBLES = {
@@ -67,12 +71,17 @@ class ModelSource:
         self.added_tokens: list[str] = []  # those of model.add_tokens
         self.fresh_rows: set[int] = set()  # of the embedding: the checkpoint has nothing for their tokens
         self.adapter: Adapter | None = None  # to go on training
+        self.head_adapter: Adapter | None = None  # one that brings a trained score head
+        self.weights_digest: str | None = None  # as they were loaded
+        self.stored_tokenizer_config: dict[str, Any] = {}  # as its file has it, once the tokenizer is loaded
         self.language_model_only = False  # of a multimodal checkpoint
         self.adapter_is_reference = False  # as it is at the start
         with self._loading("config"):
             self.config: Any = AutoConfig.from_pretrained(
                 self.weights, trust_remote_code=trust_remote_code, **_attention(None)
             )
+            file = self.weights if Path(path).is_file() else cached_file(self.weights, "config.json")
+            self.stored_config: dict[str, Any] = json.loads(Path(file).read_bytes())
         self._quantization = vars(self.config).pop("quantization_config", None)
         self.stored_format = stored_formats.format_of(self._quantization, str(self)) if self._quantization else None
         self._stored_rows = self.embedding_rows
@@ -112,8 +121,27 @@ class ModelSource:
         self._resize(max(self.embedding_rows, len(self._tokenizer)))
 
     def make_room_for(self, adapter: Adapter) -> None:
-        self.language_model_only |= not names_a_wrapper(adapter.shapes)
-        self._resize(adapter.embedding_rows or max(self.embedding_rows, max(adapter.token_ids(), default=0) + 1))
+        self.language_model_only |= not names_a_wrapper(adapter.shapes) and not adapter.has_other_modalities
+        if adapter.is_scorer and not adapter.is_checkpoint:
+            self.head_adapter = adapter
+        self._resize(self._rows_in(adapter) or max(self.embedding_rows, max(adapter.token_ids(), default=0) + 1))
+
+    def _rows_in(self, adapter: Adapter) -> int | None:
+        """The vocabulary size, if it holds a whole embedding or output head, which may have been resized."""
+        if not adapter.whole_matrices:
+            return None
+        is_backbone = adapter.is_scorer and type(self.config) in MODEL_MAPPING
+        with self._loading("config"), torch.device("meta"):
+            auto = AutoModel if is_backbone else self.language_class
+            model = auto.from_config(copy.deepcopy(self.config), trust_remote_code=self.trust_remote_code)
+        vocabulary = vocabulary_layers(model)
+        rows = {name.rpartition(".")[2]: len(one.weight) for name, one in model.named_modules() if one in vocabulary}
+        added = [
+            shape[0] - rows[leaf]
+            for name, shape in adapter.whole_matrices.items()
+            if (leaf := name.rpartition(".")[2]) in rows
+        ]
+        return self.embedding_rows + max(added) if added else None
 
     def _resize(self, rows: int) -> None:
         self.config.get_text_config().vocab_size = rows
@@ -147,6 +175,8 @@ class ModelSource:
     def _tokenizer(self) -> Any:
         with self._loading("tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(self._tokenizer_path, trust_remote_code=self.trust_remote_code)
+        with suppress(OSError):  # the file is optional
+            self.stored_tokenizer_config = json.loads(self.tokenizer_file("tokenizer_config.json").read_bytes())
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"{self} has no tokenizer. Save one into {self._tokenizer_path}.")
         if not tokenizer.chat_template and is_multimodal(self.config):
@@ -154,6 +184,10 @@ class ModelSource:
                 file = Path(cached_file(self._tokenizer_path, "chat_template.json"))
                 tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
         return tokenizer
+
+    def tokenizer_file(self, name: str) -> Path:
+        """Raises an OSError unless it is on this machine."""
+        return Path(cached_file(self._tokenizer_path, name, local_files_only=True))
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -218,6 +252,11 @@ class ModelSource:
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         _import_parts(self.config)
         with self._loading("weights"):
+            if find_adapter_config_file(self.weights):  # transformers would put that adapter on by itself
+                raise ValueError(
+                    f"it has an {CONFIG}. If it is an adapter, merge it with `dsrlhf export`. If the weights beside "
+                    "that file are the whole model, move the adapter's files out."
+                )
             model, report = auto_class.from_pretrained(
                 self.weights,
                 dtype=dtype,
@@ -227,12 +266,13 @@ class ModelSource:
                 **self.config_changes,
                 **stored_formats.loading_options(self._quantization),
             )
+        self.weights_digest = weights_digest(self.path)
         _forget_unused_conversions(model)
         if self.stored_format:
             stored_formats.make_plain(model, dtype)
         if "tie_word_embeddings" not in self.config_changes and has_own_head(model, self.weights):
             self.config_changes["tie_word_embeddings"] = False
-            untie(self.config)
+            set_tied(self.config, False)
             del model
             return self.load(auto_class, dtype)
         if report["error_msgs"]:
@@ -270,6 +310,14 @@ class ModelSource:
         if "trust_remote_code" in str(error):
             return f"{first_line(error)} To allow that, set model.trust_remote_code=true."
         return first_line(error)
+
+
+def weights_digest(path: str) -> str:
+    """Of samples of a folder's weights, which is quick. A hub model is known by its commit."""
+    folder = Path(path)
+    if not folder.is_dir():
+        return model_fingerprint(path)
+    return sample_digest(sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]))
 
 
 def has_scalar_head(config: Any) -> bool:

@@ -34,9 +34,9 @@ def has_own_head(model: Any, path: str) -> bool:
     return len(loaders) == 2 and not torch.equal(loaders[0](), loaders[1]())
 
 
-def untie(config: Any) -> None:
+def set_tied(config: Any, tied: bool) -> None:
     for part in _configs(config):
-        part.tie_word_embeddings = False
+        part.tie_word_embeddings = tied
 
 
 def _configs(config: Any) -> tuple[Any, Any]:

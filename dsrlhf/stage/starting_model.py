@@ -6,8 +6,9 @@ import torch
 
 from dsrlhf.config.adapter import Adapter
 from dsrlhf.config.stages import StageSettings
+from dsrlhf.data.fingerprint import is_intact, seal
 from dsrlhf.files import remove_folder, writing
-from dsrlhf.models.saved import START, SavedModel
+from dsrlhf.models.saved import START, SavedModel, require_same_base
 from dsrlhf.models.source import ModelSource
 from dsrlhf.runs.run import Run
 
@@ -16,6 +17,8 @@ def with_adapter(source: ModelSource, adapter: Adapter, run: Run, dtype: torch.d
     """Collective."""
     settings = run.settings
     model = run.settings.model
+    if adapter.base and Path(adapter.base).resolve() == Path(model.path).resolve():
+        run.world.on_main(lambda: require_same_base(adapter))
     if not model.merge_reason:
         source.adapter = adapter
         source.adapter_is_reference = settings.starts_as_reference
@@ -29,7 +32,7 @@ def with_adapter(source: ModelSource, adapter: Adapter, run: Run, dtype: torch.d
 
 
 def _merge_once(settings: StageSettings, adapter: Adapter, folder: Path, dtype: torch.dtype) -> None:
-    if folder.is_dir():
+    if is_intact(folder, if_unsealed=True):
         return
     model = settings.model
     saved = SavedModel.of_any_kind(str(adapter.folder), model.trust_remote_code, base=model.path)
@@ -37,4 +40,6 @@ def _merge_once(settings: StageSettings, adapter: Adapter, folder: Path, dtype: 
     with writing(folder):
         remove_folder(partial)
         saved.save(partial, dtype)
+        seal(partial)
+        remove_folder(folder)
         partial.rename(folder)
