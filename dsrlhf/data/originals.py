@@ -1,4 +1,4 @@
-"""The columns of a prompt's row that conversion consumed, renamed or rewrote. Users' code gets them as they were."""
+"""The columns of a row that conversion consumed, renamed or rewrote. Users' code gets them as they were."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

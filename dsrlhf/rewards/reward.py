@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from dsrlhf.data.conversations import Conversation, Message, parse_conversation, parse_reply
+from dsrlhf.data.originals import as_in_file
 
 if TYPE_CHECKING:
     from dsrlhf.data.examples import Prompt
@@ -39,7 +40,7 @@ class Sample:
 def pair_samples(values: dict[str, Any], columns: Collection[str]) -> list[Sample]:
     """The chosen and the rejected response of a preference row."""
     prompt = parse_conversation(values, "prompt", "user")
-    wanted = {name: values[name] for name in columns if name in values}
+    wanted = {name: value for name, value in as_in_file(values).items() if name in columns}
     replies = (parse_reply(prompt, values, side) for side in ("chosen", "rejected"))
     return [Sample(prompt, reply[-1]["content"], wanted, reply) for reply in replies]
 

@@ -111,6 +111,7 @@ def _entries(source: Source, reading: Reading, layouts: Layouts, scorer: Offline
     name = shown(source)
     mapping = layouts.choices.mapping
     announced = {"response"}
+    present: dict[str, None] = {}  # the columns of any row so far
     reads_prompt = any(part.kind != "rule" or part.value == "copy_penalty" for part in scorer.parts)
     for number, values, problem in read_records(source, reading, lambda c: fields.is_known(c) or c in mapping.values()):
         if problem and problem.reason == TITLE:
@@ -137,12 +138,19 @@ def _entries(source: Source, reading: Reading, layouts: Layouts, scorer: Offline
             sample = _sample(cells, {key: value for key, value in columns.items() if key in wanted})
         except InputError as error:
             raise InputError(f"{name}, row {number}: {str(error).rstrip('.')}.") from None
-        scorer.check_row(name, number, columns)
+        present |= dict.fromkeys(columns)
+        try:
+            scorer.reward_fns.check_row(columns)
+        except InputError as error:
+            scorer.reward_fns.check_columns(f"{name}, row {number}", present)  # the likelier cause
+            raise InputError(f"{name}, row {number}: {error}") from None
         response_column = cells.fields["response"]
         if response_column not in announced:
             announced.add(response_column)
             scorer.console.say(f"{name}: scoring the column {response_column}")
         yield values, sample
+    if present:
+        scorer.reward_fns.check_columns(name, present)
 
 
 def _sample(cells: Cells, columns: dict[str, Any]) -> Sample:

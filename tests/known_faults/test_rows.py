@@ -11,6 +11,7 @@ import yaml
 from dsrlhf.data import writer
 from tests.helpers import agents, evaluating, plain, preparing, running, tiny
 
+ROW = {"prompt": "cat", "response": "dog"}
 SCALARS = [
     *(None, True, False, 0, 1, -7, 2**53 + 1, 2**63, -(2**64), 10**40),
     *(0.0, -0.0, 1.0, 0.1, 1e21, 5e-324),
@@ -222,6 +223,26 @@ def test_gsm8k_keeps_its_answer_for_a_function(ppo, reward_function, out, tmp_pa
     reward = reward_function("def reward(responses, answer): return [len(each) for each in answer]")
     running.run("ppo", ppo | reward | {"data.train_files": file, "data.max_length": 256})
     assert [row["score"] for row in running.responses(out)] == [9]
+
+
+def test_score_gives_none_for_a_column_that_a_row_lacks(reward_function, tmp_path):
+    file = preparing.jsonl(tmp_path / "a.jsonl", [ROW, ROW | {"hint": 0}])
+    reward = reward_function("def reward(responses, hint): return [each is None for each in hint]")
+    scored = preparing.written(tmp_path / "a.parquet", "score", file, "--function", reward["reward.function"])
+    assert [row["score"] for row in scored.rows] == [1, 0]
+
+
+def test_a_teacher_gets_a_pairs_columns_as_the_file_has_them(recorder, rm, tmp_path):
+    rows = [{name: value for name, value in row.items() if name != "prompt"} for row in generated("pairs", count=4)]
+    file = preparing.jsonl(tmp_path / "a.jsonl", [pair | row for pair, row in zip(tiny.PAIRS, rows, strict=False)])
+    running.run("train-rm", rm | {"data.train_files": file, "teacher.function": f"{recorder.file}:batched"})
+    assert_as_in_file(recorder.take("batched"), rows, times=2)
+
+
+def test_pairs_may_lack_their_scores(rm, tmp_path):
+    rows = [tiny.PAIRS[0] | {"chosen_score": 2, "rejected_score": 1}, tiny.PAIRS[1]]
+    file = preparing.jsonl(tmp_path / "a.jsonl", rows)
+    assert "row 2: no chosen_score" in running.refusal("train-rm", rm | {"data.train_files": file, "teacher.weight": 1})
 
 
 def test_columns_of_one_type_stay_plain_parquet(tmp_path):

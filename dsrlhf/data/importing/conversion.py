@@ -21,7 +21,7 @@ from dsrlhf.data.importing.judgements import rated_pairs
 from dsrlhf.data.importing.keys import Keys, digest
 from dsrlhf.data.importing.layouts import Layouts
 from dsrlhf.data.importing.readers import read_records
-from dsrlhf.data.importing.records import ONLY_RESPONSE, TIE, Reading, Record, Unusable
+from dsrlhf.data.importing.records import ONLY_RESPONSE, TIE, Reading, Record, Unusable, plain_name
 from dsrlhf.data.importing.sources import Source, shown
 from dsrlhf.data.importing.turns import unread_turn_keys
 from dsrlhf.data.limits import TooDeep
@@ -128,8 +128,6 @@ class Conversion:
         is_gsm8k = self._uses_gsm8k_preset(head)
         if is_gsm8k:
             self.notes["GSM8K preset: each question gets the instruction to end with #### and the answer"] = None
-        # What `data prepare` writes with the preset is verl's file, with no column more.
-        keeps_originals = self.kind == "prompt" and (not is_gsm8k or self.layouts.choices.from_settings)
         index = -1  # among the rows that could be parsed
         described: set[object] = set()
         for number, values, problem in records:
@@ -140,8 +138,9 @@ class Conversion:
                 cells = self.layouts.cells(values)
                 index += 1
                 rows = [gsm8k_row(cells, self.kind, name, index)] if is_gsm8k else self._converted(cells, name, number)
+                for_code = self._for_users_code(values, cells, is_gsm8k)
                 for row in rows:
-                    self._add((name, number, with_originals(row, values) if keeps_originals else row))
+                    self._add((name, number, with_originals(row, for_code)))
             except UnicodeEncodeError:
                 self.reject((name, number, values), Unusable("broken Unicode", "half of a surrogate pair"))
             except TooDeep:
@@ -156,6 +155,15 @@ class Conversion:
                     described.add(used)
                     self._describe_columns(cells, name)
         self.layouts.pairs.votes.check(name)
+
+    def _for_users_code(self, values: Values, cells: Cells, is_gsm8k: bool) -> Values:
+        """The columns that it may ask for: all of a prompt's, and a pair's extra ones."""
+        if self.kind == "preference":
+            renamed = (name for name in values if plain_name(name) not in {name, *cells.used})
+            return {name: values[name] for name in renamed}
+        # What `data prepare` writes with the preset is verl's file, with no column more.
+        is_verls = is_gsm8k and not self.layouts.choices.from_settings
+        return values if self.kind == "prompt" and not is_verls else {}
 
     def _converted(self, cells: Cells, name: str, number: int) -> list[Values]:
         try:

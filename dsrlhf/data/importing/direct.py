@@ -10,7 +10,7 @@ import numpy as np
 
 from dsrlhf.data.conversations import CONVERSATION_COLUMNS, SFT_LOSS_COLUMNS, parse_conversation
 from dsrlhf.data.data_files import format_of
-from dsrlhf.data.fingerprint import code_fingerprint
+from dsrlhf.data.fingerprint import code_fingerprint, is_intact, seal
 from dsrlhf.data.importing.cells import Choices, Values
 from dsrlhf.data.importing.cleaning import examine
 from dsrlhf.data.importing.conversion import HEAD_ROWS, Conversion, open_source
@@ -130,9 +130,10 @@ def convert_once(sources: Sequence[Source], choices: Choices, file: Path, conten
     made_from = [contents, list(map(shown, sources)), choices.kind, choices.mapping, code_fingerprint()]
     with suppress(OSError, ValueError, KeyError):
         stored = json.loads(manifest.read_bytes())
-        if stored["made_from"] == made_from and stored["size"] == file.stat().st_size:
+        if stored["made_from"] == made_from and is_intact(file):
             return list(stored["report"])
     manifest.unlink(missing_ok=True)
     report = convert(sources, choices, file)
-    replace_text(manifest, json.dumps({"made_from": made_from, "size": file.stat().st_size, "report": report}))
+    seal(file)
+    replace_text(manifest, json.dumps({"made_from": made_from, "report": report}))
     return report

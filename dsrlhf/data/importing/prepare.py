@@ -13,6 +13,7 @@ from dsrlhf.data.importing.conversion import Conversion
 from dsrlhf.data.importing.noise import WARN_ABOVE
 from dsrlhf.data.importing.records import Unusable
 from dsrlhf.data.importing.sources import Source
+from dsrlhf.data.ownership import require_outside, require_own
 from dsrlhf.data.tables import REQUIRED_COLUMNS
 from dsrlhf.data.writer import SizedRows, write_rows
 from dsrlhf.errors import InputError
@@ -47,6 +48,11 @@ class Output:
             if file.resolve() in taken:
                 raise InputError(f"{file} is an input, or named twice. Write to another file.")
             taken.add(file.resolve())
+        inputs = {str(source): source for source in sources if isinstance(source, Path)}
+        require_outside(inputs, [self.rejects], "Write to another file.")
+        require_own(
+            [self.file, self.rejects, *([self.validation] if self.val_share else [])], "Or write to another file."
+        )
 
 
 def describe(data: Conversion, dropped: Counter[str] | None = None) -> list[str]:
