@@ -79,7 +79,9 @@ class RunFolder:
 
     def require_own(self, readers: Sequence[StageSettings]) -> None:
         """Refuses if the run could change a file of the user's, or an input of any of those stages."""
-        if self.read_status() is None and (taken := [name for name in _OWN if os.path.lexists(self.path / name)]):
+        was_emptied = (self.path / SETTINGS).exists()  # as by `rm -r RUN/*`, which leaves a run's hidden files
+        names = [name for name in _OWN if not (was_emptied and name.startswith("."))]
+        if self.read_status() is None and (taken := [name for name in names if os.path.lexists(self.path / name)]):
             raise InputError(f"{self.path} is not a run folder, but holds {taken[0]}. {ELSEWHERE}")
         settings = self._settings
         has_judge = any(part.kind == "judge" for part in (*settings.reward_parts(), *settings.eval_parts()))
@@ -189,6 +191,7 @@ class RunFolder:
             self._exports = rerun.status.get("exports")
         else:
             forget_work(self.path)
+            self.write_unvalidated(None)
         if rerun and (rerun.material or chosen):
             self.changes = rerun.describe(rerun.material) or "trainer.resume_from_path"
 
@@ -215,7 +218,6 @@ class RunFolder:
         return Path(shutil.copytree(checkpoint, self.path / _IMPORT))
 
     def _clear(self, keep: bool) -> Path | None:
-        self.write_unvalidated(None)
         names = (TRACKING, "tensorboard", *_CONTENTS[:-1])
         if not keep:
             for name in (TRACKING, "checkpoints", "start"):

@@ -65,7 +65,8 @@ def _stored_margins(files: Sequence[Path], needed: bool) -> Margins:
                 continue
             for row in read_rows([file], _SCORES):
                 try:
-                    yield score_of(row.values[_SCORES[0]], _SCORES[0]) - score_of(row.values[_SCORES[1]], _SCORES[1])
+                    chosen, rejected = (score_of(row.values.get(name), name) for name in _SCORES)
+                    yield chosen - rejected
                 except InputError as error:
                     if needed:
                         raise InputError(f"{row.where}: {error}. teacher.weight needs both scores.") from None

@@ -1,5 +1,7 @@
 """Nothing of the user's is deleted, replaced or moved: the command is refused before anything changes."""
 
+import shutil
+
 import pytest
 import yaml
 
@@ -42,6 +44,13 @@ def test_other_files_may_lie_beside_a_run(sft, out):
     assert sum(content == b"mine" for content in contents(out).values()) == 5
     assert running.checkpoints(out) == [0, 1, 3, 4]
     assert_refused(out, "report.html was not written by dsrlhf", "report", out)
+
+
+def test_a_folder_that_a_shell_has_emptied_takes_a_new_run(sft, out):
+    running.run("sft", sft)
+    for path in out.glob("[!.]*"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    assert "finished 1 step" in running.run("sft", sft | {"optim.lr": 0.1})
 
 
 def test_a_run_neither_moves_its_input_nor_replaces_files_among_its_exports(sft, out, tmp_path):

@@ -1,10 +1,13 @@
 """A result is reused only if all that went into it is the same, and its files are as they were written."""
 
 import functools
+import hashlib
+import json
 import shutil
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -14,6 +17,7 @@ import yaml
 import dsrlhf
 from tests.helpers import evaluating, faults, running, tiny
 from tests.helpers.judge_mock import judging
+from tests.helpers.loopback import QuietHandler, on_loopback
 
 FIRST, SECOND = "a" * 40, "b" * 40
 
@@ -148,6 +152,47 @@ def test_a_run_keeps_the_commit_of_its_hub_model(publish, sft, files, out, tmp_p
     assert "earlier commit of us/tiny" in running.refusal("sft", settings)
     publish(files.policy, "c" * 40)  # such as a new README
     assert "already finished" in running.run("sft", settings)
+
+
+def test_a_node_with_a_cold_cache_downloads_the_pinned_commit(files, tmp_path, monkeypatch):
+    commits = {FIRST: Path(files.policy), SECOND: Path(tiny.save_model(tmp_path / "other", seed=5))}
+
+    class Hub(QuietHandler):
+        def do_GET(self):
+            parts = self.path.partition("?")[0].strip("/").split("/")
+            commit = FIRST if FIRST in parts else SECOND
+            folder = commits[commit]
+            listing = [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": "0"} for f in folder.iterdir()]
+            about = {"id": "us/tiny", "sha": commit, "siblings": [{"rfilename": entry["path"]} for entry in listing]}
+            is_file = "resolve" in parts
+            body = (
+                (folder / parts[-1]).read_bytes()
+                if is_file
+                else json.dumps(listing if "tree" in parts else about).encode()
+            )
+            self.send_response(200)
+            self.send_header("X-Repo-Commit", commit)
+            self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+    script = (
+        "from dsrlhf.config.hub_commits import pinned\n"
+        "from dsrlhf.data.fingerprint import model_fingerprint\n"
+        "from dsrlhf.models.hub_cache import cached_folder\n"
+        "print(model_fingerprint('us/tiny'))\n"
+        f"with pinned(['us/tiny/@{FIRST}']): print(cached_folder('us/tiny'))"
+    )
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    with on_loopback(Hub) as address:
+        monkeypatch.setenv("HF_ENDPOINT", address)
+        latest, folder = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).splitlines()
+    assert latest == f"us/tiny/@{SECOND}"
+    assert Path(folder, "model.safetensors").read_bytes() == (commits[FIRST] / "model.safetensors").read_bytes()
 
 
 def test_a_teachers_scores_are_of_one_commit(publish, rm, files, tmp_path):
