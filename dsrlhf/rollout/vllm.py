@@ -191,6 +191,9 @@ def _engine_arguments(policy: Policy, setup: EngineSetup, options: SamplerSetup)
         arguments |= {"enable_lora": True, "max_lora_rank": room, "lora_target_modules": layers}
     if setup.world.device.type == "cpu":
         arguments |= {"enforce_eager": True, "enable_sleep_mode": False, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        # It crashes when it splits the prompt of a seeded request, by rewinding a generator as only CUDA's can be.
+        arguments["enable_chunked_prefill"] = False
+        arguments["max_num_batched_tokens"] = max(arguments["max_num_batched_tokens"], length)
     if any(field.name == "enable_extensible_kv_cache" for field in fields(EngineArgs)):
         arguments["enable_extensible_kv_cache"] = False  # from vLLM 0.34; it would size the cache by what is free now
     return arguments

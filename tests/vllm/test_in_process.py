@@ -29,6 +29,7 @@ HEALTHY = {
     (2, "tp2-new-tokens"): (TP2 | {"model.path": "llama", "model.add_tokens": "[<a>,<b>]"}, None),
     (1, "qlora"): ({"model.quantization": "nf4"}, None),
     (1, "fp8-checkpoint"): ({"model.path": "fp8"}, None),
+    (1, "prompts-over-one-pass"): ({"rollout.max_num_batched_tokens": 64}, None),
     (1, "bf16-lora"): (BF16, None),
     (1, "truncated"): (truncating.SETTINGS, None),
     (2, "tp2-truncated"): (truncating.SETTINGS | TP2 | {"engine.sequence_parallel_size": 2}, None),

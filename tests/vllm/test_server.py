@@ -42,6 +42,7 @@ def url(models, tmp_path_factory):
     else:
         options += (
             f" --dtype float32 --kv-cache-memory-bytes {2**28} --worker-extension-cls tests.vllm.unpacked.Extension"
+            " --no-enable-chunked-prefill --max-num-batched-tokens 256"
         )
         environment |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     command = (running.BIN / "vllm", "serve", models.qwen2, "--port", port, *options.split())
@@ -141,7 +142,7 @@ def test_full_weights_and_what_they_leave_on_the_server(served, out):
     assert_follows_large_updates(out)
     shutil.rmtree(out)
     # The server now has trained weights under any adapter.
-    assert "or it runs another model" in running.refusal("ppo", served, exit_code=1)
+    assert "holds the weights of an earlier run" in running.refusal("ppo", served, exit_code=1)
     running.run("ppo", served | {"rollout.merge_lora": True})
     assert_follows_large_updates(out)
 
