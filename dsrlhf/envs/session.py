@@ -23,7 +23,7 @@ from dsrlhf.config.env_section import EnvSettings, tools_kind
 from dsrlhf.envs.mcp_tools import MCPServer, MCPSession, server_at, servers_in
 from dsrlhf.envs.module_state import ModuleState
 from dsrlhf.envs.protocol import Call, Description, Outcome, Result
-from dsrlhf.envs.tools import FunctionTool, Tool, as_text
+from dsrlhf.envs.tools import FunctionTool, Tool, as_text, without_loading_torch
 from dsrlhf.envs.verl_calls import AgentData, Answer, cut_as_verl, for_episode, result_and_reward
 from dsrlhf.errors import InputError
 from dsrlhf.redaction import redact, redact_data
@@ -185,9 +185,7 @@ class Session:
     async def start(self) -> Result:
         if self._code.factory:
             self._instance = self._code.factory()
-            if self._has_step is None:
-                self._has_step = self._steps_by_reply()
-            self._tools += [] if self._has_step else self._methods()
+            self._tools += self._methods() if self._has_step is False else []
         return Result("ok")
 
     async def connect(self) -> Result:
@@ -199,6 +197,13 @@ class Session:
         return Result("ok")
 
     async def describe(self) -> Description:
+        description = without_loading_torch(self._description)
+        self._has_step = description.has_step
+        return description
+
+    def _description(self) -> Description:
+        self._has_step = self._steps_by_reply()
+        self._tools += [] if self._has_step else self._methods()
         names = [tool.name for tool in self._tools]
         for name in names:
             if names.count(name) > 1:
@@ -209,7 +214,7 @@ class Session:
         has_paying_tools = self._code.has_verl_tools and not self._code.settings.verl_agent
         return Description(
             tools=[redact_data(tool.schema()) for tool in self._tools],
-            has_step=bool(self._has_step),
+            has_step=self._has_step,
             gives_rewards=self._has_step or hasattr(self._instance, "get_reward") or has_paying_tools,
             columns=None if self._takes_all_columns else columns,
             required_columns=self._required_columns(),

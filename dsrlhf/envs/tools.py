@@ -2,13 +2,18 @@
 
 import inspect
 import json
+import multiprocessing
+import os
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, MappingView
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from dsrlhf.envs.protocol import Result
-from dsrlhf.errors import InputError, first_line
+from dsrlhf.errors import InputError, described, first_line
 from dsrlhf.workers.serving import awaited
+
+T = TypeVar("T")
 
 
 class Tool(Protocol):
@@ -56,6 +61,27 @@ class FunctionTool:
 
     def _result_of(self, returned: Any) -> Result:
         return Result("ok", as_text(returned))
+
+
+def without_loading_torch(describe: Callable[[], T]) -> T:
+    """Runs it in a fork. For a schema transformers would import torch, which takes seconds and stays in memory."""
+    reading, writing = multiprocessing.Pipe(duplex=False)
+    if not (fork := os.fork()):
+        try:
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+            os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+            writing.send(describe())
+        except Exception as error:
+            writing.send(error if isinstance(error, InputError) else RuntimeError(described(error)))
+        finally:
+            os._exit(0)
+    writing.close()
+    with reading:
+        answer: T | Exception = reading.recv()
+    os.waitpid(fork, 0)
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
 
 
 async def _collected(values: AsyncIterator[Any]) -> list[Any]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from dsrlhf.data.user_fingerprint import values_fingerprint
 from dsrlhf.errors import InputError
 from dsrlhf.user_code import describe_error, import_function, seed_libraries
 from dsrlhf.workers.serving import Program, awaited
@@ -46,6 +47,9 @@ class Calling(Program):
 
     async def signature(self) -> Signature:
         return Signature.of(self._function)
+
+    async def values(self) -> str:
+        return values_fingerprint(self._function)
 
     async def score(self, arguments: dict[str, Any], responses: list[str] | str, seed: int | None) -> list[Numbers]:
         """`responses` is a list if the function is batched."""

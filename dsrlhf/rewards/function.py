@@ -49,6 +49,7 @@ class FunctionReward:
         if function is None:
             self._runner = Workers(partial(Calling.imported, path, name, label), label)
             signature: Signature = self._runner.ask("signature")
+            self.values: str = self._runner.ask("values")  # a fingerprint of the globals that it reads
         else:
             source = getattr(getattr(function, "__code__", None), "co_filename", "")
             self._runner = InProcess(Calling(function, label, source), label)

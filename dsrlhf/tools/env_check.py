@@ -16,6 +16,7 @@ from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Question, parse_conversation, with_variable_columns
 from dsrlhf.data.importing import direct
 from dsrlhf.data.left_out import conversation_notes
+from dsrlhf.data.originals import as_in_file
 from dsrlhf.data.tables import column_names, count_rows, read_rows
 from dsrlhf.engine.launch import start
 from dsrlhf.engine.setup import EngineSetup
@@ -110,7 +111,9 @@ def _questions(
             values = with_variable_columns(row.values, settings.data.variable_columns)
             conversation = parse_conversation(values, "prompt", "user")
             for member in range(size):
-                yield Question(conversation, settings.rollout.temperature, (seed, index, member), values, (seed, index))
+                yield Question(
+                    conversation, settings.rollout.temperature, (seed, index, member), as_in_file(values), (seed, index)
+                )
 
 
 def _show_transcript(episode: Episode, chat: ChatFormat, console: Console) -> None:
