@@ -208,6 +208,16 @@ def adapter_beside_4bit_merge(path: str) -> str | None:
     return str(beside) if is_merge and Adapter.read(str(beside)).quantization else None
 
 
+def is_4bit_merge(path: str) -> bool:
+    """Quantised again, such weights would return to the codes that they came from, and so forget their training."""
+    with suppress(OSError, SafetensorError):  # loading the model reports it
+        for weights in sorted(Path(path).glob("model*.safetensors"))[:1]:
+            with safe_open(weights, "numpy") as file:
+                if BASE_QUANTIZATION in (file.metadata() or {}):
+                    return True
+    return bool(adapter_beside_4bit_merge(path))  # earlier releases did not mark them
+
+
 def is_adapter_on_hub(name: str) -> bool:
     """The network is asked only about a name that is not in the cache."""
     if Path(name).exists() or "/" not in name or not is_hub_name(name):
@@ -228,8 +238,12 @@ def settle_adapter(model: ModelSettings, ask_hub: bool = True) -> Adapter | None
     `model.path` becomes its base. Where it goes on training, the LoRA settings become its own; else it is merged.
     """
     if model.quantization and not model.adapter:
-        # Quantised again, merged weights would return to the codes that they came from, and so forget their training.
         model.path = adapter_beside_4bit_merge(model.path) or model.path
+        if is_4bit_merge(model.path):
+            raise InputError(
+                f"model.path={model.path} has an adapter merged into 4-bit weights, and quantising it again would undo "
+                "that training. Name its run's adapter/, or remove model.quantization."
+            )
     path_is_adapter = model.path == model.adapter or is_adapter_folder(model.path)
     if path_is_adapter or (ask_hub and is_adapter_on_hub(model.path)):
         if model.adapter not in (None, model.path):

@@ -104,8 +104,11 @@ def export(engine: Engine[Any], folder: Path, merged: bool = True) -> None:
 
     def final(stream: Stream) -> None:
         is_scorer = not isinstance(network, Policy)
+        quantization = adapter_metadata(network).get(BASE_QUANTIZATION)
         _publish(
-            folder / "final", network, lambda to: write_model(network.model, network.source, stream, to, is_scorer)
+            folder / "final",
+            network,
+            lambda to: write_model(network.model, network.source, stream, to, is_scorer, quantization),
         )
 
     if not merged:  # an earlier end of this run may have left one, which would pass for these weights

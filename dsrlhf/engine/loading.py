@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from deepspeed import zero
 
-from dsrlhf.config.adapter import adapter_beside_4bit_merge
+from dsrlhf.config.adapter import is_4bit_merge
 from dsrlhf.config.sections import OptimSettings
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import InputError
@@ -55,9 +55,10 @@ def _load_sharded(load: Callable[[torch.dtype], N], setup: EngineSetup, optim: O
 
 
 def quantize_frozen(network: Network, setup: EngineSetup, is_scorer: bool) -> None:
-    """Call it after roles share weights. A reward model that QLoRA made would lose its training in 4 bits."""
+    """Call it after roles share weights. A model that QLoRA made would lose its training in 4 bits."""
     packs = setup.quantizes and network.source.stored_format != FOUR_BITS
-    if packs and not (is_scorer and adapter_beside_4bit_merge(network.source.path)):
+    is_policy_in_training = network.lora and not is_scorer  # its adapter was fitted to the quantised weights
+    if packs and (is_policy_in_training or not is_4bit_merge(network.source.weights)):
         pack_blocks(network.blocks, setup.world.device)
     unpack_experts_once(network.model)
 

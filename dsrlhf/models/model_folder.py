@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.utils import cached_file
 
+from dsrlhf.config.adapter import BASE_QUANTIZATION
 from dsrlhf.models.folder_settings import save_config
 from dsrlhf.models.multimodal import PROCESSOR_FILES, is_multimodal
 from dsrlhf.models.scalar_head import SCORE_FILE
@@ -26,8 +27,14 @@ FILE_BYTES = 2 * 2**30  # also about the most that is held in host memory
 _DERIVED = ("inv_freq", "attn.bias", "attention.bias", "masked_bias", "position_ids")  # old checkpoints store these
 
 
-def write_model(model: Any, source: ModelSource, stream: Stream, folder: Path, is_scorer: bool) -> None:
-    """`stream` has its weights under the checkpoint's names. A language model keeps whatever else that came with."""
+def write_model(
+    model: Any, source: ModelSource, stream: Stream, folder: Path, is_scorer: bool, quantization: str | None
+) -> None:
+    """`stream` has its weights under the checkpoint's names. A language model keeps whatever else that came with.
+
+    `quantization` is that of the weights which an adapter was merged into.
+    """
+    metadata = {"format": "pt"} | ({BASE_QUANTIZATION: quantization} if quantization else {})
     generation = None if is_scorer else model.generation_config
     if model.can_generate():
         # transformers loads generation configs that it refuses to save, such as a temperature without do_sample.
@@ -35,14 +42,16 @@ def write_model(model: Any, source: ModelSource, stream: Stream, folder: Path, i
     model.save_pretrained(folder, state_dict={})  # completes its config, and copies any code of its own
     save_config(model.config, source, folder)
     if generation is None:
-        save_weights(_without_scalar_head(stream, folder) if has_scalar_head(model.config) else stream, folder)
+        save_weights(
+            _without_scalar_head(stream, folder) if has_scalar_head(model.config) else stream, folder, metadata
+        )
         return
     model.generation_config = generation
     generation.to_json_file(folder / "generation_config.json")
     is_whole = is_multimodal(model.config) == is_multimodal(source.config)
     if is_whole and not source.stored_format:
         stream = _with_unloaded(stream, model, source)
-    save_weights(stream, folder)
+    save_weights(stream, folder, metadata)
     for name in PROCESSOR_FILES if is_multimodal(model.config) else ():
         with suppress(OSError):  # few have them all
             shutil.copyfile(cached_file(source.weights, name), folder / name)
@@ -94,13 +103,13 @@ def save_tensors(tensors: dict[str, Tensor], file: Path, metadata: dict[str, str
     file.chmod(mode)
 
 
-def save_weights(stream: Stream, folder: Path) -> None:
+def save_weights(stream: Stream, folder: Path, metadata: dict[str, str] | None = None) -> None:
     """Laid out as transformers does it: one file, or several with an index."""
     parts: dict[Path, list[str]] = {}
     total = 0
     for shard in _shards(stream):
         part = folder / f"part-{len(parts)}"
-        save_tensors(shard, part)
+        save_tensors(shard, part, metadata)
         parts[part] = list(shard)
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()

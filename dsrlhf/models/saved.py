@@ -72,10 +72,14 @@ class SavedModel:
         weights = [self.base.path, *([str(self.changes)] if self.changes else [])]
         return [*map(model_fingerprint, weights), self.base.chat.identity]
 
+    @property
+    def _adapter(self) -> Adapter | None:
+        return Adapter.read(str(self.changes)) if self.changes and (self.changes / CONFIG).is_file() else None
+
     def load(self, dtype: torch.dtype) -> Any:
         """On the CPU."""
         model = self._load_base(dtype)
-        adapter = Adapter.read(str(self.changes)) if self.changes and (self.changes / CONFIG).is_file() else None
+        adapter = self._adapter
         if adapter and adapter.quantization:
             pack_blocks(find_blocks(model), torch.device("cpu"))
         unpack_model(model)
@@ -107,6 +111,7 @@ class SavedModel:
 
     def save(self, folder: Path, dtype: torch.dtype, config: Mapping[str, Any] | None = None) -> None:
         """`config` has further entries for its config.json."""
+        adapter = self._adapter
         reads_plain_text = self.base.head_adapter and not self.base.chat.has_own_template
         model = self.load(dtype)
         model.config.update(dict(config or {}))
@@ -117,7 +122,7 @@ class SavedModel:
         stream = (
             (name, tensor.contiguous().clone()) for name, tensor in revert_weight_conversion(model, state).items()
         )
-        write_model(model, self.base, stream, folder, self.is_scorer)
+        write_model(model, self.base, stream, folder, self.is_scorer, adapter.quantization if adapter else None)
         if reads_plain_text:  # with a template, it would be given conversations
             self.base.chat.tokenizer.chat_template = None
         save_tokenizer(self.base, folder)

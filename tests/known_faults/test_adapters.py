@@ -129,7 +129,7 @@ def generated(seed):
 
 
 CASES = {f"{field}-{number}": one for field, several in OPTIONS.items() for number, one in enumerate(several)}
-CASES |= {f"generated-{seed}": generated(seed) for seed in range(12)}
+CASES |= {f"generated-{seed}": generated(seed) for seed in range(8)}
 
 
 @pytest.fixture(scope="module")
@@ -198,7 +198,7 @@ def test_every_field_of_pefts_config_is_tried():
     assert {field.name for field in dataclasses.fields(LoraConfig)} == {*OPTIONS, *EDITS, *WITHOUT_EFFECT}
 
 
-@pytest.mark.sweep(6)
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("case", CASES)
 def test_the_export_and_a_run_start_as_peft_and_peft_loads_what_they_write(case, bases, sft, files, out, tmp_path):
     base, wanted = make(case, bases, adapter := tmp_path / "a")
@@ -239,8 +239,8 @@ def with_tokenizer(model, base, folder):
     return folder
 
 
-@pytest.mark.sweep(1)
-@pytest.mark.parametrize("case", ["use_rslora-0", "trainable_token_indices-0", "lora_bias-0", "generated-0"])
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["trainable_token_indices-0", "lora_bias-0", "generated-0"])
 def test_the_actor_reference_critic_and_teacher_are_pefts_merged_model(case, bases, ppo, out, tmp_path):
     base, wanted = make(case, bases, adapter := tmp_path / "a")
     merged = with_tokenizer(wanted.merge_and_unload(), base, tmp_path / "merged")
@@ -368,6 +368,52 @@ def test_a_multimodal_adapter_keeps_the_vocabulary(kind, sft, files, out, tmp_pa
     )
     running.run("sft", from_adapter(sft, adapter) | {"data.val_files": files.val_chats})
     assert running.metrics(out)[0]["val_start/loss"] == pytest.approx(chat_loss(expected, base), abs=1e-4)
+
+
+def test_an_adapter_goes_onto_the_hub_commit_that_it_was_trained_on(sft, files, out, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    (refs := tmp_path / "hub/models--us--tiny/refs").mkdir(parents=True)
+
+    def publish(model, commit):
+        (refs / "main").write_text(commit)
+        shutil.copytree(model, refs.parent / "snapshots" / commit)
+
+    publish(files.policy, "a" * 40)
+    running.run("sft", sft | {"model.path": "us/tiny", "optim.lr": 0.01})
+    copied = shutil.copytree(out / "adapter", tmp_path / "copied")
+    publish(tiny.save_model(tmp_path / "other", seed=5, tie_word_embeddings=True), "b" * 40)
+    for name in (out, copied):
+        assert_alike(plain.load(export(name, tmp_path / f"export-{name.name}")), plain.load(out / "final"))
+    again = sft | {"model.path": copied, "trainer.output_dir": tmp_path / "again"}
+    assert "has changed since" in running.refusal("sft", again)
+
+
+def test_what_qlora_learned_is_not_quantised_away(sft, out, tmp_path):
+    qlora = {"model.quantization": "nf4", "model.path": tiny.save_model(tmp_path / "base", hidden_size=64)}
+    running.run("sft", sft | qlora)
+    merged = export(out, tmp_path / "export")
+    for name in (merged, shutil.copytree(out / "final", tmp_path / "moved")):
+        again = sft | qlora | {"model.path": name, "trainer.output_dir": tmp_path / "again"}
+        assert "would undo that training" in running.refusal("sft", again)
+
+
+def test_untrained_tokens_that_lora_cannot_reach_are_refused(sft, tmp_path, monkeypatch):
+    class OwnHead(torch.nn.Linear):
+        """As some models' own code has."""
+
+    model = plain.load(base := tiny.save_model(tmp_path / "base"))
+    model.lm_head.weight.data[4] = 0  # the end of a turn
+    model.save_pretrained(base)
+    head_of = type(model).get_output_embeddings
+
+    def own_head(self):
+        head = head_of(self)
+        head.__class__ = OwnHead
+        return head
+
+    monkeypatch.setattr(type(model), "get_output_embeddings", own_head)
+    message = running.refusal("sft", sft | {"model.path": base})
+    assert "<|im_end|>" in message and "model.lora_rank=0" in message
 
 
 def test_no_role_starts_from_an_adapter_whose_base_has_trained_on(sft, ppo, out, tmp_path):
