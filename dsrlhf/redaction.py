@@ -33,10 +33,10 @@ _SECRET_NAME = re.compile(
 _VAGUE_NAME = re.compile(r"(key|token|credentials?|(\b|_)(auth|jwt|pass|pat|sas|sig))(.?\d+)?$", re.IGNORECASE)
 _ORDINARY = re.compile(r"[A-Z]?[a-z_ ]{,15}|[\d.]{,11}|[<\[].*[>\]]")
 _ONE_WORD = re.compile(r"(?=.*[A-Za-z])[\w.~+=-]{8,}")
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w-]*[A-Za-z\d]{16}[\w=-]*|[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w-]{,99}[A-Za-z\d]{16}[\w=-]*|[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
 
 # A password may hold / and @. Digits after a host are a port, and fsspec's github://OWNER:REPO@COMMIT has no login.
-_PORT = r"(?:(?<!ftp://)[^/:@]*|localhost|[^/:@]*\.[^/:@]*):\d+(?![^/?#\s,;)])"
+_PORT = r"(?:(?<!ftp://)[\w.-]*|localhost|[\w-]*\.[\w.-]*):\d+(?![^/?#\s,;)])"
 _LOGIN = (
     rf"(?<=://)(?<!github://)(?!{_PORT})[^\s/?#:\[\"']*:(?!:)(?:(?!://)%s){{,512}}(?=@)"
     r"|(?:(?<=http://)|(?<=https://))[^\s/?#\"']+(?=@)"
@@ -221,10 +221,10 @@ def _secrets_in(value: Any, name: str = "") -> Iterator[tuple[str, bool]]:
 def _secrets_in_address(address: str) -> Iterator[tuple[str, bool]]:
     for login in logins_in(address):
         password = login.partition(":")[2] or login
-        yield password, not _ORDINARY.fullmatch(password)
+        yield from ((secret, not _ORDINARY.fullmatch(secret)) for secret in (login, password))
         yield base64.b64encode(unquote(login).encode(errors="replace")).decode(), True  # as HTTP sends it
     if query := _ADDRESS.match(address) and _WEB_QUERY.search(address):
-        yield f"?{query[2]}", False
+        yield f"?{query[2]}", not all(_ORDINARY.fullmatch(pair.partition("=")[2]) for pair in query[2].split("&"))
     for name, value in _PARAMETER.findall(address):
         if _is_credential(name, value):
             yield value, not _ORDINARY.fullmatch(value)

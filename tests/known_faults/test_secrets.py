@@ -8,6 +8,7 @@ import sys
 import threading
 import zlib
 from contextlib import contextmanager, suppress
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import fsspec
@@ -17,9 +18,11 @@ import yaml
 from pyftpdlib.authorizers import DummyAuthorizer
 from pyftpdlib.handlers import FTPHandler
 from pyftpdlib.servers import FTPServer
+from transformers import AutoTokenizer
 
 import dsrlhf
-from tests.helpers import running, tiny
+from dsrlhf.rollout.generator import Generator
+from tests.helpers import agents, running, tiny
 from tests.helpers.loopback import QuietHandler, on_loopback
 
 MARK = "Zq7x"  # each secret holds it every few characters, so that a piece of one is found too
@@ -200,6 +203,20 @@ def test_data_that_cannot_be_read(address, command, sft, failing, out):
     command("data", "prepare", address, "--kind", "sft", "--out", out.parent / "a.parquet", exit_codes=[2])
 
 
+@pytest.mark.parametrize("address", ["{web}/chats.jsonl?k={MARK}12", "simplecache::{web}/chats.jsonl?sig={MARK}12"])
+def test_commands_that_read_an_address(address, command, files, out):
+    with on_loopback(SignedFile) as web:
+        address = address.format(web=web, MARK=MARK)
+        command("data", "prepare", address, "--kind", "sft", "--out", out / "chats.parquet")
+        command("data", "inspect", address, "--model", files.policy)
+        assert "no response" in command(
+            "score", address, "--rule", "format", "--out", out / "scored.parquet", exit_codes=[2]
+        )
+        command("plan", "sft", f"model.path={files.policy}", f"data.train_files={address}", "--gpu-memory", 80)
+        words = (f"data.train_files='{address}'", f"model.path={files.policy}", "trainer.n_gpus_per_node=1")
+        assert "chats.jsonl" in command("verl", "sft", "--dry-run", *words)
+
+
 def test_storage_options(command, sft, failing, monkeypatch):
     options = {"client_kwargs": {"headers": {"Authorization": f"Bearer {MARK}{MARK}{MARK}"}}}
     monkeypatch.setitem(fsspec.config.conf, "http", options)
@@ -252,3 +269,105 @@ def test_a_callbacks_error_through_python(sft, out, capfd):
     with pytest.raises(dsrlhf.DsrlhfError, match="403 for https") as raised:
         dsrlhf.sft(sft, callbacks=[Notifying()])
     assert MARK not in f"{raised.value} {raised.value.__cause__} {capfd.readouterr()} {running.status(out)}"
+
+
+TOOL = '''
+import logging, os, requests
+
+def echo(word: str) -> str:
+    """Says a word.
+
+    Args:
+        word: Which.
+    """
+    key = os.environ["SEARCH_KEY"]
+    print("asking with", key)
+    logging.warning("asking with %s", key)
+    if word == "cat":
+        return "See postgres://user:pass@host/db."
+    if word == "yes":
+        return requests.get("FAILING/search", headers={"Authorization": f"Bearer {key}"}).text
+    requests.get("FAILING/search", params={"q": word, "api_key": "WRITTEN"}).raise_for_status()
+'''
+MCP_SERVER = '''
+import os, sys
+from mcp.server import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+server = MCPServer("quoting")
+print("starting with", os.environ["TEAM"], sys.argv, file=sys.stderr, flush=True)
+
+@server.tool()
+def echo(word: str) -> str:
+    """Says a word."""
+    if word == "cat":
+        return "See postgres://user:pass@host/db."
+    if word == "yes":
+        return f"Not valid: {os.environ['SERVICE_TOKEN']}"
+    raise ToolError(f"Not valid: {os.environ['TEAM']} {sys.argv[2]}")
+
+server.run()
+'''
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    return agents.save_caller(tmp_path_factory.mktemp("caller"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["function", "mcp"])
+def test_the_model_never_reads_a_key_that_a_tool_quotes(kind, command, ppo, caller, failing, files, out, tmp_path):
+    if kind == "mcp":
+        arguments = [str(agents.write(tmp_path, MCP_SERVER)), "--api-key", secret("argument")]
+        variables = {"TEAM": secret("team"), "SERVICE_TOKEN": secret("service")}
+        servers = {"quoting": {"command": sys.executable, "args": arguments, "env": variables}}
+        tools = agents.write(tmp_path, json.dumps({"mcpServers": servers}), "mcp.json")
+    else:
+        tools = f"{agents.write(tmp_path, TOOL.replace('FAILING', failing).replace('WRITTEN', secret('file')))}:echo"
+    settings = ppo | {"model.path": caller, "env.tools": tools, "env.max_turns": 2, "env.max_failure_share": 1}
+    settings |= {"reward.model": "null", "reward.rule": "format", "algorithm.adv_estimator": "grpo", "rollout.n": 3}
+    settings |= {"data.train_batch_size": 4, "data.max_length": 1024, "rollout.temperature": 1.2}
+    if kind == "function":
+        settings |= {"trainer.logger": "[console,tensorboard]", "trainer.report": True}
+    with patch.object(Generator, "generate", autospec=True, side_effect=Generator.generate) as generate:
+        command(*running.arguments("ppo", settings))
+        if kind == "function":
+            command("env", "check", *running.arguments("ppo", settings)[1:], "--show", 12, exit_codes=[0, 1])
+            words = ("--data", files.prompts, "--rule", "format", "--max-new-tokens", 8, "eval.temperature=1")
+            command("eval", caller, *words, f"env.tools={tools}", "--out", out.parent / "eval", exit_codes=[0, 1])
+    tokenizer = AutoTokenizer.from_pretrained(caller)
+    read = " ".join(tokenizer.decode(request.prompt) for call in generate.call_args_list for request in call.args[1])
+    assert MARK not in read
+    assert "See postgres://user:pass@host/db." in read, "ordinary data stays"
+    assert re.search("Error.*<hidden>", read) and re.search("Not valid: (Bearer )?<hidden>", read)
+
+
+@pytest.mark.parametrize("kind", ["address", "file"])
+@pytest.mark.slow
+def test_an_mcp_server_that_refuses_its_key(kind, command, ppo, failing, tmp_path):
+    tools = f"{failing}/{secret('path')}/mcp"
+    if kind == "file":
+        headers = {"Authorization": f"Bearer {secret('header')}", "X-Team": secret("team")}
+        servers = {"quoting": {"url": f"{failing}/mcp?k={secret('query')}", "headers": headers}}
+        tools = agents.write(tmp_path, json.dumps({"mcpServers": servers}), "mcp.json")
+    words = running.arguments("ppo", ppo | {"env.tools": tools})
+    command(*words, "--dry-run")
+    assert "Not valid: Bearer <hidden>" in command(*words, exit_codes=[1, 2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("key", "source"),
+    [
+        ("reward.function", "def mine(responses): raise OSError(SAID)"),
+        ("env.factory", "class mine:\n  def reset(self): pass\n  def step(self, reply): raise OSError(SAID)"),
+        ("env.factory", "raise OSError(SAID)"),
+    ],
+    ids=["reward", "step", "import"],
+)
+def test_users_code_that_fails_with_a_key_of_its_own(key, source, command, ppo, tmp_path):
+    """As a .env file would, it sets the variable in its own process alone."""
+    start = f"import os\nos.environ['OWN_API_KEY'] = {secret('own')!r}\nSAID = '403 for ' + os.environ['OWN_API_KEY']\n"
+    settings = ppo | {key: f"{agents.write(tmp_path, start + source)}:mine", "reward.model": "null"}
+    assert "403 for <hidden>" in command(*running.arguments("ppo", settings), exit_codes=[1, 2, 3])
