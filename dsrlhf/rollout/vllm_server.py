@@ -49,6 +49,10 @@ class VLLMServer:
         if model["max_model_len"] < length:
             fix = f"Start it with --max-model-len {length}, or lower data.max_length."
             raise self.client.error(f"reads only {model['max_model_len']} tokens.", fix)
+        device = config["device_config"].get("device")  # deprecated, and the only one that it reports
+        if device == "cpu" and config["scheduler_config"]["enable_chunked_prefill"]:
+            problem = "runs on a CPU, where it crashes when it splits a seeded request's prompt."
+            raise self.client.error(problem, "Start it with --no-enable-chunked-prefill.")
         if config["load_config"]["load_format"] == "dummy" and self._rank:
             raise self.client.error("has random weights, and this run sends only an adapter.")
         if config["load_config"]["load_format"] not in ("auto", "hf", "safetensors") and not self._rank:

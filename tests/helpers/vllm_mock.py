@@ -22,12 +22,15 @@ class VLLM:
         self.model = None if load_format == "dummy" else plain.load(path)
         self.started_with = self.load_format = load_format
         self.weight_version = "default"
+        self.device, self.chunks_prompts = "cuda", True
 
     def answer(self, route, body):
         if route == "/server_info":
             model = {"logprobs_mode": "processed_logprobs", "max_model_len": 4096}
             lora, loader = {"max_lora_rank": 16}, {"load_format": self.started_with}
             config = {"model_config": model, "lora_config": lora, "load_config": loader}
+            config["device_config"] = {"device": self.device}
+            config["scheduler_config"] = {"enable_chunked_prefill": self.chunks_prompts}
             return 200, {"vllm_config": config, "vllm_env": {"VLLM_MAX_STOP_STRINGS": MOST_STOP_STRINGS}}
         if route == "/collective_rpc":
             return getattr(self, body["method"])(*body.get("args", ()), **body.get("kwargs", {}))

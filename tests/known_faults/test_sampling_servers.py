@@ -44,6 +44,13 @@ def test_the_samplers_server_is_no_teacher_and_no_judge(model, key, ppo, files):
     assert f"{key}=http://localhost:1/v1/ is the sampler's server" in message
 
 
+def test_a_server_on_a_cpu_that_splits_prompts(ppo, files):
+    with vllm_mock.serving(files.policy) as server:
+        server.device = "cpu"
+        served = ppo | {"rollout.name": "vllm-server", "rollout.url": server.url}
+        assert "Start it with --no-enable-chunked-prefill" in running.refusal("ppo", served, exit_code=1)
+
+
 def test_every_one_of_six_stop_strings_acts(ppo, files, out):
     stop = {"rollout.stop": "[zz1,zz2,zz3,zz4,t,n]", "rollout.n": 4}
     with vllm_mock.serving(files.policy) as server:

@@ -28,7 +28,7 @@ def test_a_quantised_model_with_new_tokens_and_six_stop_strings(large_updates, m
     environment = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "TORCHDYNAMO_DISABLE": "1"}
     environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "PYTHONPATH": f"{running.ROOT}{os.pathsep}{tmp_path}"}
     options = f"--enforce-eager --dtype float32 --kv-cache-memory-bytes {2**28}"
-    options += " --worker-extension-cls tests.vllm.unpacked.Extension"
+    options += " --no-enable-chunked-prefill --worker-extension-cls tests.vllm.unpacked.Extension"
     log = tmp_path / "log"
     with (
         log.open("w") as output,
@@ -37,6 +37,9 @@ def test_a_quantised_model_with_new_tokens_and_six_stop_strings(large_updates, m
     ):
         running.wait_until(lambda: server.poll() is not None or "startup complete" in log.read_text(), 400, pause=0.5)
         assert server.poll() is None, log.read_text()[-6000:]
+        info = urllib3.request("GET", f"http://127.0.0.1:{port}/server_info?config_format=json", timeout=120).json()
+        assert info["vllm_config"]["device_config"]["device"] == "cpu"
+        assert info["vllm_config"]["scheduler_config"]["enable_chunked_prefill"] is False
         running.run("ppo", settings)
         assert urllib3.request("GET", f"http://127.0.0.1:{port}/weight_info").json()["weight_version"][:7] == "dsrlhf-"
     assert max(row["rollout/logprob_gap"] for row in running.metrics(out)) < 1e-3
