@@ -241,7 +241,7 @@ def test_the_eight_gpu_command_scaled_down_trains_on_verls_file(public_data, out
     file, prefix = public_data / "gsm8k/verl-test.parquet", "actor_rollout_ref."
     smaller = f"""data.train_files={file} data.val_files={file} data.train_batch_size=4 data.max_prompt_length=200
     {prefix}actor.ppo_mini_batch_size=2 data.max_response_length=8 {prefix}rollout.name=auto trainer.n_gpus_per_node=2
-    trainer.max_steps=2 trainer.default_local_dir={out}"""
+    data.overlong=drop trainer.max_steps=2 trainer.default_local_dir={out}"""
     words = [*EIGHT_GPUS.replace("MODEL", model).split(), *smaller.split()]
     exit_code, output = running.launch(running.BIN / "dsrlhf", "ppo", *words)
     assert exit_code == 0, output

@@ -100,7 +100,8 @@ EFFECTS = [
     ("data.train_batch_size=32", {"actor.ppo_mini_batch_size": 32}),
     ("trainer.critic_warmup=5 trainer.total_training_steps=9", {"trainer.critic_warmup": 4, "trainer.max_steps": 9}),
     ("data.truncation=right", {"data.overlong": "left"}),
-    ("data.truncation=error", {"data.overlong": "error"}),
+    ("data.truncation=error", {"data.overlong": "left"}),
+    ("data.overlong=error", {"data.overlong": "error"}),
     ("data.truncation=left data.filter_overlong_prompts=True", {"data.overlong": "drop"}),
     ("A.model.path=m A.model.lora_adapter_path=a A.model.lora_rank=8", {"model.adapter": "a", "ref.model.path": "m"}),
     (

@@ -61,12 +61,11 @@ def test_without_the_default_agent_the_rows_decide(more):
     has(settings_of(TOOLS, *more), {"env.tools": ["tools.yaml"], "env.verl_agent": "single_turn_agent"})
 
 
-@pytest.mark.parametrize("switch", [f"{M}enable=True", f"{LOOP}=tool_agent"])
-def test_without_tools_it_is_the_single_turn_run(switch):
-    result = dry_run(switch, f"{M}max_user_turns=3")
+def test_without_tools_it_is_the_single_turn_run():
+    result = dry_run(f"{LOOP}=tool_agent", f"{M}enable=True", f"{M}max_user_turns=3")
     assert result.stdout == dry_run().stdout
-    assert f"{switch.partition('=')[0]} has no effect: no tools are named" in result.stderr
-    assert f"left out: {M}max_user_turns." in result.stderr
+    assert f"{LOOP} has no effect: no tools are named" in result.stderr
+    assert f"left out: {M}enable, {M}max_user_turns." in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -147,8 +147,6 @@ def test_every_mapped_key_changes_the_run_or_stops_it_and_never_in_silence(comma
     for name, rule in TABLES[command].items():
         if isinstance(rule, Mapped):
             assert rule.native in native, name
-            if name == f"{MULTI_TURN}.format":
-                continue  # the tokenizer decides, and test_verl_multi_turn.py has the notice that says so
             key = name.replace("*", "thinking")
             tries = (
                 outcome(context | {key: value})[0] != words

@@ -8,7 +8,6 @@ from dsrlhf.config.verl.table import AGENT_LOOP, MULTI_TURN
 from dsrlhf.config.verl.values import VerlValues
 from dsrlhf.errors import InputError
 
-_ENABLE = f"{MULTI_TURN}.enable"
 # env.tools tells the kind of a file by its ending, and verl by its key.
 _ENDINGS = {"tool_config_path": (".yaml", ".yml"), "function_tool_path": (".py",)}
 _MOST_TURNS = 1000  # that env.max_turns takes
@@ -20,9 +19,8 @@ def env_settings(verl: VerlValues) -> Flat:
     if agent not in ("single_turn_agent", "tool_agent"):
         verl.lack(AGENT_LOOP, "agent loops of your own; write a class for env.factory")
     if not (files or verl.given.get("env.tools") or verl.given.get("env.factory")):
-        if verl.is_on(_ENABLE) or agent == "tool_agent":
-            switch = AGENT_LOOP if agent == "tool_agent" else _ENABLE
-            verl.notices.append(f"{switch} has no effect: no tools are named, so an episode is one reply.")
+        if agent == "tool_agent":
+            verl.notices.append(f"{AGENT_LOOP} has no effect: no tools are named, so an episode is one reply.")
         return {}
     settings: Flat = {"env.tools": list(files.values())} if files else {}
     if not verl.given.get("env.factory"):  # which verl has no loop for

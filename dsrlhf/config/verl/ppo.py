@@ -66,21 +66,11 @@ def _prompts(verl: VerlValues, prompt_length: int, response_length: int) -> Flat
     column = verl["data.prompt_key"]
     settings = {
         "data.max_prompt_length": prompt_length,
-        "data.overlong": _overlong(verl),
+        "data.overlong": "drop" if verl.is_on("data.filter_overlong_prompts") else "left",
         "data.prompt_key": None if column == "prompt" else column,
         "data.shuffle": verl["data.shuffle"],
     }
     return without_unset(settings)
-
-
-def _overlong(verl: VerlValues) -> str:
-    """verl 0.9 cuts on the left, whatever data.truncation says. A run that asks for an error still gets one."""
-    if verl.is_on("data.filter_overlong_prompts"):
-        return "drop"
-    side = verl.if_given("data.truncation")
-    if side in ("right", "middle"):
-        verl.notices.append(f"data.truncation={side}: as in verl 0.9, a prompt that is too long is cut on the left.")
-    return "left" if side in (None, "right", "middle") else str(side)
 
 
 def _sampling(verl: VerlValues, response_length: int, validates: bool) -> Flat:

@@ -297,7 +297,7 @@ _ROLLOUT: Table = {
 }
 
 _MULTI_TURN: Table = {
-    "enable": Mapped("env.tools", False),
+    "enable": Idle("verl 0.7 and later go by each row's `agent_name`, or else by `default_agent_loop`"),
     "tool_config_path": Mapped("env.tools"),
     "function_tool_path": Mapped("env.tools"),
     "max_assistant_turns": Mapped("env.max_turns"),
@@ -439,6 +439,7 @@ PPO: Table = {
             "datagen.path": Lacking("generating prompts while training"),
             **dict.fromkeys(("tool_config_path", "function_tool_path"), Mapped("env.tools")),
             **_DATA,
+            "truncation": Idle("verl 0.9 does not read it: a prompt that is too long is cut on the left"),
             **_idle(_DEPENDENT, "sampler.class_name datagen.name"),
             **_idle(_UNREAD, "tokenizer"),
             **_idle(_CHANCE, "validation_shuffle"),
