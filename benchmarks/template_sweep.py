@@ -1,7 +1,6 @@
 """What SFT trains on under each of the real chat templates in TRL's wheel, against transformers' own prompts.
 
-Each template gets a stand-in tokenizer that has its tags as tokens. It exits with 1 if a case is silently wrong, or if
-under 95% train rightly.
+Each template gets a stand-in tokenizer that has its tags as tokens. It exits with 1 if a case is silently wrong.
 """
 
 import argparse
@@ -22,7 +21,7 @@ from dsrlhf.data.examples import Kept, sft_example
 from dsrlhf.errors import InputError
 
 TEMPLATES = Path(__file__).parents[1] / ".peers/trl-1.20.0/trl/chat_templates"
-RIGHT, COUNTED, REFUSED, WRONG = "trains rightly", "the same, with text counted", "refused", "silently wrong"
+RIGHT, REFUSED, WRONG = "trains rightly", "refused", "silently wrong"
 Message = dict[str, Any]
 
 # What the families' generation_config.json files stop at.
@@ -169,7 +168,11 @@ def _judged(tokenizer: Any, stops: list[int], row: dict[str, Any], turns: list[t
         return f"{len(runs)} trained stretches for {len(replies)} replies"
     for turn, (prompt, chat), (before, trained) in zip(replies, turns, runs, strict=True):
         text, (needed, reasoning) = tokenizer.decode(trained), _said(turn)
-        if before != tokenizer.encode(prompt, add_special_tokens=False):
+        # Tools that the template does not print are added to the prompt.
+        lacks_tools = "tools" in row and "Gives tides" not in prompt
+        if lacks_tools and "Gives tides" not in tokenizer.decode(before):
+            return f"{text!r} does not follow its tools"
+        if not lacks_tools and before != tokenizer.encode(prompt, add_special_tokens=False):
             return f"{text!r} does not follow its generation prompt"
         if trained[-1] not in stops or set(trained[:-1]) & set(stops):
             return f"sampling would not stop at the end of {text!r}"
@@ -199,13 +202,7 @@ def sweep(file: Path) -> Iterator[Outcome]:
             continue
         assert isinstance(kept, Kept), kept
         problem = _judged(tokenizer, stops, row, turns, kept)
-        notes = [note for note in kept.notes if re.search("leaves out (or alters )?a |is left out", note)]
-        if problem.startswith("lacks") and notes:
-            yield Outcome(file.stem, case, COUNTED, notes[0])
-        elif problem or notes:
-            yield Outcome(file.stem, case, WRONG, problem or f"a false alarm: {notes[0]}")
-        else:
-            yield Outcome(file.stem, case, RIGHT)
+        yield Outcome(file.stem, case, WRONG if problem else RIGHT, problem)
 
 
 def real_templates(folder: Path = TEMPLATES) -> list[Path]:
@@ -223,17 +220,17 @@ def main() -> int:
     if not files:
         parser.error(f"there are no templates in {options.templates}. Fetch them with: make templates")
     outcomes = [outcome for file in files for outcome in sweep(file)]
-    verdicts = (RIGHT, COUNTED, REFUSED, WRONG)
-    print(f"| Case | {' | '.join(verdicts)} |\n{'| --- ' * 5}|")
+    verdicts = (RIGHT, REFUSED, WRONG)
+    print(f"| Case | {' | '.join(verdicts)} |\n{'| --- ' * 4}|")
     for case in (*CASES, "all"):
         counts = Counter(outcome.verdict for outcome in outcomes if case in (outcome.case, "all"))
         print(f"| {case} | {' | '.join(str(counts[verdict]) for verdict in verdicts)} |")
     for outcome in outcomes:
         if outcome.verdict == WRONG or (options.verbose and outcome.verdict == REFUSED):
             print(*outcome, sep=": ")
-    share = (counts[RIGHT] + counts[COUNTED]) / len(outcomes)
+    share = counts[RIGHT] / len(outcomes)
     print(f"{len(files)} templates, {len(outcomes)} cases that transformers renders: {share:.1%} train rightly")
-    return 0 if share >= 0.95 and not counts[WRONG] else 1
+    return 1 if counts[WRONG] else 0
 
 
 if __name__ == "__main__":

@@ -56,8 +56,8 @@ class ChatFormat:
         return self.encoder.encode(self.stops.after_last_reply)
 
     def render(self, conversation: Conversation) -> str:
-        """A finished conversation, as a reward model reads it."""
-        return self.template.render(self.spelled.with_results_as_text(conversation))
+        """A finished conversation, as a reward model reads it. No text in it can start or end a turn."""
+        return self.template.render(self.template.with_calls_printed(self.spelled.with_turns_as_text(conversation)))
 
     def prompt(self, conversation: Conversation) -> PromptText:
         """If the conversation ends with an assistant's turn, the model continues that turn."""

@@ -1,24 +1,20 @@
-"""Warnings about parts of a row that never reach the model. Each names the fix, and rows are counted per warning."""
+"""Refuses a row of which a part would never reach the model. Notes are for what changes no loss, and are counted."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from dsrlhf.data import thinking
 from dsrlhf.data.conversations import KNOWN_TURN_KEYS, Conversation, Message
-from dsrlhf.data.template import Template
+from dsrlhf.data.encoder import BREAK
+from dsrlhf.data.template import INSTRUCTION_ROLES, MARKER, Template
 from dsrlhf.errors import InputError
 
 _OTHER_TEMPLATE = "Set model.chat_template to one that prints it"
-NO_PLACE_FOR_REASONING = f"the template leaves out a reply's reasoning. {_OTHER_TEMPLATE}, or put it in `content`"
-THINKING_IS_OFF = (
-    "a reply's reasoning is left out, as the prompt switches thinking off. Switch it on with the template's variable, "
-    "such as data.chat_template_kwargs.enable_thinking=true"
-)
-THINKING_STAYS_OPEN = (
-    "the prompt opens the thinking, and a reply never closes it. The model learns that, and rules will find no answer. "
-    "Give such replies reasoning, or start them with the closing tag"
-)
+THINKING_STAYS_OPEN = "the prompt opens the thinking, and a reply never closes it. It is trained as it is"
 AFTER_LAST_REPLY = "turns after the last trained reply are not used. Remove them, or add a reply"
+_MASKS = re.compile(r"mask|loss|weight|train|ignore", re.IGNORECASE)
+_SAYS = re.compile(r"call|image|audio|video|thought|thinking|reasoning|refusal", re.IGNORECASE)
 
 
 def reasoning_field(message: Message) -> str:
@@ -31,56 +27,87 @@ def shows_reply(text: str, reply: Message) -> bool:
     return _shows_in_order(text, [reasoning_field(reply), *thinking.ANY_TAG.split(reply["content"])])
 
 
-def reply_notes(text: str, reply: Message, thinking_is_off: bool = False) -> Iterator[str]:
+def require_reply(template: Template, text: str, reply: Message, thinking_is_off: bool, by_choice: bool) -> None:
+    """`text` is what would be trained. Thinking is off `by_choice` if the user has set a variable for it."""
+    if "tool_calls" in reply and not (template.call_form and _shows_calls(text, reply)):
+        raise _calls_left_out(template)
     if shows_reply(text, reply):
         return
-    if not _shows_in_order(text, [thinking.split_thinking(reply["content"])[1]]):
+    if not _shows_answer(text, reply):
         beside = " that stands beside its tool calls" if "tool_calls" in reply else ""
-        yield f"the template leaves out or alters a reply's text{beside}. {_OTHER_TEMPLATE}"
-    else:
-        yield THINKING_IS_OFF if thinking_is_off else NO_PLACE_FOR_REASONING
-
-
-def require_calls(template: Template, text: str, reply: Message) -> None:
-    """A reply without its calls would teach the model to make none."""
-    if "tool_calls" in reply and not _shows_calls(template, text, reply):
-        which = "some of a turn's " if template.call_form else ""
+        raise InputError(f"the chat template leaves out or alters a reply's text{beside}. {_OTHER_TEMPLATE}.")
+    if not thinking_is_off:
+        raise _reasoning_left_out()
+    if not by_choice:
         raise InputError(
-            f"the chat template leaves out {which}tool calls. Set model.chat_template to one that has them."
+            "the chat template leaves out a reply's reasoning, as its thinking is off by default. Set its variable, "
+            "such as data.chat_template_kwargs.enable_thinking, to true to train on the reasoning, or to false not to."
         )
 
 
-def context_notes(template: Template, text: str, messages: Sequence[Message]) -> Iterator[str]:
-    """Warns of context turns (those without loss) that are missing from the rendered `text`."""
+def context_notes(
+    template: Template, text: str, messages: Sequence[Message], first: int = 0, is_prompt: bool = False
+) -> Iterator[str]:
+    """Checks that `text` has the turns from `first` on.
+
+    A template may drop the reasoning of earlier replies, and the text beside their calls, as it does at inference.
+    """
+    text = text.replace(BREAK, "")
     start = 0
-    for message in messages:
+    for index in range(first, len(messages)):
+        message = messages[index]
         role = message["role"]
         if role == "assistant":
-            yield from reply_notes(text[start:], message)
-            if "tool_calls" in message and not _shows_calls(template, text[start:], message):
-                yield f"the template leaves out a tool call. {_OTHER_TEMPLATE}"
+            is_earlier = is_prompt or index < len(messages) - 1
+            if "tool_calls" in message and not _shows_calls(text[start:], message):
+                raise _calls_left_out(template)
+            is_shown = _shows_answer(text[start:], message) or (is_earlier and "tool_calls" in message)
+            if is_shown and not is_earlier and not shows_reply(text[start:], message):
+                raise _reasoning_left_out()
+        else:
+            end = _end_of(text, message["content"], 0 if role in INSTRUCTION_ROLES else start)
+            is_shown = end is not None
+            if end is not None and role not in INSTRUCTION_ROLES:
+                start = end
+        if is_shown:
             continue
-        may_move = role in ("system", "developer")
-        end = _end_of(text, message["content"], 0 if may_move else start)
-        if end is None:
-            yield f"the template leaves out or alters a {role} turn. {_OTHER_TEMPLATE}"
-        elif not may_move:
-            start = end
+        marked = [*messages[:index], message | {"content": message["content"] + MARKER}, *messages[index + 1 :]]
+        if MARKER not in template.try_render(Conversation(marked), is_prompt or messages[-1]["role"] != "assistant"):
+            raise InputError(f"the chat template leaves out turn {index + 1}, of role {role}. {_OTHER_TEMPLATE}.")
+        yield f"the template alters the text of a turn of role {role}, as it does at inference"
 
 
 def conversation_notes(template: Template, conversation: Conversation, first_prompt: str) -> Iterator[str]:
-    if not all(_name_of(tool) in first_prompt for tool in conversation.tools or ()):
-        yield f"the template leaves out the list of `tools`. {_OTHER_TEMPLATE}"
-    for name in conversation.variables:
-        if not template.reads(name):
-            yield f"the template has no variable {name:.40}, which chat_template_kwargs sets"
-    for key in {key for message in conversation.messages for key in message} - KNOWN_TURN_KEYS:
-        if not template.reads(key):
-            yield f"a turn has the key `{key:.40}`, which nothing reads. To mask a turn's loss, give it `weight: 0`"
+    if not all(_end_of(first_prompt, _name_of(tool), 0) is not None for tool in conversation.tools or ()):
+        raise InputError(f"the chat template leaves out some of the `tools`. {_OTHER_TEMPLATE}.")
+    template.require_variables(template.variables | conversation.variables)
+    unknown = ((key, turn[key]) for turn in conversation.messages for key in turn.keys() - KNOWN_TURN_KEYS)
+    for key, value in unknown:
+        if template.reads(key):
+            continue
+        unread = f"a turn has the key `{key:.40}`, which nothing reads"
+        if _MASKS.search(key):
+            raise InputError(f"{unread}. To mask a turn's loss, give it `weight: 0`. Otherwise remove the key.")
+        if _SAYS.search(key) and value:
+            raise InputError(f"{unread}. Put it in `content`, `reasoning_content` or `tool_calls`, or remove it.")
+        yield unread
 
 
-def _shows_calls(template: Template, text: str, reply: Message) -> bool:
-    return template.call_form is not None and _shows_in_order(text, map(_name_of, reply["tool_calls"]))
+def _calls_left_out(template: Template) -> InputError:
+    which = "some of a turn's " if template.call_form else ""
+    return InputError(f"the chat template leaves out {which}tool calls. Set model.chat_template to one that has them.")
+
+
+def _reasoning_left_out() -> InputError:
+    return InputError(f"the chat template leaves out a reply's reasoning. {_OTHER_TEMPLATE}, or remove the reasoning.")
+
+
+def _shows_answer(text: str, reply: Message) -> bool:
+    return _shows_in_order(text, thinking.ANY_TAG.split(thinking.split_thinking(reply["content"])[1]))
+
+
+def _shows_calls(text: str, reply: Message) -> bool:
+    return _shows_in_order(text, map(_name_of, reply["tool_calls"]))
 
 
 def _name_of(tool_or_call: object) -> str:
@@ -108,5 +135,6 @@ def _end_of(text: str, piece: str, start: int) -> int | None:
 
 def _spellings(piece: str) -> Iterator[str]:
     yield piece.strip()
+    yield piece.strip().replace(BREAK, "")
     for ensure_ascii in (False, True):
         yield json.dumps(piece.strip(), ensure_ascii=ensure_ascii)[1:-1]

@@ -10,7 +10,7 @@ from dsrlhf.data.left_out import reasoning_field, shows_reply
 from dsrlhf.data.template import MARKER, SECOND_MARKER, Template
 from dsrlhf.errors import InputError
 
-_PIECES = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]|\w+|.", re.DOTALL)  # tags, words and other characters
+PIECES = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]|\w+|.", re.DOTALL)  # tags, words and other characters
 
 
 class ReplyWriter:
@@ -62,7 +62,7 @@ class ReplyWriter:
             marked = replace(self._history, messages=[*earlier, last | {"content": last["content"] + SECOND_MARKER}])
             prompt = self._template.render(marked, add_generation_prompt=True).rpartition(SECOND_MARKER)[2]
             text = self._template.render(marked.followed_by([reply])).rpartition(SECOND_MARKER)[2]
-        shared = os.path.commonprefix([_PIECES.findall(prompt), _PIECES.findall(text[: len(prompt) + 64])])  # noqa: RUF071
+        shared = os.path.commonprefix([PIECES.findall(prompt), PIECES.findall(text[: len(prompt) + 64])])  # noqa: RUF071
         text = text[sum(map(len, shared)) :]
         if self.closes_thinking and self.closes_thinking in text and self.closes_thinking not in shared:
             text = text.partition(self.closes_thinking)[2]  # what stands before it could never be sampled

@@ -12,6 +12,7 @@ from dsrlhf.data import left_out, thinking
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Conversation, is_trained
 from dsrlhf.data.replies import ReplyWriter
+from dsrlhf.data.template import THINKING_SWITCH
 from dsrlhf.data.tokens import Tokens
 from dsrlhf.errors import InputError
 
@@ -124,7 +125,15 @@ def _turns(chat: ChatFormat, conversation: Conversation, shorten: bool) -> Itera
     def write(index: int) -> tuple[ReplyWriter, str, str]:
         history = messages[: hidden.start] + messages[hidden.stop : index]
         writer = ReplyWriter(chat.template, replace(conversation, messages=history))
-        return writer, *chat.stops.cut(writer.whole(messages[index]), "tool_calls" in messages[index])
+        text = writer.whole(messages[index])
+        closing = thinking.TAGS.get(writer.opens_thinking)
+        if (
+            closing
+            and closing in chat.template.source
+            and not thinking.ANY_TAG.search(messages[index]["content"] + text)
+        ):
+            text = f"\n{closing}\n\n{text}"  # or the answer would be learned as thinking
+        return writer, *chat.stops.cut(text, "tool_calls" in messages[index])
 
     for index in replies:
         if not is_trained(messages[index]) or _is_fixed_greeting(chat, conversation, index):
@@ -169,10 +178,10 @@ def _notes(
 ) -> Iterator[str]:
     template = chat.template
     message = conversation.messages[index]
-    left_out.require_calls(template, reply, message)
+    by_choice = any(map(THINKING_SWITCH.search, template.variables | conversation.variables))
+    left_out.require_reply(template, reply, message, bool(writer.closes_thinking), by_choice)
     if previous < 0:
         yield from left_out.conversation_notes(template, conversation, context)
-    yield from left_out.context_notes(template, context, conversation.messages[previous + 1 : index])
-    yield from left_out.reply_notes(reply, message, thinking_is_off=bool(writer.closes_thinking))
+    yield from left_out.context_notes(template, context, conversation.messages[:index], previous + 1, is_prompt=True)
     if writer.opens_thinking and not thinking.split_thinking(reply)[0]:
         yield left_out.THINKING_STAYS_OPEN

@@ -1,19 +1,27 @@
-"""Rendering a chat template, with tool calls in the form that it expects."""
+"""Rendering a chat template, with instructions, tools and calls in a form that it prints."""
 
 import inspect
 import json
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import cache, cached_property
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from dsrlhf.config.template_variables import KEY
-from dsrlhf.data.conversations import Conversation, Message
+from dsrlhf.data import thinking
+from dsrlhf.data.conversations import TOOL_ROLES, Conversation, Message
 from dsrlhf.errors import InputError, first_line
 
 # Placeholders that show where a template puts a text. No template trims or escapes them.
 MARKER, SECOND_MARKER = "qzxmarkerone", "qzxmarkertwo"
 QUESTION: Message = {"role": "user", "content": "?"}
+INSTRUCTION_ROLES = ("system", "developer")
+THINKING_SWITCH = re.compile("think|reason")  # in the name of a template's variable
+_HOW_TO_CALL = 'To call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
 _FUNCTION = "qzxfunction"
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _FUNCTION, "arguments": {"x": MARKER}}}
@@ -45,6 +53,9 @@ class Template:
         self.source = str(tokenizer.chat_template)
         self._words = set(re.findall(r"\w+", self.source))
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
+        self._prints_roles = cache(self._probe_roles)
+        names = [word for word in self._words if "_" in word]  # and not the words of its prose
+        self._similar_words = cache(lambda name: get_close_matches(name, names, n=1, cutoff=0.85))
 
     def reads(self, name: str) -> bool:
         """Whether its source mentions that variable, or that key of a turn."""
@@ -55,7 +66,20 @@ class Template:
         idle = (name for name in self.variables if not self.reads(name))
         return [f"Warning: the chat template has no variable {name}, so {KEY}.{name} does nothing." for name in idle]
 
+    def require_variables(self, variables: Mapping[str, Any]) -> None:
+        """Raises for one that it does not read, unless that asks for nothing or for what happens anyway."""
+        is_switched = any(THINKING_SWITCH.search(name) and self.reads(name) for name in variables)
+        for name, value in variables.items():
+            if self.reads(name):
+                continue
+            similar = self._similar_words(name)
+            is_met = (is_switched or self._thinks in (None, bool(value))) if THINKING_SWITCH.search(name) else not value
+            if similar or not is_met:
+                fix = f"Did you mean {similar[0]}?" if similar else "Remove it, or set model.chat_template."
+                raise InputError(f"chat_template_kwargs: the chat template has no variable {name:.40}. {fix}")
+
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
+        conversation = self._with_instructions(conversation)
         has_calls = any("tool_calls" in message for message in conversation.messages)
         return self._render(conversation, add_generation_prompt, self.call_form if has_calls else None)
 
@@ -66,16 +90,72 @@ class Template:
         except InputError:
             return ""
 
+    def with_calls_printed(self, conversation: Conversation) -> Conversation:
+        """Calls and results as Hermes-style text, where the template has no place for them."""
+        if not any("tool_calls" in turn or turn["role"] in TOOL_ROLES for turn in conversation.messages):
+            return conversation
+        if self.call_form and SECOND_MARKER in self.try_render(calling_chat(with_result=True), True):
+            return conversation
+        messages: list[Message] = []
+        for are_results, group in groupby(conversation.messages, lambda turn: turn["role"] in TOOL_ROLES):
+            turns = list(map(_with_calls_as_text, group))
+            has_role = self._prints_roles(("user", "assistant", turns[0]["role"], "assistant"))
+            messages += results_from_user(turns) if are_results and not has_role else turns
+        return replace(conversation, messages=messages)
+
     @cached_property
     def call_form(self) -> CallForm | None:
         """None if it prints tool calls in no form."""
+        printed = {}
         for form in _CALL_FORMS:
-            try:
-                if MARKER in self._render(calling_chat(), False, form):
-                    return form
-            except InputError:
-                continue
-        return None
+            with suppress(InputError):
+                printed[form] = self._render(calling_chat(), False, form)
+        forms = [form for form, text in printed.items() if MARKER in text]
+        # A template that expects JSON text prints an object in Python's spelling, which its model has never seen.
+        pythons = (repr({"x": MARKER}), repr(json.dumps({"x": MARKER})))
+        return min(forms, key=lambda form: any(text in printed[form] for text in pythons), default=None)
+
+    @cached_property
+    def _thinks(self) -> bool | None:
+        """Whether its prompt opens the thinking or closes it. None if it does neither."""
+        prompt = self.try_render(Conversation([QUESTION]), add_generation_prompt=True)
+        opens = bool(thinking.opening_tag_at_end(prompt))
+        return opens if opens or thinking.closing_tag_at_end(prompt) else None
+
+    @cached_property
+    def _prints_tools(self) -> bool:
+        with suppress(InputError):
+            return _FUNCTION in self._render(Conversation([QUESTION], [_TOOL]), True, None)
+        return False
+
+    def _probe_roles(self, roles: tuple[str, ...]) -> bool:
+        """Whether it prints every turn of a chat with those roles."""
+        turns = [{"role": role, "content": f"{MARKER}{index}."} for index, role in enumerate(roles)]
+        with suppress(InputError):
+            text = self._render(Conversation(turns), False, None)
+            return all(turn["content"] in text for turn in turns)
+        return False
+
+    def _with_instructions(self, conversation: Conversation) -> Conversation:
+        """What the template would not print of the first system and developer turns and the tools, as a system turn."""
+        first = list(takewhile(lambda turn: turn["role"] in INSTRUCTION_ROLES, conversation.messages))
+        rest = conversation.messages[len(first) :]
+        roles = tuple(turn["role"] for turn in first)
+        if roles not in ((), ("system",)) and not self._prints_roles((*roles, "user")):
+            first = [{"role": "system", "content": "\n\n".join(turn["content"] for turn in first)}]
+        if any(turn["role"] == "developer" for turn in rest):
+            role = "developer" if self._prints_roles(("user", "assistant", "developer", "user")) else "system"
+            rest = [turn | {"role": role} if turn["role"] == "developer" else turn for turn in rest]
+        if conversation.tools and not self._prints_tools:
+            schemas = (json.dumps(tool, ensure_ascii=False) for tool in conversation.tools)
+            tools = "\n".join(["Tools:", *schemas, *([] if self.call_form else [_HOW_TO_CALL])])
+            if first:
+                first[-1] = first[-1] | {"content": f"{first[-1]['content']}\n\n{tools}"}
+            elif self._prints_roles(("system", "user")) or not rest or rest[0]["role"] != "user":
+                first = [{"role": "system", "content": tools}]
+            else:
+                rest[0] = rest[0] | {"content": f"{tools}\n\n{rest[0]['content']}"}
+        return replace(conversation, messages=first + rest)
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -113,6 +193,21 @@ class Template:
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"the chat template fails: {first_line(error)}") from None
         return text
+
+
+def results_from_user(results: list[Message]) -> list[Message]:
+    """Tools' results as one turn of the user's, in the tags of the Hermes format."""
+    if all(message["role"] == "user" for message in results):
+        return results
+    texts = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in results)
+    return [{"role": "user", "content": "\n".join(texts)}]
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    functions = (json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls", ()))
+    texts = [message["content"], *(f"<tool_call>\n{function}\n</tool_call>" for function in functions)]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, texts))}
 
 
 def _in_parts(message: Message) -> Message:

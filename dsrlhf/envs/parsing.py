@@ -9,48 +9,56 @@ from typing import Any
 
 from dsrlhf.data import thinking
 from dsrlhf.data.chat import ChatFormat
-from dsrlhf.data.conversations import Conversation, Message, sampled_turn
-from dsrlhf.data.limits import parse_json
-from dsrlhf.data.plain_template import is_plain_template
-from dsrlhf.data.replies import ReplyWriter
-from dsrlhf.data.template import MARKER, calling_chat
+from dsrlhf.data.conversations import Message, sampled_turn
+from dsrlhf.envs.call_grammar import AWKWARD, CallGrammar, Schemas, Span, call_of, hermes_grammar, learn_grammar
+from dsrlhf.envs.printed_replies import Frames, example, printed, tools_for
 from dsrlhf.envs.protocol import Call, ParsedReply
 from dsrlhf.errors import InputError, first_line
 
-_HERMES_CALL = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
-_PLAIN_CALLS = re.compile(r'\[\{"(id|type|function|name)".*', re.DOTALL)  # as the plain template prints them
 _LONGEST_TAG = 32  # tokens, with the blanks after it
+_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")  # what Mistral's templates take
+# A template's calls can be read if these are.
+_EXAMPLES: list[dict[str, Any]] = [
+    {"words": f"two words, {AWKWARD}", "digits": "12", "number": 12, "share": -0.5, "flag": False},
+    {"items": ["a b", 1, {"key": [True, "12"]}], "fields": {"key": "a, b"}},
+]
 
 
 class CallParser:
-    """By the tokenizer's response template where it has one, and as Hermes-style JSON otherwise."""
+    """Reads calls as the chat template prints them or as Hermes-style JSON, and failing that by a response template.
+
+    Raises if there are tools, and the chat template prints calls that none of these reads.
+    """
 
     def __init__(self, chat: ChatFormat, tools: list[dict[str, Any]], template_file: str | None = None) -> None:
         self._chat = chat
         self._tools = tools
-        self._is_plain = is_plain_template(chat.template.source)
         self._response_template = getattr(chat.tokenizer, "response_template", None)
         if template_file:
             self._response_template = _read_response_template(template_file, chat)
-        self.reads_template = self._reads_templates_call()
+        self.reads_template = bool(tools and chat.template.call_form)
+        own = learn_grammar(chat) if self.reads_template else None
+        self._frames = Frames(chat, own.opener if own else None)
+        # Some templates open the thinking in the prompt, and print calls without closing it.
+        call = printed(chat, example({"x": 1})) if self.reads_template else None
+        self._calls_unclosed = bool(call and call.writer.opens_thinking and not thinking.ANY_TAG.search(call.text))
+        self._grammars = [own, hermes_grammar()] if own else [hermes_grammar()]
+        if self.reads_template and not self._reads_examples():
+            self._grammars = self._grammars[-1:]
+            if not self._reads_examples():
+                raise InputError(
+                    "The chat template prints tool calls in a form that cannot be read back, so no call would run. "
+                    "Set env.response_template to a file that describes it, or model.chat_template to another template."
+                )
 
     def notices(self) -> list[str]:
-        if not self._tools or self.reads_template or not self._chat.template.call_form:
-            return []
-        how = "its response template" if self._response_template else "Hermes-style <tool_call> JSON"
-        return [
-            f"Warning: the chat template prints tool calls in a form that cannot be read as {how}. The model will "
-            "write them so too, and they will not be run. Set env.response_template."
-        ]
+        return []
 
     def parse(self, context: Sequence[int], ids: Sequence[int], turn: int, reply_start: str = "") -> ParsedReply:
         """`ids` were sampled after `context`, which ends with `reply_start`. Nothing that a model writes raises."""
         text = self._chat.decode_reply(ids)
-        if self._response_template:
-            message, calls = self._by_response_template(context, ids, reply_start + text)
-        else:
-            message, calls = self._as_json(context, reply_start + text)
-        calls = [replace(call, id=_call_id(turn, index)) for index, call in enumerate(calls)]
+        message, calls = self._read(context, ids, reply_start + text, self._tools)
+        calls = _with_ids(calls, turn)
         if any(call.problem for call in calls):
             message = sampled_turn(reply_start + text)
         elif calls:
@@ -61,51 +69,80 @@ class CallParser:
         """The tag with which that prompt leaves the model in its thinking, if it does."""
         return thinking.opening_tag_at_end(self._chat.encoder.decode(list(context[-_LONGEST_TAG:])))
 
+    def _read(
+        self, context: Sequence[int], ids: Sequence[int], text: str, tools: list[dict[str, Any]]
+    ) -> tuple[Message, list[Call]]:
+        tag = self.thinking_tag(context)
+        tag = "" if text.lstrip().startswith(tag) or self._calls_unclosed else tag
+        whole = tag + text
+        readings = [self._spans(grammar, whole, _schemas_of(tools)) for grammar in self._grammars if tools]
+        # What starts later may lie within a string of what starts first.
+        spans = min(filter(None, readings), key=lambda spans: (spans[0].start, _has_problem(spans)), default=[])
+        calls = [call for span in spans for call in span.calls]
+        if self._response_template and (not spans or _has_problem(spans)):
+            message, others = self._by_response_template(context, ids, text, tools)
+            if not spans or (others and not any(call.problem for call in others)):
+                return message, others
+
+        starts, ends = [0, *(span.end for span in spans)], [*(span.start for span in spans), len(whole)]
+        rest = "".join(whole[start:end] for start, end in zip(starts, ends, strict=True))
+        is_split = self._frames.are_needed or self._response_template
+        split = self._frames.split(rest, bool(calls)) if is_split else None
+        return split or sampled_turn(rest[len(tag) :].rstrip() if calls else text), calls
+
+    def _spans(self, grammar: CallGrammar, text: str, schemas: Schemas) -> list[Span]:
+        """A call that the model only thinks about is none, and a tag within a call is no thinking."""
+        spans: list[Span] = []
+        at = self._frames.end_of_thinking(text)
+        tag = thinking.ANY_TAG.search(text, at)
+        while at < len(text):
+            opener = grammar.opener.search(text, at)
+            if tag and tag.start() < at:
+                tag = thinking.ANY_TAG.search(text, at)
+            if tag and (not opener or tag.start() < opener.start()):
+                if tag[0] in thinking.TAGS:
+                    closing = text.find(thinking.TAGS[tag[0]], tag.end())
+                    at = len(text) if closing < 0 else closing + len(thinking.TAGS[tag[0]])
+                else:  # all before it was thinking
+                    spans, at = [], tag.end()
+            elif not opener:
+                break
+            elif span := grammar.read(text, opener.start(), schemas):
+                spans.append(span)
+                at = span.end
+            else:
+                at = opener.start() + 1
+        return spans
+
     def _by_response_template(
-        self, context: Sequence[int], ids: Sequence[int], text: str
+        self, context: Sequence[int], ids: Sequence[int], text: str, tools: list[dict[str, Any]]
     ) -> tuple[Message, list[Call]]:
         try:
             parsed = self._chat.tokenizer.parse_response(
-                list(ids), self._response_template, prefix=list(context), tools=self._tools or None
+                list(ids), self._response_template, prefix=list(context), tools=tools or None
             )
         except Exception as error:  # a response template is a program, and may raise anything
-            return sampled_turn(text), [Call("", problem=first_line(error))] if self._tools else []
+            return sampled_turn(text), [Call("", problem=first_line(error))] if tools else []
         entries = parsed.get("tool_calls") or []
-        if entries and not self._tools:
+        if entries and not tools:
             return sampled_turn(text), []
         reasoning = {key: parsed[key] for key in thinking.REASONING_KEYS if isinstance(parsed.get(key), str)}
         message = {"role": "assistant", "content": str(parsed.get("content") or ""), **reasoning}
-        return message, list(map(_call_of, entries if isinstance(entries, list) else [entries]))
+        return message, list(map(call_of, entries if isinstance(entries, list) else [entries]))
 
-    def _as_json(self, context: Sequence[int], text: str) -> tuple[Message, list[Call]]:
-        """A call that the model only thinks about is none."""
-        reasoning, answer = thinking.split_thinking(text)
-        was_thinking = self.thinking_tag(context)
-        if not self._tools or thinking.is_still_thinking(text) or (was_thinking and not reasoning):
-            return sampled_turn(text), []
-        if self._is_plain and (found := _PLAIN_CALLS.search(answer)) and "<tool_call>" not in answer:
-            return sampled_turn(reasoning + answer[: found.start()]), _calls_in(found[0])
-        calls = []
-        for body, closing in _HERMES_CALL.findall(answer):
-            calls += _calls_in(body) if closing else [Call("", problem="</tool_call> is missing")]
-        if not calls:
-            return sampled_turn(text), []
-        return sampled_turn((reasoning + _HERMES_CALL.sub("", answer)).rstrip()), calls
+    def _reads_examples(self) -> bool:
+        return all(map(self._reads_back, _EXAMPLES))
 
-    def _reads_templates_call(self) -> bool:
-        """Whether a call is understood as the chat template prints it."""
-        chat = self._chat
-        example = calling_chat()
-        if not chat.template.call_form:
+    def _reads_back(self, arguments: dict[str, Any]) -> bool:
+        reply = example(arguments)
+        if not (found := printed(self._chat, reply)):
             return False
-        question, call = json.loads(json.dumps(example.messages).replace(MARKER, "y"))  # the writer marks with it too
-        writer = ReplyWriter(chat.template, Conversation([question], example.tools))
-        text, _ = chat.stops.cut(writer.whole(call), has_calls=True)
-        closing = thinking.TAGS.get(writer.opens_thinking, "")
-        if closing not in text:
-            text = closing + text
-        reply = self.parse(chat.encoder.encode(writer.prompt), chat.encoder.encode(text, continues=True), turn=0)
-        return [call.arguments for call in reply.calls] == [{"x": "y"}]
+        encode = self._chat.encoder.encode
+        ids = encode(found.text + found.stop, continues=True)
+        _, calls = self._read(encode(found.writer.prompt), ids, found.text, tools_for(reply))
+        return [{"name": call.name, "arguments": call.arguments} for call in calls] == [
+            call["function"] for call in reply["tool_calls"]
+        ]
 
 
 def _read_response_template(file: str, chat: ChatFormat) -> dict[str, Any]:
@@ -117,33 +154,20 @@ def _read_response_template(file: str, chat: ChatFormat) -> dict[str, Any]:
     return template
 
 
-def _calls_in(text: str) -> list[Call]:
-    try:
-        entries = parse_json(text)
-    except (ValueError, InputError) as error:
-        return [Call("", problem=f"it is not valid JSON: {first_line(error)}")]
-    return list(map(_call_of, entries if isinstance(entries, list) and entries else [entries]))
+def _schemas_of(tools: list[dict[str, Any]]) -> Schemas:
+    functions = (tool.get("function", tool) for tool in tools)
+    return {function["name"]: (function.get("parameters") or {}).get("properties") or {} for function in functions}
 
 
-def _call_of(entry: Any) -> Call:
-    function = entry.get("function", entry) if isinstance(entry, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-        return Call("", problem="it has no name")
-    arguments = function.get("arguments", function.get("parameters")) or {}
-    try:
-        if isinstance(arguments, str):
-            arguments = parse_json(arguments)
-        json.dumps([function["name"], arguments], ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, TypeError, RecursionError, InputError):  # also NaN, and half a surrogate pair
-        return Call("", problem="its arguments are not valid JSON")
-    if not isinstance(arguments, dict):
-        return Call("", problem="its arguments are not an object")
-    return Call("", function["name"], arguments)
+def _has_problem(spans: list[Span]) -> bool:
+    return any(call.problem for span in spans for call in span.calls)
 
 
-def _call_id(turn: int, index: int) -> str:
-    """Mistral's templates want nine letters and digits."""
-    return f"c{turn:04}{index % 10_000:04}"
+def _with_ids(calls: list[Call], turn: int) -> list[Call]:
+    """A result names its call by the id that the model has written, if there is one that templates take."""
+    if all(_CALL_ID.fullmatch(call.id) for call in calls) and len({call.id for call in calls}) == len(calls):
+        return calls
+    return [replace(call, id=f"c{turn:04}{index % 10_000:04}") for index, call in enumerate(calls)]
 
 
 def _as_message_part(call: Call) -> dict[str, Any]:

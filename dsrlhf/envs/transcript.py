@@ -13,7 +13,7 @@ from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Conversation, Message, sampled_turn
 from dsrlhf.data.examples import Prompt
 from dsrlhf.data.replies import ReplyWriter
-from dsrlhf.data.template import MARKER, QUESTION
+from dsrlhf.data.template import MARKER, QUESTION, results_from_user
 from dsrlhf.data.tokens import Tokens
 from dsrlhf.envs.protocol import ParsedReply
 from dsrlhf.errors import InputError
@@ -73,7 +73,8 @@ class Transcript:
         as_sampled = sampled_turn(sampled_text)
         message = as_sampled if reply.calls and not self._prints_calls else reply.message
         observation = chat.spelled.as_text(observation)
-        forms = [(message, observation), (message, _from_user(observation)), (as_sampled, _from_user(observation))]
+        from_user = results_from_user(observation)
+        forms = [(message, observation), (message, from_user), (as_sampled, from_user)]
         for turn, answer in forms:
             (turn,) = chat.spelled.with_replies_as_text(Conversation([turn])).messages
             if not self._prints(turn, answer):
@@ -128,11 +129,3 @@ def _with_user_text(conversation: Conversation, text: str) -> Conversation:
     earlier = messages[users[-1]]["content"]
     messages[users[-1]] = messages[users[-1]] | {"content": earlier + text if earlier else text.lstrip()}
     return replace(conversation, messages=messages)
-
-
-def _from_user(observation: list[Message]) -> list[Message]:
-    """Tools' results as one turn of the user's, in the tags of the Hermes format."""
-    if all(message["role"] == "user" for message in observation):
-        return observation
-    results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in observation)
-    return [{"role": "user", "content": "\n".join(results)}]

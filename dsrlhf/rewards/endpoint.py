@@ -7,6 +7,7 @@ import urllib3
 from dsrlhf.config.reward_sections import JUDGE_KEY, Part
 from dsrlhf.connections import Connections
 from dsrlhf.data.conversations import Message
+from dsrlhf.data.spelled_tokens import as_text_for_a_server
 from dsrlhf.errors import JudgeUnavailable, first_line
 from dsrlhf.redaction import redact, redact_data
 from dsrlhf.rewards.verdicts import Verdict
@@ -33,7 +34,7 @@ class Endpoint:
         options = self._part.options
         body: dict[str, object] = {
             "model": options.judge,
-            "messages": messages,
+            "messages": as_text_for_a_server(messages),
             "max_completion_tokens": options.judge_max_tokens or 1024,
         }
         if options.judge_temperature is not None:

@@ -1,6 +1,7 @@
 """A reward model as a reward. It reads text, through its own template and tokenizer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -92,13 +93,14 @@ class ModelReward:
         response = sample.response.strip()[:max_chars]
         # As a batch, in which an empty second text still makes a pair.
         texts = ([question], [response]) if self._reads == "pair" else ([response],)
-        ids: list[int] = tokenizer(*texts, verbose=False, **options)["input_ids"][0]
+        ids: list[int] = tokenizer(*texts, verbose=False, split_special_tokens=True, **options)["input_ids"][0]
         return self._unpadded(ids) or self._source.chat.stop_ids[:1] or [0]
 
     def _conversation(self, sample: Sample, limit: int | None) -> tuple[list[int], bool]:
         chat = self._source.chat
         try:
-            text = chat.render(sample.conversation)
+            turns = [turn if turn["role"] == "assistant" else chat.spelled.as_text(turn) for turn in sample.turns]
+            text = chat.render(replace(sample, turns=turns).conversation)
             ids = self._unpadded(chat.encoder.encode(text, most=limit and 2 * limit, from_end=True))
         except InputError as error:
             raise InputError(f"{self._source}: {error}") from None

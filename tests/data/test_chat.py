@@ -76,24 +76,66 @@ def test_a_tag_that_the_prompt_gives_is_not_trained_again():
     assert loss_texts(tokenizer, THOUGHTFUL) == ["red\n</think>two<|im_end|>", "blue\n</think>dog<|im_end|>"]
     field = [user("one"), assistant("two") | {"reasoning_content": "red"}]
     assert loss_texts(tokenizer, field) == ["red\n</think>\n\ntwo<|im_end|>"]
-    assert "never closes it" in " ".join(trained(tokenizer, [user("one"), assistant("two")]).notes)
+    assert loss_texts(tokenizer, [user("one"), assistant("two")]) == ["\n</think>\n\ntwo<|im_end|>"]
+    assert "never closes it" in " ".join(trained(tokenizer, [user("one"), assistant("<think>two")]).notes)
+
+
+ONE_TURN = [user("one"), assistant("two")]
+OFF_BY_DEFAULT = SWITCHED.replace("enable_thinking is false", "not enable_thinking")
+REASONED = [user("one"), assistant("<think>red</think>two")]
 
 
 @pytest.mark.parametrize(
-    ("messages", "columns", "note"),
+    ("messages", "columns", "problem"),
     [
         ([user("one"), assistant("two") | {"reasoning_content": "two"}], {}, "leaves out a reply's reasoning"),
-        ([user("one"), assistant("two"), user("red")], {}, "after the last trained reply"),
-        ([user("one"), assistant("two") | {"mask": True}], {}, "the key `mask`"),
-        ([user("one"), assistant("two")], {"tools": [{"name": "search"}]}, "leaves out the list of `tools`"),
-        ([user("one"), assistant("two")], {"chat_template_kwargs": {"effort": "low"}}, "no variable effort"),
-        ([{"role": "system", "content": "red"}, user("one"), assistant("two")], {}, "alters a system turn"),
+        ([user("one"), assistant("two") | {"mask": False}], {}, "the key `mask`.*weight: 0"),
+        ([user("one") | {"function_call": "f"}, assistant("two")], {}, "the key `function_call`"),
+        (ONE_TURN, {"chat_template_kwargs": {"effort": "low"}}, "no variable effort"),
+        ([{"role": "system", "content": "red"}, *ONE_TURN], {}, "leaves out turn 1, of role system"),
     ],
 )
-def test_text_that_is_neither_trained_nor_context_is_noted(messages, columns, note):
+def test_text_that_is_neither_trained_nor_context_is_refused(messages, columns, problem):
     without_system = CHATML.replace("m in messages", "m in messages if m.role != 'system'")
-    (found,) = trained(make_tokenizer(without_system), messages, **columns).notes
+    with pytest.raises(InputError, match=problem):
+        trained(make_tokenizer(without_system), messages, **columns)
+
+
+@pytest.mark.parametrize(
+    ("messages", "note"),
+    [
+        ([*ONE_TURN, user("red")], "after the last trained reply"),
+        ([user("one") | {"id": "7"}, assistant("two")], "the key `id`"),
+        ([user("one /quiet red"), assistant("two")], "alters the text of a turn of role user"),
+    ],
+)
+def test_what_changes_no_loss_is_noted(messages, note):
+    (found,) = trained(make_tokenizer(CHATML.replace("m.content", "m.content.replace('/quiet', '')")), messages).notes
     assert note in found
+
+
+def test_reasoning_is_left_out_only_where_the_user_has_switched_it_off():
+    tokenizer = make_tokenizer(OFF_BY_DEFAULT)
+    with pytest.raises(InputError, match="thinking is off by default"):
+        trained(tokenizer, REASONED)
+    with pytest.raises(InputError, match="Did you mean enable_thinking"):
+        trained(tokenizer, REASONED, chat_template_kwargs={"enable_thinkng": False})
+    for thinks, wanted in ((False, "two<|im_end|>"), (True, "<think>red</think>two<|im_end|>")):
+        assert loss_texts(tokenizer, REASONED, chat_template_kwargs={"enable_thinking": thinks}) == [wanted]
+
+
+def test_a_switch_that_the_template_lacks_is_refused_only_if_the_model_would_do_otherwise():
+    off = {"enable_thinking": False}
+    assert loss_texts(make_tokenizer(), ONE_TURN, chat_template_kwargs=off) == ["two<|im_end|>"]
+    with pytest.raises(InputError, match="no variable enable_thinking"):
+        trained(make_tokenizer(OPENS_THINKING), ONE_TURN, chat_template_kwargs=off)
+
+
+def test_arguments_go_as_json_text_to_a_template_that_prints_them_as_they_come():
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments }}{% endfor %}"
+    template = CHATML.replace("{{ m.content }}", "{{ m.content }}" + calls)
+    call = assistant("") | {"tool_calls": [{"function": {"name": "cat", "arguments": {"red": True}}}]}
+    assert loss_texts(make_tokenizer(template), [user("one"), call]) == ['cat{"red": true}<|im_end|>']
 
 
 def test_the_next_roles_marker_is_trained_where_it_stops_sampling():
@@ -220,8 +262,8 @@ def test_pairs_whose_reasoning_differs():
     chat = ChatFormat(make_tokenizer(CUTS_THINKING))
     pair = {"prompt": "cat", "chosen": "<think>red</think>one", "rejected": "<think>blue</think>one"}
     assert "as the template prints them" in preference_example(pair, chat, 64, truncate=True).reason
-    (note,) = preference_example(pair | {"rejected": "two"}, chat, 64, truncate=True).notes
-    assert "leaves out a reply's reasoning" in note
+    with pytest.raises(InputError, match="leaves out a reply's reasoning"):
+        preference_example(pair | {"rejected": "two"}, chat, 64, truncate=True)
     sides = dpo_example(pair, chat, 64, truncate=True).sequences
     texts = [chat.tokenizer.decode(side.ids[side.loss_mask]) for side in sides]
     assert texts == [f"{pair[side]}<|im_end|>" for side in ("chosen", "rejected")]

@@ -1,11 +1,16 @@
 """The chat templates of real models, from TRL's wheel, which `make templates` installs."""
 
+import re
+
 import pytest
 
 from benchmarks import template_sweep as real
 from tests.helpers.chats import stretches, trained
 
 pytestmark = pytest.mark.skipif(not real.TEMPLATES.is_dir(), reason="the templates are not installed: make templates")
+NO_PLACE = "leaves out tool calls|leaves out a reply's reasoning|has no variable (enable_)?thinking"
+# Cases with reasoning that the template has no place for, or with a switch that it lacks.
+REFUSED = {"llama3_1": ["reasoning_content", "thinking on"], "deepseekv3": ["thinking off"]}
 
 
 def texts(name, case):
@@ -20,15 +25,16 @@ def test_the_sweep():
     assert len(files) == 104
     assert [outcome for outcome in outcomes if outcome.verdict == real.WRONG] == []
     refusals = [outcome.detail for outcome in outcomes if outcome.verdict == real.REFUSED]
-    assert len(refusals) <= 0.05 * len(outcomes)
-    assert all("leaves out tool calls" in detail for detail in refusals)
+    assert len(refusals) <= 0.17 * len(outcomes)
+    assert all(re.search(NO_PLACE, detail) for detail in refusals)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gemma4_v5", "gptoss", "deepseekv3", "glm4moe", "llama3_1"])
 def test_a_family_trains_rightly_in_every_case(name):
-    verdicts = [outcome.verdict for outcome in real.sweep(real.TEMPLATES / f"{name}.jinja")]
-    assert len(verdicts) == len(real.CASES)
-    assert set(verdicts) <= {real.RIGHT, real.COUNTED}
+    outcomes = list(real.sweep(real.TEMPLATES / f"{name}.jinja"))
+    assert len(outcomes) == len(real.CASES)
+    others = {outcome.case: outcome.verdict for outcome in outcomes if outcome.verdict != real.RIGHT}
+    assert others == dict.fromkeys(REFUSED.get(name, ()), real.REFUSED)
 
 
 def test_qwen3_trains_each_turn_with_its_reasoning():

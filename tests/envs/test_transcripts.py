@@ -82,10 +82,11 @@ def assert_trains_as_sampled(player, episode):
     assert contexts(episode) == [list(request.prompt) for request in player.generator.sampler.requests]
 
 
+@pytest.mark.parametrize("has_response_template", [False, True])
 @pytest.mark.parametrize("name", RESPONSE_TEMPLATES)
-def test_calls_in_a_familys_own_form(name, tools):
+def test_calls_in_a_familys_own_form(name, has_response_template, tools):
     """The model writes what its template would print. Each prompt must then be the template's, to the byte."""
-    chat = chat_of(name, RESPONSE_TEMPLATES[name])
+    chat = chat_of(name, has_response_template and RESPONSE_TEMPLATES[name])
     messages, script, prompts = [tiny.user("hello")], [], []
     for turn, word in enumerate(["one", "two", None]):
         function = {"name": "echo", "arguments": {"word": word}}
@@ -102,18 +103,19 @@ def test_calls_in_a_familys_own_form(name, tools):
         ]
     player = player_of(tools, [script], chat)
     (episode,) = play_with(player)
-    assert not player.notices()
     assert results(episode) == ["one", "two"]
     assert_trains_as_sampled(player, episode)
     assert [chat.encoder.decode(ids) for ids in contexts(episode)] == prompts
     assert len(episode.sequences) == (3 if name == "deepseekv3" else 1)  # its history lacks the prompt's <think>
 
 
-def test_a_form_that_cannot_be_read_is_announced_and_can_be_taught(tools, tmp_path, monkeypatch):
-    assert "Set env.response_template" in player_of(tools, [], chat_of("glm4moe")).notices()[0]
+def test_a_response_template_teaches_a_form_that_the_chat_template_does_not_print(tools, tmp_path, monkeypatch):
     file = agents.write(tmp_path, json.dumps(response_template("glm4moe_template")), "glm.json")
+    script = ["<tool_call>echo\n<arg_key>word</arg_key>\n<arg_value>a</arg_value>\n</tool_call>", "Done."]
+    (untaught,) = play_with(player_of(tools, [script], chat_of("phi3")))
     monkeypatch.setattr(tools.settings, "response_template", str(file))
-    assert not player_of(tools, [], chat_of("glm4moe")).notices()
+    (taught,) = play_with(player_of(tools, [script], chat_of("phi3")))
+    assert (results(taught), "cannot be read" in results(untaught)[0]) == (["a"], True)
 
 
 def test_sampled_ids_stay_where_their_text_would_be_tokenised_or_printed_otherwise(tools):
@@ -172,7 +174,6 @@ def test_a_base_model_is_understood_in_the_form_that_sft_taught_it(tools):
     player = player_of(tools, [[' [{"name": "echo", "arguments": {"word": "cat"}}]', " cat"]], chat)
     (episode,) = play_with(player)
     assert chat.encoder.decode(episode.sequences[0].ids.tolist()).endswith("}}]<eos>\nTool: cat\nAssistant: cat<eos>")
-    assert not player.notices()
 
 
 @pytest.mark.sweep(8)

@@ -80,7 +80,9 @@ def save_caller(folder):
         while len(messages) < 6 and draw.random() < (0.8 if len(messages) == 1 else 0.3):
             word = draw.choice(["yes", "no", "cat"])
             messages += [tiny.assistant(CALL_START + word + CALL_END), {"role": "tool", "content": word}]
-        return plain.chatml_ids(tokenizer, [*messages, tiny.assistant(draw.choice(["good", "bad"]))])
+        ids, flags = plain.chatml_ids(tokenizer, [*messages, tiny.assistant(draw.choice(["good", "bad"]))])
+        tools = torch.tensor(tokenizer.encode("echo"))  # as the template prints them
+        return torch.cat([tools, ids]), torch.cat([torch.zeros_like(tools, dtype=torch.bool), flags])
 
     for step in range(150):
         columns = zip(*(chat() for _ in range(16)), strict=True)

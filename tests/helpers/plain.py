@@ -22,6 +22,9 @@ def optim_settings(prefix="optim"):
     return {f"{prefix}.{key}": value for key, value in OPTIM.items()}
 
 
+_APART = "\uffff"
+
+
 def load(path, classifier=False):
     auto = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
     return auto.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
@@ -114,7 +117,12 @@ def sft(path, chats, steps, rank=0, router_coef=0):
 
 
 def score(model, tokenizer, messages):
-    ids = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"]
+    # A turn token within a message is read as text: its first character is tokenised apart from the rest.
+    for token in ("<eos>", "<|im_start|>", "<|im_end|>"):
+        if token == "<eos>" or token in tokenizer.chat_template:
+            messages = [m | {"content": m["content"].replace(token, f"<{_APART}{token[1:]}")} for m in messages]
+    pieces = tokenizer.apply_chat_template(messages, tokenize=False).split(_APART)
+    ids = torch.tensor([[token for piece in pieces for token in tokenizer.encode(piece, add_special_tokens=False)]])
     return model(input_ids=ids).logits[0, 0]
 
 

@@ -12,6 +12,7 @@ WORDS = "yes no the cat dog sat ran good bad red blue one two user assistant sys
 SPECIAL = ["<eos>", "<bos>", "<pad>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 VOCABULARY = 320
 CHATML = (
+    "{% if tools %}{{ tools | map(attribute='function.name') | join(' ') }}{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )

@@ -294,7 +294,7 @@ def test_the_guard_catches_tool_use_dying_out(calling, out):
 def test_env_check(calling, out):
     result = running.invoke("env", *running.arguments("check", calling()), "--show=8")
     assert result.exit_code == 0, result.output
-    assert '"name": "echo"' in result.output and "the template leaves out the list of `tools`" in result.output
+    assert '"name": "echo"' in result.output and "Warning: the template" not in result.output
     assert f"{agents.CALL_END}<|im_end|>⟧\n<|im_start|>tool\n" in result.output
     assert "Rewards differ within" in result.output and "longest s" in result.output
     assert not out.exists()

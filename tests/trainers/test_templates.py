@@ -68,7 +68,7 @@ def test_variables_and_a_replys_start_act_in_sampling_and_evaluation(ppo, reward
     data, switch = jsonl(tmp_path / "a.jsonl", rows), {"data.chat_template_kwargs.enable_thinking": "false"}
     settings = ppo | reward_function("def reward(responses): return map(len, responses)") | switch
     settings |= {"model.path": path, "data.train_files": data, "data.val_files": data, "actor.optim.lr": 0}
-    settings |= {"rollout.val_temperature": 0, "rollout.max_new_tokens": 6, "data.chat_template_kwargs.idle": 1}
+    settings |= {"rollout.val_temperature": 0, "rollout.max_new_tokens": 6, "data.chat_template_kwargs.idle": "false"}
     assert "has no variable idle" in running.run("ppo", settings)
     assert [row["response"].strip() for row in running.responses(out, "validation")[:4]] == wanted
     assert "already finished" in running.invoke("ppo", "--config", out / "config.yaml").output
