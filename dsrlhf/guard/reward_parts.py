@@ -39,11 +39,13 @@ def _of_part(history: History, settings: PPOGuardSettings, name: str) -> Finding
     if not (is_sudden and _score_fell(history, settings, name, onset) and _policy_held(history, settings, onset)):
         return None
 
-    noise = float(np.abs(np.diff(before)).mean()) / 1.13 * math.sqrt(1 / count + 1 / len(before))
-    is_clear = count >= RECENT and before.min() > value and level - value > settings.collapse_noise * noise
-    # A part that seldom pays has empty steps by chance.
-    empty_share = (int((earlier == value).sum()) + 1) / (len(earlier) + 2)
-    if not is_clear and empty_share**count > _CHANCE:
+    noise = history.noise(name, count)
+    is_far = noise is not None and level - value > settings.fall_noise * noise
+    is_clear = is_far and count >= RECENT and earlier[-3 * settings.window :].min() > value
+    # A part that seldom pays has empty steps by chance: Laplace's rule of succession, for each step in turn.
+    empty = int((earlier == value).sum())
+    chance = math.prod((empty + 1 + step) / (len(earlier) + 2 + step) for step in range(count))
+    if not is_clear and chance > _CHANCE:
         return WATCH if before.min() > value else None
     reason = (
         f"{name} has been {value:g} at every step since step {onset}, after a mean of {level:.3g}, and the policy did "

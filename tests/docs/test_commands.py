@@ -17,6 +17,7 @@ from mlflow.cli import cli as mlflow
 from torch.distributed import run as torchrun
 
 from dsrlhf.cli.main import main
+from dsrlhf.data.tables import write_table
 from tests.helpers import judge_mock, plain, preparing, running, tiny
 
 PAGES = [running.ROOT / "README.md", *sorted(running.ROOT.glob("docs/*.md"))]
@@ -69,10 +70,10 @@ def stand_ins(tmp_path_factory):
             preparing.jsonl(folder / file, [{"question": each, "answer": "So\n#### 7"} for each in questions])
         for file in ("prompts.parquet", "test.parquet"):
             tiny.write(file, [{"prompt": each, "ground_truth": "7"} for each in questions])
-        tiny.write("chats.parquet", chats := [{"messages": chat} for chat in tiny.CHATS])
+        write_table(folder / "chats.parquet", chats := [{"messages": chat} for chat in tiny.CHATS])
         (folder / "sharegpt/dummy_conversation.json").write_text(json.dumps(chats))
         (folder / "pandalm/testset-v1.json").write_text(json.dumps(tiny.PAIRS))
-        tiny.write("pairs.parquet", tiny.PAIRS)
+        write_table(folder / "pairs.parquet", tiny.PAIRS)  # as our own, which a command may replace
         tiny.write("val.parquet", tiny.PAIRS[:1])
         (folder / "votes.csv").write_text(
             "prompt,response_a,response_b,label\n" + "".join(f"{n},yes,no,a\n{n},yes,no,b\n" for n in range(9))
