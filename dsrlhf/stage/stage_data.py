@@ -92,15 +92,21 @@ class StageData:
         if not examples:
             sources = ", ".join(map(shown, self.inputs.files[key]))
             raise InputError(f"{key}: {tally.summary}. Nothing is left of {sources}.")
-        data = self.settings.data
-        if tally.loses_most(but_overlong="overlong" in data.model_fields_set):
-            fix = "Raise the limit, or set data.overlong=drop" if tally.overlong else "Mend or remove those rows"
+        if tally.loses_most(but_overlong=not self._has_default_limit):
+            fix = "Raise data.max_length, or set data.overlong=drop" if tally.overlong else "Mend or remove those rows"
             raise InputError(f"{key}: {tally.summary}. That loses most of the data. {fix} to go on.")
         lines = [f"{key}: {tally.summary}{' (tokens from the cache)' if was_cached else ''}"]
         if self.settings.data_kind == "sft" and tally.sequences > tally.kept:
             lines.append(f"They make {tally.sequences} sequences, as later prompts show earlier replies otherwise.")
         self.run.console.say("\n  ".join([*lines, *tally.warnings]))
         return self._limited(key, examples)
+
+    @property
+    def _has_default_limit(self) -> bool:
+        """Whether rows are too long only for a default of ours, and not for the user's choice or the model."""
+        data = self.settings.data
+        is_chosen = data.model_fields_set & {"overlong", "max_length", "max_prompt_length"}
+        return not is_chosen and self.source.length_limit(data.max_length) == data.max_length
 
     def _tokenising(
         self,

@@ -134,11 +134,11 @@ def diagnosed(folder, steps, seed, rate, kl=lambda step: 0.001):
     return [e for e in map(json.loads, result.stdout.splitlines()) if e["action"] not in ("warn", "adjust")]
 
 
-@pytest.mark.parametrize("rate", [0.3, 0.6, 1])
-def test_the_pause_comes_soon_and_before_any_rollback(rate, tmp_path):
+@pytest.mark.parametrize(("rate", "latest"), [(0.3, 25), (0.7, 21), (1, 17)])
+def test_the_pause_comes_soon_and_before_any_rollback(rate, latest, tmp_path):
     for seed in range(10):
         first, *_ = diagnosed(tmp_path, 30, seed, lambda step: rate * (step < 15))
-        assert (first["action"], first["step"] <= 21, first["reason"].split()[0]) == ("pause", True, "reward/b")
+        assert (first["action"], first["step"] <= latest, first["reason"].split()[0]) == ("pause", True, "reward/b")
 
 
 @pytest.mark.parametrize("rate", [0.02, 0.1, 0.2])

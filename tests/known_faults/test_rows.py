@@ -206,7 +206,7 @@ def test_a_verl_tool_gets_any_json_value(recorder, ppo, tmp_path):
 def test_columns_that_conversion_reads_reach_a_function_too(recorder, ppo, tmp_path):
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object", "default": None}}}]
     row = {"Question": "cat", "context": "dog", "system": "the", "history": [["a", "b"]], "data_source": 3}
-    rows = [{"number": 0, "chat_template_kwargs": {"a": 1}, "answer": 42} | row]
+    rows = [{"number": 0, "chat_template_kwargs": {"a": 0}, "answer": 42} | row]
     file = saved([rows[0] | {"tools": tools}], "prepared", tmp_path)
     preparing.written(
         tmp_path / "a.parquet", "score", file, "--map=response=answer", "--function", f"{recorder.file}:batched"
@@ -385,8 +385,10 @@ def test_a_stage_does_not_go_on_without_many_unreadable_rows(sft, tmp_path):
 
 
 def test_most_prompts_are_dropped_only_if_the_user_says_so(ppo, tmp_path):
-    rows = [{"prompt": "cat"}] * 2 + [{"prompt": tiny.words(60)}] * 10
-    settings = ppo | {"data.train_files": preparing.jsonl(tmp_path / "a.jsonl", rows), "data.max_length": 48}
+    rows = [{"prompt": "cat"}] * 2 + [{"prompt": tiny.words(5000)}] * 10
+    model = tiny.save_model(tmp_path / "model", max_position_embeddings=2**15)
+    settings = ppo | {"data.train_files": preparing.jsonl(tmp_path / "a.jsonl", rows), "model.path": model}
+    settings |= {"reward.model": "null", "reward.rule": "format"}
     assert "loses most of the data" in running.refusal("ppo", settings)
     assert "2 of 12 rows kept" in running.run("ppo", settings | {"data.overlong": "drop"})
 
