@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import threading
@@ -216,6 +217,18 @@ def test_wandb_offline(ppo, out, tmp_path, monkeypatch):
     assert {"events", "rollouts"} == {
         file.name.split("_")[0] for file in out.glob("wandb/offline*/files/media/table/*")
     }
+
+
+@pytest.mark.slow
+def test_a_copied_folder_gets_a_wandb_run_of_its_own(sft, out, tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    running.run("sft", sft | {"trainer.logger": "wandb"})
+    copy = shutil.copytree(out, tmp_path / "copy", symlinks=True)
+    running.run("sft", sft | {"trainer.logger": "wandb", "trainer.max_steps": 2, "trainer.output_dir": copy})
+    wandb.teardown()
+    assert len({file.name for file in copy.glob("wandb/offline-run-*/*.wandb")}) == 2
 
 
 def wandb_records(file):

@@ -4,13 +4,15 @@ import os
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from dsrlhf.config.loading import flatten
 from dsrlhf.config.stages import StageSettings
+from dsrlhf.files import replace_text
 from dsrlhf.guard.events import Event
 from dsrlhf.redaction import redact
-from dsrlhf.runs.folder import State
+from dsrlhf.runs.folder import TRACKING, State
 from dsrlhf.runs.tracking.tracker import Point, Samples
 
 
@@ -29,6 +31,10 @@ class WeightsAndBiases:
     def open(self, run_id: str | None) -> str:
         settings = self._settings
         folder = self._settings.output_dir.absolute()
+        home = folder / TRACKING / "wandb-folder"
+        first = Path(home.read_text()) if home.exists() else folder
+        if first.exists() and not first.samefile(folder):
+            run_id = None  # this folder is a copy, and the run is the original's
         # Left alone, it would take over the console and upload code, the Git state, the package list and, with
         # the metadata, the command line.
         quiet = self._wandb.Settings(
@@ -52,6 +58,8 @@ class WeightsAndBiases:
                 config=flatten(settings),
                 settings=quiet,
             )
+        home.parent.mkdir(exist_ok=True)
+        replace_text(home, str(folder))
         self._run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, as a rollback does
         return str(self._run.id)
 
