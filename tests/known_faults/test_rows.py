@@ -376,6 +376,12 @@ def test_other_tools_masks_of_a_turn_act(mask, tmp_path):
     assert [turn.get("weight") for turn in row["messages"]] == [None, 0, None, None]
 
 
+@pytest.mark.parametrize("more", [{"mask": True}, {"thoughts": "hm"}], ids=str)
+def test_conversion_does_not_hide_a_key_that_a_stage_refuses(more, sft, tmp_path):
+    file = preparing.jsonl(tmp_path / "a.jsonl", [{"messages": [CHATS[0][0], CHATS[0][1] | more]}])
+    assert f"`{next(iter(more))}`, which nothing reads" in running.refusal("sft", sft | {"data.train_files": file})
+
+
 def test_a_stage_does_not_go_on_without_many_unreadable_rows(sft, tmp_path):
     unknown = [tiny.user("cat"), {"role": "agent", "content": "dog"}]
     file = preparing.jsonl(tmp_path / "a.jsonl", [{"messages": CHATS[0]}] * 20 + [{"messages": unknown}] * 10)

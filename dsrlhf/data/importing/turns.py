@@ -20,7 +20,7 @@ _ROLES = {role: role for role in ROLES} | {"human": "user", "prompter": "user"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "ai", "function_call"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function_response"), "tool")
 _READ_KEYS = KNOWN_TURN_KEYS | {"from", "value", "function_call"}
-_MAY_MASK = re.compile(r"mask|loss|weight|train|ignore", re.IGNORECASE)
+_MAY_MATTER = re.compile(r"mask|loss|weight|train|ignore|call|thought|thinking|reasoning|refusal", re.IGNORECASE)
 
 _SAVED_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value|loss|train|weight|tool_calls)["']\s*:""")
 _OPENS_TRANSCRIPT = re.compile(r"\s*(?:### )?(?:Human|User|System):")
@@ -106,9 +106,9 @@ def _message(turn: Any, column: str) -> Message:
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     if len(turn) > 2:  # more than a role and its content
         message |= {key: turn[key] for key in TEXT_KEYS if isinstance(turn.get(key), str)}
-        # A stage refuses a key that may mask the loss, so it must get there.
+        # A stage refuses a key that may mask the loss or hold what was said, so it must get there.
         unread = [key for key, value in turn.items() if key not in _READ_KEYS and value is not None]
-        message |= {key: turn[key] for key in unread if _MAY_MASK.search(str(key))}
+        message |= {key: turn[key] for key in unread if _MAY_MATTER.search(str(key))}
         try:
             if message["role"] == "assistant" and not is_trained(turn):
                 message["weight"] = 0
