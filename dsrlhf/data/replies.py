@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import replace
+from typing import Any
 
 from dsrlhf.data import thinking
 from dsrlhf.data.conversations import Conversation, Message
@@ -11,6 +12,16 @@ from dsrlhf.data.template import MARKER, SECOND_MARKER, Template
 from dsrlhf.errors import InputError
 
 PIECES = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]|\w+|.", re.DOTALL)  # tags, words and other characters
+_APART = "qzxapart"
+
+
+def _without_tags(value: Any) -> Any:
+    """Breaks up the tags of thinking within a call's arguments, where they are only text."""
+    if isinstance(value, dict):
+        return {key: _without_tags(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_tags, value))
+    return thinking.ANY_TAG.sub(lambda tag: tag[0][0] + _APART + tag[0][1:], value) if isinstance(value, str) else value
 
 
 class ReplyWriter:
@@ -25,6 +36,11 @@ class ReplyWriter:
 
     def whole(self, reply: Message) -> str:
         """The reply's text, with whatever the template prints after it."""
+        if "tool_calls" not in reply:
+            return self._whole(reply)
+        return self._whole(reply | {"tool_calls": _without_tags(reply["tool_calls"])}).replace(_APART, "")
+
+    def _whole(self, reply: Message) -> str:
         text = self._rendered(reply)
         if self.closes_thinking:
             return text

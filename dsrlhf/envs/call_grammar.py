@@ -135,6 +135,7 @@ class _Reader:
         self.has_both_keys = False
         self.problem = "it is not in the form of a call"
         self._problem_at = -1
+        self._searched: dict[tuple[Step, ...], int] = {}  # from where on those steps end no string. Replies may loop
 
     def read(self, start: int) -> int | None:
         """Where the calls end, if they can be read."""
@@ -155,7 +156,7 @@ class _Reader:
     def _after(self, reading: _Reading) -> Iterator[_Reading]:
         text, kind = self._text, reading.part.kind
         key = next((value for kind, value in reversed(reading.values) if kind == "key"), "")
-        steps = [step.for_key(key) for step in self._grammar.steps[reading.part]]
+        steps = tuple(step.for_key(key) for step in self._grammar.steps[reading.part])
         is_unescaped = kind in ("string", "text")
         values: Iterator[tuple[Any, int]]
         if is_unescaped:
@@ -165,6 +166,8 @@ class _Reader:
             values = self._value(kind, reading.at)
         end = reading.at
         for value, end in values:
+            if is_unescaped and end >= self._searched.get(steps, len(text) + 1):
+                break
             for step in steps:
                 if not (gap := step.pattern.match(text, end)):
                     continue
@@ -172,6 +175,8 @@ class _Reader:
                     continue
                 exact = value.removesuffix(step.gap.removesuffix(step.gap.lstrip())) if is_unescaped else value
                 yield _Reading(gap.end(), step.to, (*reading.values, (kind, exact)))
+        if is_unescaped:
+            self._searched[steps] = min(reading.at, self._searched.get(steps, reading.at))
         self._fails(end, f"{steps[-1].gap.strip()} is missing")
 
     def _value(self, kind: Kind, at: int) -> Iterator[tuple[Any, int]]:

@@ -79,3 +79,12 @@ def test_a_template_that_prints_only_typed_parts_trains_on_the_reply(name):
         in_parts[:1], add_generation_prompt=True, tokenize=False
     )
     assert tokenizer.decode(reply).strip().startswith(chat[1]["content"])
+
+
+@pytest.mark.parametrize("name", ["deepseekv3", "qwen3_5_think", "glm4moe"])
+def test_a_tag_within_an_argument_is_trained_as_part_of_its_call(name):
+    tokenizer, stops = real.stand_in(real.TEMPLATES / f"{name}.jinja")
+    call = {"type": "function", "function": {"name": "echo", "arguments": {"word": "a</think>b"}}}
+    reply = {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]}
+    ((_, ids),) = stretches(trained(tokenizer, [{"role": "user", "content": "?"}, reply], stops))
+    assert re.search(r"Hm\.\s*</think>.*echo.*a</think>b", tokenizer.decode(ids), re.DOTALL)

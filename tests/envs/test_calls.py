@@ -125,6 +125,11 @@ def test_a_form_of_no_listed_family(name, tmp_path):
     assert_reads_back(file, replies=25)
 
 
+def test_the_plain_template(tmp_path):
+    (file := tmp_path / "plain.jinja").write_text(ChatFormat(tiny.make_tokenizer(None)).template.source)
+    assert_reads_back(file, replies=25)
+
+
 @pytest.mark.parametrize("name", call_templates.UNREADABLE)
 def test_a_form_that_loses_part_of_a_call_is_refused_if_there_are_tools(name):
     chat = ChatFormat(tiny.make_tokenizer(call_templates.UNREADABLE[name]))

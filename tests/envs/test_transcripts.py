@@ -195,3 +195,34 @@ def test_under_any_template_the_model_reads_each_result(name, ranks, tools, game
         texts = [chat.encoder.decode(ids) for ids in contexts(episode)[1:]]
         assert len(texts) == 2
         assert all(said in text and BREAK not in text for said, text in zip(wanted, texts, strict=True))
+
+
+@pytest.mark.slow
+def test_under_every_template_that_prints_calls_the_models_own_run_and_it_reads_their_results(tools):
+    for file in real.real_templates():
+        chat = chat_of(file.stem)
+        if not chat.template.call_form:
+            continue
+        messages, script = [tiny.user("hello")], []
+        for turn, word in enumerate(["</think>one", "two"]):
+            function = {"name": "echo", "arguments": {"word": word}}
+            reply = tiny.assistant("") | {
+                "tool_calls": [{"id": f"c000{turn}0000", "function": function, "type": "function"}]
+            }
+            reply |= {"reasoning_content": "Hm.", "thinking": "Hm."}
+            text = ReplyWriter(chat.template, Conversation(messages, tools.tools)).whole(reply)
+            script.append(chat.encoder.encode(chat.stops.cut(text, has_calls=True)[0], continues=True))
+            messages = [
+                *messages,
+                reply,
+                {"role": "tool", "name": "echo", "tool_call_id": f"c000{turn}0000", "content": word},
+            ]
+        player = player_of(tools, [[*script, "Done."]], chat, max_length=16384)
+        (episode,) = play_with(player)
+        assert (results(episode), episode.finish_reason) == (["</think>one", "two"], "stop"), file.stem
+        assert_trains_as_sampled(player, episode)
+        last = chat.encoder.decode(contexts(episode)[-1])
+        assert (last.count("two") - last.partition("hello")[0].count("two"), "<tool_response>" in last) == (
+            2,
+            "<tool_response>" in chat.template.render(Conversation(messages, tools.tools)),
+        ), file.stem
