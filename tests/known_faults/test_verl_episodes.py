@@ -290,3 +290,14 @@ def test_ppo_refuses_rows_that_withhold_tools(ppo, tmp_path, monkeypatch):
     rows = preparing.jsonl(tmp_path / "rows.jsonl", [row_of(0, extra_info={"tool_selection": ["say"]})])
     settings = ppo | {"model.path": qwen(tmp_path), "reward.model": "null", "data.train_files": rows}
     assert "`extra_info.tool_selection` withholds tools" in running.refusal("ppo", settings | {"env.tools": tools})
+
+
+@real_verl.needed
+@pytest.mark.slow
+def test_another_format_is_read_as_its_template_prints_it(tmp_path, monkeypatch):
+    xml = "<tool_call>\n<function={}>\n<parameter=answer>\n7\n</parameter>\n</function>\n</tool_call>".format
+    replies = [[xml("check"), "Again.\n\n" + xml("check"), "#### 7"], [xml("nothing"), "#### 8"]]
+    rows = [row_of(task, "7", agent_name="tool_agent") for task in range(2)]
+    more = [*tool_words(tmp_path, monkeypatch), f"{M}format=qwen3_coder", "data.max_prompt_length=1600"]
+    words = script(tmp_path, rows, qwen(tmp_path, "qwen3_coder"), *more)
+    assert compare(words, rows, replies, tmp_path, monkeypatch) == [1, 0]
