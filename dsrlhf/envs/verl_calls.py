@@ -79,7 +79,7 @@ class VerlTool:
     async def execute(self, arguments: Any) -> tuple[str, float | None]:
         """As in verl, each call has an instance of its own."""
         own = self.agent_data.tools_kwargs.get(self.name) or {}
-        created = await awaited(self.tool.create(create_kwargs=own.get("create_kwargs") or {}))
+        created = await awaited(self.tool.create(create_kwargs=copy.deepcopy(own.get("create_kwargs") or {})))
         instance_id = created[0] if isinstance(created, tuple) else created
         try:
             returned = await awaited(self.tool.execute(instance_id, arguments, agent_data=self.agent_data))
