@@ -48,6 +48,11 @@ def is_same_input(stored: str | None, now: str | None) -> bool:
     return stored == now or (now is not None and now.startswith(f"{stored}/"))
 
 
+def lasting_part(fingerprint: str) -> str:
+    """Without the values that a function reads, which may be a process's own, such as its rank or the time."""
+    return fingerprint.partition(OF_PROCESS)[0]
+
+
 def result_name(*inputs: Any) -> str:
     """A digest of those, and of the code that makes a result of them."""
     code = [code_fingerprint(), *map(version, ("torch", "transformers", "tokenizers", "jinja2"))]

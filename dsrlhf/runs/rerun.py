@@ -11,7 +11,7 @@ from dsrlhf.config.reward_sections import CALLABLE
 from dsrlhf.config.rollout_section import SAMPLERS_OF
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.config.syntax import read_yaml
-from dsrlhf.data.fingerprint import UNKNOWN, is_same_input
+from dsrlhf.data.fingerprint import UNKNOWN, is_same_input, lasting_part
 from dsrlhf.errors import GuardStop, InputError
 from dsrlhf.runs.checkpoint_files import Damaged, Manifest, checkpoint_path, saved_steps
 
@@ -52,6 +52,7 @@ _INCIDENTAL = (
     "algorithm.kl_sample_size",
     "eval.",
     "env.concurrency",
+    "env.workers",
     "trainer.report",
     "teacher.cache_dir",
     *(f"teacher.{key}" for key in ("url", "retries")),
@@ -136,6 +137,13 @@ class Rerun:
         """The changed keys that bear on what is trained."""
         return [key for key in self.changes if not key.startswith(_INCIDENTAL)]
 
+    @property
+    def _deliberate(self) -> list[str]:
+        """Those of them that cannot have changed by a restart alone."""
+        stored = self.status["inputs"]
+        same = [key for key, now in self.inputs.items() if lasting_part(stored.get(key, "")) == lasting_part(now)]
+        return [key for key in self.material if key not in same]
+
     def describe(self, keys: list[str]) -> str:
         return ", ".join(
             f"a new {key}" if key in self.inputs else "{}: {} → {}".format(key, *self.changes[key]) for key in keys
@@ -144,7 +152,7 @@ class Rerun:
     @property
     def goes_back(self) -> bool:
         """Whether trainer.resume_from_path applies. A command that has gone back once then resumes like any other."""
-        asks_anew = "trainer.resume_from_path" in self.changes or any(key not in _LIMITS for key in self.material)
+        asks_anew = "trainer.resume_from_path" in self.changes or any(key not in _LIMITS for key in self._deliberate)
         return bool(self.settings.trainer.resume_from_path) and (asks_anew or not saved_steps(self._path))
 
     @property
@@ -179,7 +187,7 @@ class Rerun:
             raise InputError(
                 f"{path} has checkpoints with {self.describe(fixed)}. Set that back to resume. {ELSEWHERE}"
             )
-        if not (self.material or self.goes_back):
+        if not (self._deliberate or self.goes_back):
             self._refuse_to_repeat()
         return False
 

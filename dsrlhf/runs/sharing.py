@@ -4,7 +4,7 @@ import socket
 import time
 from uuid import uuid4
 
-from dsrlhf.data.fingerprint import OF_PROCESS
+from dsrlhf.data.fingerprint import lasting_part
 from dsrlhf.engine.world import World
 from dsrlhf.errors import InputError
 from dsrlhf.runs.folder import RunFolder
@@ -36,5 +36,5 @@ def require_shared(folder: RunFolder, world: World) -> None:
                 "trainer.output_dir on a file system that the nodes share."
             )
         for key, digest in views[0][2].items():
-            if inputs.get(key, "").partition(OF_PROCESS)[0] != digest.partition(OF_PROCESS)[0]:
+            if lasting_part(inputs.get(key, "")) != lasting_part(digest):
                 raise InputError(f"{who} finds other contents at {key} than rank 0. Give all nodes the same.")

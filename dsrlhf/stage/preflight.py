@@ -142,13 +142,11 @@ def run_folder(settings: StageSettings, inputs: Inputs) -> RunFolder:
     if template := settings.model.template_file:
         digests["model.chat_template"] = fingerprint([template])
     for part in settings.reward_parts():
-        if (
-            isinstance(program := inputs.reward_fns.by_key.get(part.key), FunctionReward)
-            and program.callable is not None
-        ):
-            digests[part.key] = callable_fingerprint(program.callable)
-        elif part.kind == "function":
-            digests[part.key] = function_fingerprint(part.value)
+        if isinstance(program := inputs.reward_fns.by_key.get(part.key), FunctionReward):
+            if program.callable is None:
+                digests[part.key] = function_fingerprint(part.value) + program.values
+            else:
+                digests[part.key] = callable_fingerprint(program.callable)
         elif part.kind == "judge" and part.options.judge_prompt:
             digests[f"{part.prefix}.judge_prompt"] = fingerprint([Path(part.options.judge_prompt)])
     digests |= {key: function_fingerprint(value) for key, value in settings.user_functions().items()}

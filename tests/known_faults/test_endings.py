@@ -65,6 +65,7 @@ def assert_resumes_as_if_left_alone(settings, out, tmp_path):
 
 
 @pytest.mark.parametrize(("held_out", "call", "saved"), [(False, 4, 3), (True, 1, 2), (True, 2, 4)])
+@pytest.mark.sweep(1)
 def test_a_reward_that_crashes_loses_no_step(held_out, call, saved, settings, out, tmp_path):
     plant(tmp_path, held_out, call)
     assert f"Step {saved} is saved" in running.refusal("ppo", settings)

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import yaml
 
+from dsrlhf.data.importing.prepare import REJECTS_ENDING
 from tests.helpers import evaluating, running, tiny
 
 
@@ -81,6 +82,14 @@ def test_an_evaluation_leaves_what_its_folder_held(name, files, out):
     if name.endswith(".parquet"):
         tiny.write(out / name, [{"mine": 1}])
     assert_refused(out, name, "eval", files.policy, "--data", files.prompts, "--rule", "length_penalty", "--out", out)
+
+
+@pytest.mark.parametrize("name", ["data.parquet", f"data{REJECTS_ENDING}"])
+def test_prepared_data_replaces_only_prepared_data(name, files, out):
+    words = ("data", "prepare", files.chats, "--kind", "sft", "--out", out / "data.parquet")
+    assert running.invoke(*words).exit_code == running.invoke(*words).exit_code == 0
+    put(out / name, '{"mine": 1}')
+    assert_refused(out, name, *words)
 
 
 def test_an_evaluation_merges_an_adapter_in_a_folder_of_its_own(sft, files, out, tmp_path):

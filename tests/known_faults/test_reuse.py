@@ -15,7 +15,7 @@ import torch
 import yaml
 
 import dsrlhf
-from tests.helpers import evaluating, faults, running, tiny
+from tests.helpers import evaluating, faults, plain, running, tiny
 from tests.helpers.judge_mock import judging
 from tests.helpers.loopback import QuietHandler, on_loopback
 
@@ -60,6 +60,7 @@ def scripted(ppo):
 
 
 @pytest.mark.parametrize("kind", REWARDS)
+@pytest.mark.sweep(2)
 def test_a_finished_run_stands_only_for_the_same_function_and_values(kind, scripted):
     first = dsrlhf.ppo(scripted, reward=REWARDS[kind](1))
     assert dsrlhf.ppo(scripted, reward=REWARDS[kind](1)) == first
@@ -103,6 +104,15 @@ def test_a_module_that_a_reward_imports_is_part_of_it(scripted, reward_function,
     assert "other contents of reward.function" in running.refusal("ppo", settings)
 
 
+def test_a_value_that_a_rewards_file_reads_at_import_is_part_of_it(scripted, reward_function, tmp_path):
+    (weight := tmp_path / "weight.txt").write_text("1")
+    source = f"W = int(open({str(weight)!r}).read())\ndef reward(responses): return [W] * len(responses)"
+    settings = scripted | reward_function(source)
+    running.run("ppo", settings)
+    weight.write_text("2")
+    assert "other contents of reward.function" in running.refusal("ppo", settings)
+
+
 def test_an_edited_config_is_compared_with_the_one_that_was_trained(sft, out):
     running.run("sft", sft)
     settings = yaml.safe_load((out / "config.yaml").read_text())
@@ -111,6 +121,7 @@ def test_an_edited_config_is_compared_with_the_one_that_was_trained(sft, out):
     assert "optim.lr: 0.0002 → 0.1" in running.refusal("sft", {"--config": out / "config.yaml"})
 
 
+@pytest.mark.slow
 def test_a_teacher_that_is_a_run_is_known_by_its_weights(sft, scripted, tmp_path):
     teacher = sft | {"trainer.output_dir": tmp_path / "teacher"}
     running.run("sft", teacher)
@@ -149,11 +160,15 @@ def test_a_run_keeps_the_commit_of_its_hub_model(publish, sft, files, out, tmp_p
     (tmp_path / "away").rename(first)
     running.run("sft", settings)
     assert running.results(out) == running.results(tmp_path / "alone")
+    assert running.invoke("export", out / "adapter", "--out", tmp_path / "export").exit_code == 0
+    exported, final = (plain.load(folder).state_dict() for folder in (tmp_path / "export", out / "final"))
+    torch.testing.assert_close(exported, final)
     assert "earlier commit of us/tiny" in running.refusal("sft", settings)
     publish(files.policy, "c" * 40)  # such as a new README
     assert "already finished" in running.run("sft", settings)
 
 
+@pytest.mark.slow
 def test_a_node_with_a_cold_cache_downloads_the_pinned_commit(files, tmp_path, monkeypatch):
     commits = {FIRST: Path(files.policy), SECOND: Path(tiny.save_model(tmp_path / "other", seed=5))}
 
@@ -255,6 +270,7 @@ def change_the_numbers(file):
         ("dpo", "reference/*.parquet", change_the_numbers),
     ],
 )
+@pytest.mark.sweep(1)
 def test_a_cache_that_has_changed_is_made_again(command, pattern, harm, sft, rm, files, out, tmp_path):
     other = {"ref.model.path": tiny.save_model(tmp_path / "other", seed=5)}
     settings = {"sft": sft, "train-rm": rm | {"teacher.model": files.reward}, "dpo": rm | other}[command]
