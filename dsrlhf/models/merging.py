@@ -82,11 +82,11 @@ def _tied_weight(model: Any) -> nn.Parameter | None:
     return head.weight if head is not None and head.weight is model.get_input_embeddings().weight else None
 
 
-def _unshare(model: nn.Module, layers: list[Any], tied: nn.Parameter | None, adapter: Adapter) -> None:
+def _unshare(model: nn.Module, layers: list[Any], tied: Any, adapter: Adapter) -> None:
     """An adapter on one layer leaves the others that have its weight as they were. Merged into it, it would not."""
     users = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
     for base in {layer.get_base_layer() for layer in layers}:
-        weight: Any = dict(base.named_parameters(recurse=False)).get("weight")
+        weight = dict(base.named_parameters(recurse=False)).get("weight")
         if weight is None or users[weight] == 1:
             continue
         if weight is not tied:
