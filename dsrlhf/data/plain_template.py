@@ -16,10 +16,6 @@ _BODY = r"""
 {%- if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}"""
 
 
-def is_plain_template(source: str) -> bool:
-    return source.endswith(_BODY)
-
-
 def plain_template(tokenizer: Any, for_scoring: bool = False) -> str:
     """Opens with what the tokenizer puts before any text, and closes a reply with what it puts after, or else EOS.
 
