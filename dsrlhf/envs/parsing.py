@@ -51,9 +51,6 @@ class CallParser:
                     "Set env.response_template to a file that describes it, or model.chat_template to another template."
                 )
 
-    def notices(self) -> list[str]:
-        return []
-
     def parse(self, context: Sequence[int], ids: Sequence[int], turn: int, reply_start: str = "") -> ParsedReply:
         """`ids` were sampled after `context`, which ends with `reply_start`. Nothing that a model writes raises."""
         text = self._chat.decode_reply(ids)

@@ -28,6 +28,7 @@ from dsrlhf.models.saved import SavedModel
 from dsrlhf.models.source import ModelSource
 from dsrlhf.rewards.assembly import Assembly
 from dsrlhf.rewards.reward_functions import RewardFunctions
+from dsrlhf.rl.episodes import EpisodeRules
 from dsrlhf.rl.player import Player
 from dsrlhf.rollout.generator import LengthLimits
 from dsrlhf.rollout.sampler import SamplingParams
@@ -165,6 +166,7 @@ def saved_models_player(
     world = setup.world
     source = model.base
     merged = scratch / ".merged"
+    EpisodeRules.of(source.chat, limits, envs)  # refuses a template whose calls cannot be read
 
     def merge() -> None:
         with writing(merged):
@@ -182,10 +184,7 @@ def saved_models_player(
         servers = connect_servers(rollout, source, limits.total, lora_rank=0, world=world)
         engine = frozen_engine(setup, stack, console, partial(Policy, source))
         generator = start_generator(rollout, engine, servers, limits.total, scratch, stack.callback, console.say)
-        player = Player(generator, envs)
-        for notice in player.notices():
-            console.say(notice)
-        yield player
+        yield Player(generator, envs)
 
 
 def frozen_engine(setup: EngineSetup, stack: ExitStack, console: Console, load: Any) -> Engine[Any]:

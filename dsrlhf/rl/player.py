@@ -55,9 +55,6 @@ class Player:
     def _outages(self) -> Outages | None:
         return Outages(self.envs.settings.max_failure_share) if self.envs else None
 
-    def notices(self) -> list[str]:
-        return self.rules.parser.notices() if self.rules.parser else []
-
     def play(self, starts: Sequence[EpisodeStart], interruptible: Interruptible = nullcontext) -> list[Episode]:
         """Collective, with the sampler awake. Every rank gets all the episodes, in order."""
         world = self.generator.world
