@@ -15,6 +15,7 @@ from typing import Any
 import xxhash
 
 from dsrlhf.data.fingerprint import OF_PROCESS, UNKNOWN, contents_digest, sample_digest
+from dsrlhf.data.process_values import is_of_process
 
 _INSTALLED = (
     *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
@@ -68,21 +69,38 @@ def callable_fingerprint(function: Callable[..., Any]) -> str:
         text = inspect.getsource(code)
     except (OSError, TypeError):  # typed at a prompt, or compiled
         text = code.__qualname__
-    return hashlib.sha256(text.encode()).hexdigest()[:16] + values_fingerprint(function)
+    return hashlib.sha256(text.encode()).hexdigest()[:16] + _Values(has_file=False).fingerprint(function)
 
 
 def values_fingerprint(function: Callable[..., Any]) -> str:
-    """The last part of a function's fingerprint: its code, and the values that it reads, as they are now."""
-    values = _Values()
-    return f"{OF_PROCESS}{values.digest(function)}{UNKNOWN * values.has_unknown}"
+    """The last part of the fingerprint of FILE.py:NAME: its code, and the values that it reads, as they are now."""
+    values = _Values(has_file=True)
+    module = sys.modules.get(type(function).__module__)
+    namespace = vars(module) if module and _is_own(module) else {}  # an object is one of the globals itself
+    as_global = (values.read(name, namespace) for name in namespace if namespace[name] is function)
+    return values.fingerprint(next(as_global, function))
 
 
 class _Values:
     """Hashes what pickle writes, but for functions and classes, which pickle only names."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_file: bool) -> None:
+        """With a file, its text stands for the globals that each process makes anew, such as a start time."""
         self.has_unknown = False
+        self._has_file = has_file
         self._seen: dict[int, Any] = {}  # by id. They are held, so that no id is used again
+
+    def fingerprint(self, function: Any) -> str:
+        return f"{OF_PROCESS}{self.digest(function)}{UNKNOWN * self.has_unknown}"
+
+    def read(self, name: str, namespace: dict[str, Any]) -> Any:
+        """What stands for a global."""
+        value = namespace[name]
+        is_code = isinstance(value, ModuleType | type) or inspect.isroutine(value)
+        if self._has_file and not is_code and is_of_process(name, namespace):
+            self.has_unknown = True
+            return type(value)
+        return value
 
     def digest(self, value: Any) -> str:
         digest = xxhash.xxh3_64()
@@ -113,7 +131,7 @@ class _Values:
             if id(value) in self._seen:
                 return value.__qualname__
             self._seen[id(value)] = value
-            parts = _parts_of_function(value) if isinstance(value, FunctionType) else _parts_of_class(value)
+            parts = _parts_of_function(value, self) if isinstance(value, FunctionType) else _parts_of_class(value)
             return [value.__qualname__, *map(self.digest, parts)]
         if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):  # as by functools.cache
             return [value.__wrapped__]
@@ -131,7 +149,7 @@ def _is_own(module: ModuleType | None) -> bool:
     return not (getattr(module, "__file__", None) or "<frozen").startswith(_INSTALLED)
 
 
-def _parts_of_function(function: FunctionType) -> list[Any]:
+def _parts_of_function(function: FunctionType, values: _Values) -> list[Any]:
     enclosed = []
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # not yet assigned
@@ -139,9 +157,9 @@ def _parts_of_function(function: FunctionType) -> list[Any]:
     if function.__code__.co_filename.startswith(_INSTALLED):
         return [function.__module__, *enclosed]  # a library's decorator encloses the user's function
     names = sorted(_names_in(function.__code__))
-    read = [*enclosed, *(function.__globals__[name] for name in names if name in function.__globals__)]
+    read = [*enclosed, *(values.read(name, function.__globals__) for name in names if name in function.__globals__)]
     modules = [value for value in read if isinstance(value, ModuleType) and _is_own(value)]
-    read += [vars(module)[name] for module in modules for name in names if name in vars(module)]
+    read += [values.read(name, vars(module)) for module in modules for name in names if name in vars(module)]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), *read]
 
 

@@ -175,7 +175,9 @@ class Rerun:
         finished = status["state"] == "finished" and any((path / name).is_dir() for name in ("final", "adapter"))
         for key in _changed_inputs(status["inputs"], self.inputs):
             if finished or not _is_mendable(key):
-                raise InputError(f"{path} holds a run with other contents of {key}. {ELSEWHERE}")
+                is_same_text = lasting_part(status["inputs"].get(key, "")) == lasting_part(self.inputs.get(key, ""))
+                detail = ": a value that it reads, or a function that it calls, has changed" if is_same_text else ""
+                raise InputError(f"{path} holds a run with other contents of {key}{detail}. {ELSEWHERE}")
         if finished and not self.goes_back:
             if not self.material:
                 self._require_comparable()

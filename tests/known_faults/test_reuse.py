@@ -113,6 +113,43 @@ def test_a_value_that_a_rewards_file_reads_at_import_is_part_of_it(scripted, rew
     assert "other contents of reward.function" in running.refusal("ppo", settings)
 
 
+START = """
+import datetime, os, random, requests, tempfile, threading, time, uuid
+os.environ["BEGUN"] = str(time.time())
+W = float(os.environ["WEIGHT"])
+SESSION, LOCK = requests.Session(), threading.Lock()
+START = time.time()
+LOG = f"{datetime.datetime.now()}-{uuid.uuid4()}.log"
+DRAWS = random.Random()
+try:
+    KEY = os.environ["GRADER_API_KEY"]
+except KeyError:
+    KEY = None
+HEADERS = {"Authorization": KEY}
+class Timed:
+    def __init__(self):
+        self.since = START
+    def __call__(self, responses):
+        return [W for _ in responses if (SESSION, LOCK, START, LOG, DRAWS, HEADERS)]
+TIMED = Timed()
+"""
+
+
+@pytest.mark.parametrize("source", ["def reward(responses): return TIMED(responses)", "reward = Timed()"])
+@pytest.mark.sweep(1)
+def test_what_each_process_makes_anew_is_no_change(source, scripted, reward_function, out, monkeypatch):
+    settings = scripted | reward_function(START + source) | {"trainer.max_steps": 2}
+    monkeypatch.setenv("WEIGHT", "1")
+    with faults.signal_after(1):
+        running.refusal("ppo", settings, 1)
+    monkeypatch.setenv("GRADER_API_KEY", "renewed")
+    assert "Changed:" not in running.run("ppo", settings)
+    assert [event["step"] for event in running.events(out, "resume")] == [1]
+    assert "already finished" in running.run("ppo", settings)
+    monkeypatch.setenv("WEIGHT", "2")
+    assert "a value that it reads" in running.refusal("ppo", settings)
+
+
 def test_an_edited_config_is_compared_with_the_one_that_was_trained(sft, out):
     running.run("sft", sft)
     settings = yaml.safe_load((out / "config.yaml").read_text())
