@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -32,6 +33,13 @@ TRACKING = ".tracking"  # each tracker's run id, and how far it has been told
 _UNVALIDATED = ".unvalidated.json"
 _LOGS = ("config.yaml", "metrics.jsonl", "events.jsonl")
 _EXPORTS = ("final", "adapter")
+# What an export may hold, for a run whose release stored no digests of them.
+_EXPORTED = re.compile(
+    r"(final|adapter)/((adapter_|generation_|tokenizer_|\w*processor_)?config\.json|(modeling|configuration"
+    r"|tokenization)\w*\.py|(adapter_model|score|model(-\d+-of-\d+)?)\.safetensors(\.index\.json)?|tokenizer\.json"
+    r"|special_tokens_map\.json|added_tokens\.json|vocab\.\w+|merges\.txt|[^/]+\.(model|tiktoken)"
+    r"|chat_template\.jinja|additional_chat_templates/.+)"
+)
 _CONTENTS = ("checkpoints", *_LOGS, "start", "prepared", "rollouts", "validation", "eval", *_EXPORTS, "status.json")
 _SCRATCH = (".cache/train", ".cache/val", ".versions", ".sampler", ".teacher", ".initial", _UNVALIDATED)
 _OWN = (*_CONTENTS, TRACKING, "tensorboard", *_SCRATCH)  # all that a run may delete, replace or move
@@ -102,9 +110,11 @@ class RunFolder:
 
     def _require_exports(self, written: Mapping[str, str] | None, to_replace: bool) -> None:
         """To be replaced, they hold nothing of the user's. To stand for the run, they hold its weights."""
-        if written is None:
+        if written is None and not to_replace:
             return
         found = self._export_digests()
+        if written is None:
+            written = {name: digest for name, digest in found.items() if _EXPORTED.fullmatch(name)}
         if to_replace and (others := [name for name in found if found[name] != written.get(name)]):
             raise InputError(
                 f"{self.path / others[0]} is not as the run wrote it, and the run's next export would replace that "
@@ -120,8 +130,8 @@ class RunFolder:
 
     def release_exports(self, step: int) -> None:
         """Before they are replaced."""
+        self._require_exports(self._exports, to_replace=True)
         if self._exports is not None:
-            self._require_exports(self._exports, to_replace=True)
             self._exports = None
             self.write_status("running", step)
 

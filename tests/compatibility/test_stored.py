@@ -50,6 +50,13 @@ def test_a_finished_run_is_recognised_and_reported_on(stored, stage, here):
     assert running.invoke("report", stage).exit_code == running.invoke("diagnose", stage).exit_code == 0
 
 
+def test_going_on_replaces_no_file_that_was_added_to_an_export(stored, here):
+    (mine := Path("ppo/final/README.md")).write_text("mine")
+    assert "already finished" in running.run("ppo", {"--config": "ppo/config.yaml"})
+    assert str(mine) in running.refusal("ppo", {"--config": "ppo/config.yaml", "trainer.max_steps": 3})
+    assert mine.read_text() == "mine"
+
+
 @pytest.mark.parametrize("elsewhere", [False, True])
 def test_the_command_that_began_a_run_resumes_it_with_the_defaults_that_it_had(elsewhere, stored, here):
     command = SHARED | SETTINGS["ppo"] | {"trainer.output_dir": "ppo"}
