@@ -7,6 +7,7 @@ Messages also lose the credentials of any address. Data loses only known secrets
 import base64
 import functools
 import html
+import io
 import json
 import os
 import re
@@ -15,13 +16,15 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
-from typing import Any, TextIO, TypeVar, cast
+from typing import IO, Any, TextIO, TypeVar, cast
 from urllib.parse import quote, quote_plus, unquote
 
 T = TypeVar("T")
+Secrets = frozenset[tuple[str, bool]]
 
 HIDDEN = "<hidden>"
 _SHORTEST = 6  # characters. Placeholders such as EMPTY are shorter
+_LONGEST_LINE = 2**20  # characters that are relayed at once
 _HEAD = 10  # characters of a secret by which it is known in a message that has cut it short
 
 _SECRET_NAME = re.compile(
@@ -117,6 +120,15 @@ def remember_mcp_server(options: Mapping[str, Any]) -> None:
     _remembered.update((part, True) for part in str(options.get("url")).split("/")[3:] if _RANDOM.fullmatch(part))
 
 
+def known_secrets() -> Secrets:
+    """For `remember_known` in another process."""
+    return frozenset({*_remembered, *_secrets_in(dict(os.environ))})
+
+
+def remember_known(secrets: Secrets) -> None:
+    _remembered.update(secrets)
+
+
 @contextmanager
 def redacting_output() -> Iterator[None]:
     """Covers all that Python code prints or logs. What was remembered inside is forgotten on leaving."""
@@ -136,15 +148,23 @@ def redacting_output() -> Iterator[None]:
 def child_output() -> TextIO:
     """A pipe to give other programs as their stderr. Its lines are redacted, and go to this process's."""
     reading, writing = os.pipe()
-
-    def relay() -> None:
-        with os.fdopen(reading, errors="replace") as lines:
-            for line in lines:
-                with suppress(OSError, ValueError):  # a child must not block on a closed console
-                    print(redact(line), end="", file=sys.stderr, flush=True)
-
-    threading.Thread(target=relay, name="dsrlhf-child-output", daemon=True).start()
+    relay(os.fdopen(reading, "rb"), 2)
     return os.fdopen(writing, "w")
+
+
+def relay(pipe: IO[bytes], descriptor: int) -> threading.Thread:
+    """Passes on what other programs write, without secrets, until the last of them closes the pipe."""
+
+    def copy() -> None:
+        with io.TextIOWrapper(pipe, "utf-8", "replace", newline="") as lines:  # a progress bar's lines end in \r
+            while line := lines.readline(_LONGEST_LINE):
+                # A child must not block on a closed console, or because another thread has removed a variable.
+                with suppress(OSError, KeyError), open(descriptor, "wb", closefd=False) as console:
+                    console.write(redact(line).encode())
+
+    thread = threading.Thread(target=copy, name="dsrlhf-child-output", daemon=True)
+    thread.start()
+    return thread
 
 
 def _write(write: Callable[[str], int], clean: Callable[[str], str], text: str) -> int:
@@ -186,9 +206,7 @@ def _known(in_data: bool) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=4)
-def _spellings(
-    environment: tuple[tuple[str, str], ...], remembered: frozenset[tuple[str, bool]], in_data: bool
-) -> tuple[str, ...]:
+def _spellings(environment: tuple[tuple[str, str], ...], remembered: Secrets, in_data: bool) -> tuple[str, ...]:
     """As addresses, JSON, Python and HTML quote them. The longest come first, as one may hold another."""
     found: set[str] = set()
     for secret, is_distinct in {*remembered, *_secrets_in(dict(environment))}:

@@ -17,7 +17,8 @@ from typing import Any, Literal
 import psutil
 
 from dsrlhf.errors import DsrlhfError
-from dsrlhf.workers.host import end
+from dsrlhf.redaction import relay
+from dsrlhf.workers.host import GRACE_SECONDS, end
 from dsrlhf.workers.serving import LOAD, Program, Report, Request
 
 LOAD_SECONDS = 600  # for the user's imports
@@ -45,10 +46,14 @@ class Host:
             process = subprocess.Popen(
                 [sys.executable, "-m", "dsrlhf.workers.host", *arguments],
                 stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self.close = weakref.finalize(self, _close, self._control, process)
+        assert process.stdout and process.stderr
+        relays = [relay(process.stdout, 1), relay(process.stderr, 2)]
+        self.close = weakref.finalize(self, _close, self._control, process, relays)
 
     def start(self, make: Callable[[], Program]) -> "Worker":
         ours, theirs = socket.socketpair()
@@ -58,10 +63,12 @@ class Host:
             return Worker(Connection(ours.detach()), make)
 
 
-def _close(control: socket.socket, process: subprocess.Popen[bytes]) -> None:
+def _close(control: socket.socket, process: subprocess.Popen[bytes], relays: list[threading.Thread]) -> None:
     with control, suppress(OSError):
         control.shutdown(socket.SHUT_RDWR)  # a fork of this process may hold a copy of it
     process.wait()
+    for thread in set(relays) - {threading.current_thread()}:  # a collection may run in any thread
+        thread.join(GRACE_SECONDS)
 
 
 class Worker:

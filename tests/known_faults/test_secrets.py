@@ -371,3 +371,14 @@ def test_users_code_that_fails_with_a_key_of_its_own(key, source, command, ppo, 
     start = f"import os\nos.environ['OWN_API_KEY'] = {secret('own')!r}\nSAID = '403 for ' + os.environ['OWN_API_KEY']\n"
     settings = ppo | {key: f"{agents.write(tmp_path, start + source)}:mine", "reward.model": "null"}
     assert "403 for <hidden>" in command(*running.arguments("ppo", settings), exit_codes=[1, 2, 3])
+
+
+def test_a_program_that_users_code_starts(command, ppo, reward_function):
+    source = (
+        "import os\n"
+        "def reward(responses):\n"
+        "    os.system('echo asking with $SEARCH_KEY; printf \"403 for $HF_TOKEN\" >&2')\n"
+        "    return [1] * len(responses)"
+    )
+    printed = command(*running.arguments("ppo", ppo | reward_function(source)))
+    assert "asking with <hidden>" in printed and "403 for <hidden>" in printed
