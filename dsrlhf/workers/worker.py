@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -45,6 +46,7 @@ class Host:
             # In a session of its own, so that a signal to the job spares it until the step is saved.
             process = subprocess.Popen(
                 [sys.executable, "-m", "dsrlhf.workers.host", *arguments],
+                env={"PYTHONHASHSEED": "0", **os.environ},  # for a set's order, on each rank and after a resume
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
