@@ -11,7 +11,7 @@ from peft import PeftConfig, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from dsrlhf.config.adapter import Adapter
+from dsrlhf.config.adapter import CONFIG, TOKEN_ROWS, Adapter
 from dsrlhf.errors import InputError, first_line
 from dsrlhf.models.lora import round_without_bias
 from dsrlhf.models.tied_head import set_tied
@@ -20,6 +20,7 @@ _WITHOUT_MERGED_FORM = ("alora_invocation_tokens", "arrow_config", "layer_replic
 # They change the base's weights by data or by chance, and the adapter does not hold that change.
 _UNREPEATABLE_INIT = re.compile("corda|astra|lora_ga|pissa_niter_.*")
 _SECOND_COPY = re.compile(r"\.(modules_to_save|original_module)\.")  # peft saves these of a resized embedding
+_NOTES = ("unsloth_", "lorap_")  # what Unsloth and ms-swift add to the config about their training
 
 
 def merge_adapter(model: Any, adapter: Adapter, dtype: torch.dtype) -> Any:
@@ -62,8 +63,12 @@ def _require_mergeable(adapter: Adapter) -> None:
 def _with_adapter(model: Any, adapter: Adapter) -> Any:
     config = PeftConfig.from_pretrained(str(adapter.folder))
     known = {field.name for field in fields(config)}
-    if unknown := [name for name, value in adapter.config.items() if value and name not in known]:
-        raise InputError(f"{adapter.folder} has {unknown[0]}, which the installed peft does not know. Upgrade peft.")
+    options_set = [name for name, value in adapter.config.items() if value and not name.startswith(_NOTES)]
+    if unknown := [name for name in options_set if name not in known]:
+        raise InputError(
+            f"{adapter.folder} has {unknown[0]}, which the installed peft does not know. Upgrade peft or, if that key "
+            f"changes no output, remove it from {CONFIG}."
+        )
     if adapter.expert_targets and adapter.layers:  # mere endings of names may be taken for the experts' too
         config.target_modules = {*adapter.layers, *adapter.embeddings}
     options = {"torch_device": "cpu", "strict_adapter_check": "ignore"}
@@ -71,7 +76,9 @@ def _with_adapter(model: Any, adapter: Adapter) -> Any:
     report = adapted.load_adapter(str(adapter.folder), adapted.active_adapter, **options)  # only this call gives one
     if report.missing_keys:  # peft would go on with those layers as they start
         raise ValueError(f"it lacks {report.missing_keys[0]}")
-    if unused := [name for name in report.unexpected_keys if not _SECOND_COPY.search(name)]:
+    # Of a resized embedding, peft also saves its trained rows again under the tied head.
+    rows = {name + TOKEN_ROWS for name, module in adapted.named_modules() if hasattr(module, "token_adapter")}
+    if unused := [name for name in report.unexpected_keys if name not in rows and not _SECOND_COPY.search(name)]:
         raise ValueError(f"its config has no place for {unused[0]}")
     return adapted
 

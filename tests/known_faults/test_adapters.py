@@ -214,7 +214,18 @@ def test_the_export_and_a_run_start_as_peft_and_peft_loads_what_they_write(case,
     assert_alike(plain.load(out / "final"), trained)
 
 
-@pytest.mark.parametrize("edit", [*EDITS.values(), {"use_next": True, "refused": "use_next"}], ids=[*EDITS, "unknown"])
+def test_new_tokens_whose_rows_alone_were_trained_under_a_tied_head(bases, tmp_path):
+    model = plain.load(bases["tied"])
+    new = model.config.vocab_size
+    model.resize_token_embeddings(new + 2, mean_resizing=False)
+    wanted = save_adapter(adapter := tmp_path / "a", model, trainable_token_indices=[new, new + 1])
+    assert_alike(plain.load(export(adapter, tmp_path / "export")), wanted, torch.tensor([[5, new + 1, 4, new]]))
+
+
+NOT_OF_PEFT = {"unknown": {"use_next": True, "refused": "use_next"}, "note": {"unsloth_training_method": "lora"}}
+
+
+@pytest.mark.parametrize("edit", (EDITS | NOT_OF_PEFT).values(), ids=list(EDITS | NOT_OF_PEFT))
 def test_options_that_are_only_in_the_config(edit, bases, sft, tmp_path):
     save_adapter(adapter := tmp_path / "a", plain.load(bases["tied"]))
     config = json.loads((file := adapter / "adapter_config.json").read_text())
