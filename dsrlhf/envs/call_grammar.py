@@ -37,8 +37,9 @@ _KEY_TWICE = re.compile(rf"({'|'.join(_KEYS)})((?:(?!{NAMES[1]}).)*?)\1", re.DOT
 _NAME = re.compile(r"\s*([\w.-]{1,128})")
 _KEY = re.compile(r"""\s*([^\s<>"'=,:(){}\[\]]{1,128})""")
 _TAG = re.compile(r"<[^<>]*>|\[[A-Z_/]+\]|<[^\s<>]+")
+_UNFINISHED_TAG = re.compile(r"<\w[^<>]*\Z")  # such as "<function=", which the name goes into
 _BRACKET = re.compile(r"[\[{]")
-_STARTS: dict[Kind, str] = {"name": r"(?<![\w.-])(?=[\w.-])", "calls": r'(?=\[?\s*\{\s*")'}
+_STARTS: dict[Kind, str] = {"name": r"(?<![\w.-])(?=[\w.-])", "calls": r'(?=(?:\[\s*)?\{\s*")'}
 
 
 class Part(NamedTuple):
@@ -112,7 +113,7 @@ class CallGrammar:
             return Span(start, end, reader.calls) if is_tagged or is_meant else None
         if not self.tag and not (opened and self._names_a_tool(text, opened.end(), schemas)):
             return None
-        following = self.opener.search(text, start + len(self.tag)) if self.tag else None
+        following = self.opener.search(text, opened.end() if opened else start + 1) if self.tag else None
         return Span(start, following.start() if following else len(text), [Call("", problem=reader.problem)])
 
     def _names_a_tool(self, text: str, at: int, schemas: Schemas) -> bool:
@@ -131,6 +132,7 @@ class _Reader:
         self._grammar = grammar
         self._text = text
         self._schemas = schemas
+        self._keys = dict.fromkeys(key for parameters in schemas.values() for key in parameters)
         self.calls: list[Call] = []
         self.has_both_keys = False
         self.problem = "it is not in the form of a call"
@@ -168,6 +170,8 @@ class _Reader:
         for value, end in values:
             if is_unescaped and end >= self._searched.get(steps, len(text) + 1):
                 break
+            if is_unescaped and self._ends_in_another_argument(value, reading.part):
+                continue
             for step in steps:
                 if not (gap := step.pattern.match(text, end)):
                     continue
@@ -185,10 +189,24 @@ class _Reader:
                 yield read_json(self._text, at)
             elif kind == "literal":
                 yield read_literal(self._text, at, self._grammar.quote)
-            elif word := (_KEY if kind == "key" else _NAME).match(self._text, at):
-                yield word[1], word.end()
+            else:
+                if word := (_KEY if kind == "key" else _NAME).match(self._text, at):
+                    yield word[1], word.end()
+                declared = self._keys if kind == "key" else self._schemas  # these may have any character
+                yield from ((name, at + len(name)) for name in declared if self._text.startswith(name, at))
         except ValueError as error:
             self._fails(at, f"{'a value is not valid' if kind == 'literal' else 'it is not valid JSON'}: {error}")
+
+    def _ends_in_another_argument(self, value: str, part: Part) -> bool:
+        """Then the model has left out a closing tag, and the one after `value` belongs to that other argument."""
+        for step in self._grammar.steps[part]:
+            tags = list(_TAG.finditer(step.gap))
+            if step.to.kind == "key" and len(tags) > 1:
+                opened = value.rpartition(tags[0][0])[2]
+                before, after = step.gap[tags[-1].start() :], part.opening
+                keys = re.findall(rf"{loosely(before)}(.{{1,128}}?){loosely(after)}", opened)
+                return any(key in self._keys for key in keys)
+        return False
 
     def _closes_again(self, step: Step, at: int) -> bool:
         """Then what looked like the end of the calls was part of a string."""
@@ -275,9 +293,9 @@ def learn_grammar(chat: ChatFormat) -> CallGrammar | None:
     tags = [tag for tag in _TAG.findall(opening) if not no_calls or tag not in no_calls.text]
     if parts[0][1].kind not in _STARTS:
         return None
-    grammar = CallGrammar(
-        opening, parts[0][1], tags[0] if tags else "", inner if _TAG.search(inner) else opening, quote=examples.quote
-    )
+    # Models often leave out the tag around the one with the name.
+    short = named[0] if (named := _UNFINISHED_TAG.search(opening)) else inner if _TAG.search(inner) else opening
+    grammar = CallGrammar(opening, parts[0][1], tags[0] if tags else "", short, quote=examples.quote)
     grammar.name_key, grammar.arguments_key = examples.json_keys
 
     values: list[Any] = [_STRING, _NUMBER, *([AWKWARD] if examples.is_unescaped else [])]

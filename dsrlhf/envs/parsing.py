@@ -91,9 +91,10 @@ class CallParser:
         """A call that the model only thinks about is none, and a tag within a call is no thinking."""
         spans: list[Span] = []
         at = self._frames.end_of_thinking(text)
-        tag = thinking.ANY_TAG.search(text, at)
+        tag, opener = thinking.ANY_TAG.search(text, at), grammar.opener.search(text, at)
         while at < len(text):
-            opener = grammar.opener.search(text, at)
+            if opener and opener.start() < at:
+                opener = grammar.opener.search(text, at)
             if tag and tag.start() < at:
                 tag = thinking.ANY_TAG.search(text, at)
             if tag and (not opener or tag.start() < opener.start()):

@@ -86,7 +86,7 @@ class Frames:
     def split(self, text: str, has_calls: bool) -> Message | None:
         """`text` is all of a reply but its calls, after any tag with which the prompt has opened the thinking."""
         for frame in self._frames[has_calls]:
-            if found := re.fullmatch(frame, text, re.DOTALL):
+            if found := re.fullmatch(frame, text.strip(), re.DOTALL):
                 parts = {name: part.strip() for name, part in found.groupdict().items()}
                 reasoning = {self._reasoning_key: parts[REASONING]} if parts.get(REASONING) else {}
                 return {"role": "assistant", "content": parts.get(TEXT, ""), **reasoning}
@@ -120,9 +120,10 @@ class Frames:
         gaps, parts = [*before[::2], tail], before[1::2]
         if sorted(parts) != sorted(value for value in reply.values() if value in (TEXT, REASONING)):
             return
-        frame = "".join(rf"\s*{loosely(gap)}(?P<{part}>.*?)" for gap, part in zip(gaps, parts, strict=False))
+        # The parts take the blanks around them. A pattern for those would take quadratic time on a long run of blanks.
+        frame = "".join(f"{loosely(gap)}(?P<{part}>.*?)" for gap, part in zip(gaps, parts, strict=False))
         closing = pieces_of(tail)
-        frame += f"{re.escape(closing[0])}.{{0,{_LONGEST_HEADER}}}" if closing and opener else rf"{loosely(tail)}\s*"
+        frame += f"{re.escape(closing[0])}.{{0,{_LONGEST_HEADER}}}" if closing and opener else loosely(tail)
         self._frames[bool(opener)][frame] = None
         if parts[0] == REASONING and gaps[0].strip() and gaps[1].strip():
             self._thoughts.setdefault(loosely(gaps[0]), pieces_of(gaps[1])[0])

@@ -154,6 +154,8 @@ def xml(value, key="word"):
         ("qwen3_coder", "<tool_call><function=search><parameter=word>a</parameter></function></tool_call>", ["a"]),
         ("qwen3_coder", f"{xml('a')} and then {xml('b')} Done.", ["a", "b"]),
         ("qwen3_coder", xml(xml("a")), [xml("a")]),
+        ("qwen3_coder", f"Let me look. {xml('a')}{xml('b')}".replace("<tool_call>", ""), ["a", "b"]),
+        ("qwen3_coder", xml("<parameter=other>"), ["<parameter=other>"]),
         ("qwen3_coder", f"<think>{xml('a')}</think>{xml('b')}", ["b"]),
         ("qwen3_coder", f"<think>{xml('a')}", []),
         ("llama3_1", '<|python_tag|>{"parameters": {"word": "a"}, "type": "function", "name": "search"}', ["a"]),
@@ -170,6 +172,7 @@ def test_what_models_write_otherwise_than_their_templates(name, text, words):
     ("name", "text"),
     [
         ("qwen3_coder", xml("a").replace("</parameter>", "")),
+        ("qwen3_coder", xml("a\n<parameter=count>\n3")),
         ("qwen3_coder", "<tool_call>search</tool_call>"),
         ("llama3_1", '{"name": "search", "parameters": {"word": }}'),
         ("mistral_medium_3_5", "[TOOL_CALLS]search[ARGS]{'word'}"),
@@ -181,6 +184,28 @@ def test_what_models_write_otherwise_than_their_templates(name, text, words):
 def test_a_broken_call_is_an_error_for_the_model_to_read(name, text):
     (call,) = calls_in(name, text).calls
     assert call.problem
+
+
+@needs_templates
+@pytest.mark.parametrize(
+    ("name", "call", "left_out"),
+    [
+        *(("qwen3_coder", xml("a"), tag) for tag in ("</parameter>", "</function>", "</tool_call>")),
+        ("glm4moe", "<tool_call>search<arg_key>word</arg_key><arg_value>a</arg_value></tool_call>", "</arg_value>"),
+    ],
+)
+def test_a_call_that_lacks_a_closing_tag_does_not_take_the_next_as_its_argument(name, call, left_out):
+    broken, whole = calls_in(name, call.replace(left_out, "") + call).calls
+    assert broken.problem
+    assert whole.arguments == {"word": "a"}
+
+
+@needs_templates
+def test_names_and_keys_with_any_character():
+    parameters = {"properties": {"max (m)": {"type": "integer"}}}
+    tools = [{"type": "function", "function": {"name": "maps:find/all", "parameters": parameters}}]
+    (call,) = calls_in("qwen3_coder", xml(3, "max (m)").replace("search", "maps:find/all"), tools).calls
+    assert (call.name, call.arguments) == ("maps:find/all", {"max (m)": 3})
 
 
 @needs_templates
