@@ -33,15 +33,17 @@ def _of_part(history: History, settings: PPOGuardSettings, name: str) -> Finding
     if start < RECENT or before.min() < value:
         return None
     level = float(before.mean())
-    # A policy that unlearns a task gets there by degrees.
-    is_sudden = before[-RECENT:].mean() - value > (level - value) / 2
+    # A policy that unlearns a task, or learns to avoid a penalty, gets there by degrees.
+    usual = max(level, values[:start].mean())
+    is_sudden = min(level, before[-RECENT:].mean()) - value > (usual - value) / 2
     onset = int(steps[start])
     if not (is_sudden and _score_fell(history, settings, name, onset) and _policy_held(history, settings, onset)):
         return None
 
     noise = history.noise(name, count)
-    is_far = noise is not None and level - value > settings.fall_noise * noise
-    is_clear = is_far and count >= RECENT and earlier[-3 * settings.window :].min() > value
+    lately = earlier[-3 * settings.window :]
+    is_far = noise is not None and min(level, lately.mean()) - value > settings.fall_noise * noise
+    is_clear = is_far and count >= RECENT and lately.min() > value
     # A part that seldom pays has empty steps by chance: Laplace's rule of succession, for each step in turn.
     empty = int((earlier == value).sum())
     chance = math.prod((empty + 1 + step) / (len(earlier) + 2 + step) for step in range(count))

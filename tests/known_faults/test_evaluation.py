@@ -1,6 +1,7 @@
 """Inputs on which an evaluation, the guard or the report once misled."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -121,12 +122,12 @@ def test_a_reward_part_that_dies_pauses_the_run(ppo, out, tmp_path):
     assert [(event["action"], event["step"]) for event in running.events(out, "pause", "rollback")] == [("pause", 17)]
 
 
-def diagnosed(folder, steps, seed, rate, kl=lambda step: 0.001):
+def diagnosed(folder, steps, seed, rate, kl=lambda step: 0.001, weight=1):
     """What the guard does over steps of 16 responses, of which one part pays a half and the other `rate(step)`."""
     random, rows = np.random.default_rng(seed), []
     for step in range(1, steps + 1):
         first, second = random.random(16) < 0.5, random.random(16) < rate(step)
-        total = first * 1.0 + second
+        total = first * 1.0 + weight * second
         row = {"step": step, "reward/a": first.mean(), "reward/b": second.mean(), "kl/per_token": kl(step)}
         spread = {"mean": total.mean(), "std": total.std(), "stderr": total.std(ddof=1) / 4}
         rows.append(row | {f"critic/score/{name}": value for name, value in spread.items()} | {"rollout/prompts": 16})
@@ -144,6 +145,12 @@ def test_the_pause_comes_soon_and_before_any_rollback(rate, latest, tmp_path):
 @pytest.mark.parametrize("rate", [0.02, 0.1, 0.2])
 def test_a_part_that_seldom_pays_is_not_dead(rate, tmp_path):
     assert not any(diagnosed(tmp_path, 200, seed, lambda step: rate) for seed in range(3))
+
+
+@pytest.mark.parametrize("weight", [-0.1, 0.1])
+def test_a_part_that_fades_is_not_dead(weight, tmp_path):
+    for seed in range(4):
+        assert not diagnosed(tmp_path, 120, seed, lambda step: 0.4 * math.exp(-step / 15), weight=weight)
 
 
 def test_a_part_that_the_policy_lost_is_rolled_back(tmp_path):
