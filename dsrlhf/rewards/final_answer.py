@@ -11,9 +11,10 @@ _HASHES = re.compile(r"(?<!#)#{4,}+(?=\s*+([^\n#][^\n]{0,2000}))")
 _NUMBERED_TITLE = re.compile(r"\d+(?:\.\d+)*[.):]\s+\**[^\W\d]")
 _TITLE = re.compile(r"[^\w\\$]*(?:[^\W\d]{3}|[\d.]+\s+[A-Z][a-z])")
 _STATED = re.compile(
-    r"^[ *_]{0,9}(?:final )?answer[ *_]{0,9}:[ *_]{0,9}(\S[^\n]{0,2000})", re.IGNORECASE | re.MULTILINE
+    r"^[ *_]{0,9}(?:final )?answer[ *_]{0,9}:[ *_]{0,9}+(\S[^\n]{0,2000})", re.IGNORECASE | re.MULTILINE
 )
-_VALUE = re.compile(r".*[\d\\$]|\S+\s*$")  # a number, a formula or one word, and not "see above"
+_VALUE = re.compile(r"\$[^$]+\$|\\\([^)]+\\\)|[\d\\]\S*")  # a formula or a number
+_WORD = re.compile(r"(?<![\\\w{])[^\W\d]{3,}")
 _TEXT = re.compile(r"\S")
 _WRAPPERS = [(symbol, symbol) for symbol in ("**", "__", "*", "`", "$$", "$")]
 _WRAPPERS += [("\\(", "\\)"), ("\\[", "\\]"), ("\\text{", "}"), ("\\textbf{", "}"), ("\\mathbf{", "}")]
@@ -48,11 +49,19 @@ def marked_answer(text: str, may_be_stated: bool = False) -> str | None:
     """The last of those in <answer> tags, in \\boxed{} or after ####."""
     found = [answer for answer in (_last_tagged(text), _last_boxed(text), _last_after_hashes(text)) if answer]
     if may_be_stated:
-        found += [(line.start(), line[1]) for line in _STATED.finditer(text) if _VALUE.match(line[1])]
+        found += [(line.start(), line[1]) for line in _STATED.finditer(text) if _states_one_answer(line[1])]
     if not found:
         return None
     _, last = max(found)  # by position
     return unwrapped(last)
+
+
+def _states_one_answer(line: str) -> bool:
+    """Not "see above", the opening of a formula, or a sentence with several values such as "34 of the 50 pupils"."""
+    values = len(_VALUE.findall(line))
+    if len(line.split()) == 1:
+        return any(map(str.isalnum, line))
+    return values == 1 or (values > 1 and len(_WORD.findall(line)) < 2)
 
 
 def unwrapped(answer: str) -> str:

@@ -66,6 +66,8 @@ def _values(expression: Any) -> list[Fraction]:
         return [value for item in expression for value in _values(item)]
     if expression.has(sympy.UnevaluatedExpr):  # a percentage, which math-verify also takes without its sign
         raise ValueError
+    if not float(expression):  # or it is too small for a float
+        return [Fraction(str(expression.evalf(14)))]
     return [Fraction(f"{float(expression):.14g}")]  # without the last digits, which evaluating it has rounded
 
 

@@ -26,6 +26,11 @@ def test_a_whole_number_has_no_tolerance(rule, tmp_path):
     assert scored(tmp_path, rows, "--rule", rule) == list(answers.values())
 
 
+def test_math_tells_apart_numbers_too_small_for_a_float(tmp_path):
+    rows = [{"response": f"\\boxed{{1/{n}!}}", "ground_truth": "\\frac{1}{2004!}"} for n in (2004, 2006)]
+    assert scored(tmp_path, rows, "--rule", "math") == [1, 0]
+
+
 def test_math_takes_the_last_answer_that_is_stated(tmp_path):
     responses = {
         "\\boxed{12}\nNo, wait.\nAnswer: 34": 1,
@@ -34,6 +39,11 @@ def test_math_takes_the_last_answer_that_is_stated(tmp_path):
         "\\boxed{34}\nAnswer: as shown above": 1,
         "Answer: \\boxed{\\sqrt{34}^2}": 1,
         "\\boxed{x = 34.0000001}": 0,
+        "\\boxed{12}\nAnswer: So there are 34 ways.": 1,
+        "\\boxed{34}\n\n**Answer:** There are 34 ways to seat 5 people.": 1,
+        "\\boxed{34}\n**Final Answer:**\nthirty-four": 1,
+        "\\boxed{34}\nAnswer: $$\n34\n$$": 1,
+        "\\boxed{12}\nAnswer: $\\frac{68}{2}$ square units": 1,
     }
     rows = [{"response": text, "ground_truth": "34"} for text in responses]
     assert scored(tmp_path, rows, "--rule", "math") == list(responses.values())
