@@ -1,5 +1,6 @@
 """A table cell as a conversation in the form that chat templates expect."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -24,6 +25,9 @@ _INVERTED = "masked"  # torchtune's
 _PART_MASKS = ("train_detail", "training_detail")  # axolotl's, for spans of a turn
 TEXT_KEYS = ("name", "tool_call_id", *REASONING_KEYS)
 KNOWN_TURN_KEYS = frozenset({"role", "content", "tool_calls", *TEXT_KEYS, *LOSS_KEYS})
+# A turn's other keys that may mask its loss, or hold a part of what was said.
+MAY_MASK = re.compile(r"mask|loss|weight|train|ignore", re.IGNORECASE)
+MAY_SAY = re.compile(r"call|image|audio|video|thought|thinking|reasoning|refusal", re.IGNORECASE)
 _VERDICTS = ("label", "kto_tag")  # whether a row's reply is good: TRL's and LLaMA-Factory's
 _TOKEN_MASKS = ("completion_mask", "assistant_masks")  # TRL's
 SFT_LOSS_COLUMNS = (*_VERDICTS, *_TOKEN_MASKS)
@@ -115,6 +119,20 @@ def refuse_unwanted_reply(values: Mapping[str, Any]) -> None:
                 f"`{column}` masks tokens, and dsrlhf tokenises the text itself. Remove the column, and give each "
                 "reply that is not to be trained on `weight: 0`."
             )
+
+
+def require_offered(listed: list[dict[str, Any]] | None, offered: list[dict[str, Any]] | None) -> None:
+    """The environment's tools take the place of those that a row lists."""
+    if lacking := sorted(tool_names(listed) - tool_names(offered)):
+        raise InputError(
+            f"its `tools` lists {lacking[0]}, which the environment lacks, so the model could not call it. Add it "
+            "to env.tools, or remove the column."
+        )
+
+
+def tool_names(tools: list[dict[str, Any]] | None) -> set[str]:
+    schemas = (tool.get("function", tool) for tool in tools or () if isinstance(tool, dict))
+    return {str(schema.get("name")) for schema in schemas}
 
 
 def as_context(messages: list[Message]) -> list[Message]:

@@ -15,6 +15,8 @@ from dsrlhf.data.conversations import (
     parse_conversation,
     parse_reply,
     refuse_unwanted_reply,
+    require_offered,
+    tool_names,
 )
 from dsrlhf.data.originals import as_in_file, with_originals
 from dsrlhf.data.sequences import training_sequences
@@ -133,14 +135,9 @@ def prompt_example(
         first = {"left": 0, "middle": limit // 2, "right": limit}[overlong]  # tokens kept from the start
         ids = ids[:first] + chat.encoder.encode(text, most=limit - first, from_end=True)
     notes = _notes(chat, conversation, text, [])
-    if tools and (listed := _tool_names(parse_conversation(values, "prompt", "user"))):
-        offered = _tool_names(conversation)
-        if lacking := sorted(listed - offered):
-            raise InputError(
-                f"its `tools` lists {lacking[0]}, which the environment lacks, so the model could not call it. Add it "
-                "to env.tools, or remove the column."
-            )
-        if offered - listed:
+    if tools and (listed := parse_conversation(values, "prompt", "user").tools):
+        require_offered(listed, conversation.tools)
+        if tool_names(conversation.tools) - tool_names(listed):
             notes.add(_MORE_TOOLS)
     if conversation.reply_start:
         notes.add(_CONTINUED)
@@ -148,11 +145,6 @@ def prompt_example(
         notes.add(_NO_GENERATION_PROMPT)
         reply_start = ""
     return Kept([Tokens.of(ids)], is_truncated, notes, reply_start)
-
-
-def _tool_names(conversation: Conversation) -> set[str]:
-    schemas = (tool.get("function", tool) for tool in conversation.tools or () if isinstance(tool, dict))
-    return {str(schema.get("name")) for schema in schemas}
 
 
 def with_tools(values: Values, tools: str) -> Values:

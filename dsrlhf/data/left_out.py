@@ -1,11 +1,10 @@
 """Refuses a row of which a part would never reach the model. Notes are for what changes no loss, and are counted."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from dsrlhf.data import thinking
-from dsrlhf.data.conversations import KNOWN_TURN_KEYS, Conversation, Message
+from dsrlhf.data.conversations import KNOWN_TURN_KEYS, MAY_MASK, MAY_SAY, Conversation, Message
 from dsrlhf.data.encoder import BREAK
 from dsrlhf.data.template import INSTRUCTION_ROLES, MARKER, Template
 from dsrlhf.errors import InputError
@@ -13,8 +12,6 @@ from dsrlhf.errors import InputError
 _OTHER_TEMPLATE = "Set model.chat_template to one that prints it"
 THINKING_STAYS_OPEN = "the prompt opens the thinking, and a reply never closes it. It is trained as it is"
 AFTER_LAST_REPLY = "turns after the last trained reply are not used. Remove them, or add a reply"
-_MASKS = re.compile(r"mask|loss|weight|train|ignore", re.IGNORECASE)
-_SAYS = re.compile(r"call|image|audio|video|thought|thinking|reasoning|refusal", re.IGNORECASE)
 
 
 def reasoning_field(message: Message) -> str:
@@ -86,9 +83,9 @@ def conversation_notes(template: Template, conversation: Conversation, first_pro
         if template.reads(key):
             continue
         unread = f"a turn has the key `{key:.40}`, which nothing reads"
-        if _MASKS.search(key):
+        if MAY_MASK.search(key):
             raise InputError(f"{unread}. To mask a turn's loss, give it `weight: 0`. Otherwise remove the key.")
-        if _SAYS.search(key) and value:
+        if MAY_SAY.search(key) and value:
             raise InputError(f"{unread}. Put it in `content`, `reasoning_content` or `tool_calls`, or remove it.")
         yield unread
 

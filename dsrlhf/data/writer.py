@@ -97,7 +97,10 @@ def _holds_exactly(kind: pa.DataType, values: list[Any], is_padded: bool) -> boo
         return False
     if is_padded:
         read = [without_nulls(value) for value in read if value is not None]
-    return repr(read) == repr(values)  # unlike ==, that tells 1 from 1.0 and True, and one order of keys from another
+    if repr(read) == repr(values):  # unlike ==, that tells 1 from 1.0 and True, and one order of keys from another
+        return True
+    # pandas' times come back as Python's, which are equal but print otherwise.
+    return read == values and json.dumps(read, default=bool) == json.dumps(values, default=bool)
 
 
 def _cells(group: list[Values], field: pa.Field) -> list[Any]:

@@ -17,6 +17,7 @@ from dsrlhf.data.conversations import (
     Question,
     Reply,
     parse_conversation,
+    require_offered,
     with_variable_columns,
 )
 from dsrlhf.data.importing import direct
@@ -53,7 +54,7 @@ class PromptTask:
         rows = list(enumerate(self._read(sources, envs), start=1))
         if not rows:
             raise InputError(f"eval.files: {self.name} has no rows.")
-        self._samples = {number: self._checked(number, row) for number, row in evenly(rows, settings.limit)}
+        self._samples = {number: self._checked(number, row, envs) for number, row in evenly(rows, settings.limit)}
         # Identical rows count as one prompt, as a duplicate must not narrow the confidence interval.
         duplicates: dict[str, list[int]] = defaultdict(list)
         for number, sample in self._samples.items():
@@ -81,12 +82,14 @@ class PromptTask:
             always = {"prompt", "data_source", *CONVERSATION_COLUMNS, *MEDIA_COLUMNS, *self._variables}
             return list(read_rows(files, always | self._read_columns))
 
-    def _checked(self, number: int, row: Row) -> Sample:
+    def _checked(self, number: int, row: Row, envs: UserEnvs | None) -> Sample:
         columns = as_in_file(row.values, self._read_columns)
         try:
             self._reward_fns.check_row(columns)
             refuse_media_columns(row.values, False, self._claimed)
             conversation = parse_conversation(with_variable_columns(row.values, self._variables), "prompt", "user")
+            if envs and envs.tools and not envs.settings.verl_agent:  # verl ignores the column
+                require_offered(conversation.tools, envs.tools)
         except InputError as error:
             raise InputError(f"{self.name}, row {number}: {error}") from None
         return Sample(conversation, "", columns)

@@ -34,9 +34,9 @@ class Sampling:
 
 def sample_pairs(prompts: Conversion, sampling: Sampling, scorer: OfflineReward) -> Iterator[Placed]:
     """A prompt that gives no pair is recorded in `prompts` as rejected."""
+    scorer.check_rows(prompts, range(len(prompts.rows)))
     for row in range(len(prompts.rows)):
         name, number, values = prompts.rows[row]
-        scorer.check_row(name, number, as_in_file(values))
         try:
             refuse_media_columns(values, False, scorer.reward_fns.named_columns)
         except InputError as error:
@@ -58,8 +58,11 @@ def sample_pairs(prompts: Conversion, sampling: Sampling, scorer: OfflineReward)
     def usable() -> Iterator[tuple[Placed, Prompt]]:
         for row in range(len(prompts.rows)):
             placed = prompts.rows[row]
-            _, _, values = placed
-            example = prompt_example(values, chat, max_prompt_tokens)
+            name, number, values = placed
+            try:
+                example = prompt_example(values, chat, max_prompt_tokens)
+            except InputError as error:
+                raise InputError(f"{name}, row {number}: {error}") from None
             if isinstance(example, Dropped):
                 prompts.reject(placed, Unusable(example.reason.partition(" (")[0]))
             else:

@@ -1,6 +1,7 @@
 """A reward outside a run. Torch and DeepSpeed load only if a model is needed."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import islice
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from dsrlhf.config.reward_sections import ScoringSettings
 from dsrlhf.data.fingerprint import forget_work
 from dsrlhf.data.importing.conversion import Conversion
+from dsrlhf.data.originals import as_in_file
 from dsrlhf.errors import InputError
 from dsrlhf.rewards.reward import WeightedSum, pair_samples
 from dsrlhf.rewards.reward_functions import RewardFunctions, check_parts, mix
@@ -87,20 +89,26 @@ class OfflineReward:
         assembly = Assembly(self.parts, self.reward_fns, self.trust_remote_code, _VERDICTS)
         return assembly.start(self.parts, world, self.engine, self.console.say, self._raw)
 
-    def check_row(self, name: str, number: int, values: dict[str, Any]) -> None:
-        self.reward_fns.check_columns(f"{name}, row {number}", values)
-        try:
-            self.reward_fns.check_row(values)
-        except InputError as error:
-            raise InputError(f"{name}, row {number}: {error}") from None
+    def check_rows(self, data: Conversion, rows: Sequence[int] | NDArray[np.intp]) -> None:
+        """A file has a column if any of its rows does."""
+        present: dict[str, dict[str, None]] = defaultdict(dict)  # by file
+        for name, _, values in (data.rows[row] for row in rows):
+            present[name] |= dict.fromkeys(as_in_file(values))
+        for name, columns in present.items():
+            self.reward_fns.check_columns(name, columns)
+        for name, number, values in (data.rows[row] for row in rows):
+            try:
+                self.reward_fns.check_row(as_in_file(values))
+            except InputError as error:
+                raise InputError(f"{name}, row {number}: {error}") from None
 
     def margins(self, data: Conversion, rows: NDArray[np.intp]) -> NDArray[np.float64]:
         """For the pairs in `rows`: the score of `chosen` minus that of `rejected`."""
         if self.reward_fns.by_key or self.reward_fns.judge_prompts:
-            for row in rows:
-                self.check_row(*data.rows[row])
+            self.check_rows(data, rows)
         pairs = (data.rows[row][2] for row in rows)
-        samples = (sample for pair in pairs for sample in pair_samples(pair, self.reward_fns.columns_among(pair)))
+        columns_among = self.reward_fns.columns_among
+        samples = (sample for pair in pairs for sample in pair_samples(pair, columns_among(as_in_file(pair))))
         scores: list[float] = []
         reward = self.reward
         with self.console.progress("score", 2 * len(rows)):

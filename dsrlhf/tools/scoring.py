@@ -130,6 +130,8 @@ def _entries(source: Source, reading: Reading, layouts: Layouts, scorer: Offline
             columns = cells.values | as_in_file(values)
             if cells.fields.get("ground_truth") not in (None, cells.fields["response"]):
                 columns["ground_truth"] = cells["ground_truth"]
+            if "ground_truth" in mapping and isinstance(columns.get("reward_model"), dict):  # rules look there first
+                columns["reward_model"] = columns["reward_model"] | {"ground_truth": cells["ground_truth"]}
             if "data_source" in mapping:
                 columns["data_source"] = cells["data_source"]
             if any(part.kind in ("model", "judge") for part in scorer.parts):

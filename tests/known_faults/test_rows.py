@@ -2,6 +2,7 @@
 
 import json
 import random
+from datetime import datetime, timedelta
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -232,6 +233,32 @@ def test_score_gives_none_for_a_column_that_a_row_lacks(reward_function, tmp_pat
     assert [row["score"] for row in scored.rows] == [1, 0]
 
 
+def test_data_pairs_gives_none_for_a_column_that_a_row_lacks(files, reward_function, tmp_path):
+    file = preparing.jsonl(tmp_path / "a.jsonl", [{"prompt": "cat"}, {"prompt": "dog", "hint": 100}])
+    reward = reward_function("def reward(responses, hint): return [at + (h or 0) for at, h in enumerate(hint)]")
+    words = ("--policy", files.policy, "--function", reward["reward.function"], "--max-new-tokens=3")
+    pairs = preparing.written(tmp_path / "a.parquet", "data", "pairs", file, *words).rows
+    assert {(row["prompt"][0]["content"], row["chosen_score"] > 100) for row in pairs} == {("cat", 0), ("dog", 1)}
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_a_mapped_column_wins_over_the_one_with_the_fields_name(is_prepared, tmp_path):
+    row = {"prompt": "cat", "response": "#### 3", "data_source": "web", "reward_model": {"ground_truth": "4"}}
+    file = preparing.jsonl(tmp_path / "a.jsonl", [row | {"task": "gsm8k", "mended": "3"}])
+    flags = ("--map=data_source=task", "--map=ground_truth=mended")
+    if is_prepared:
+        preparing.prepare(file, "prompt", *flags)
+        file, flags = tmp_path / "prepared.parquet", ()
+    assert preparing.written(tmp_path / "a.parquet", "score", file, "--rule=auto", *flags).rows[0]["score"] == 1
+
+
+def test_times_in_nanoseconds_stay_times(tmp_path):
+    times = {"at": datetime(2024, 2, 1), "took": timedelta(seconds=3)}
+    schema = pa.schema({"question": pa.string(), "at": pa.timestamp("ns"), "took": pa.duration("ns")})
+    pq.write_table(pa.Table.from_pylist([{"question": "cat"} | times], schema), tmp_path / "a.parquet")
+    assert times.items() <= preparing.prepare(tmp_path / "a.parquet", "prompt").rows[0].items()
+
+
 def test_a_teacher_gets_a_pairs_columns_as_the_file_has_them(recorder, rm, tmp_path):
     rows = [{name: value for name, value in row.items() if name != "prompt"} for row in generated("pairs", count=4)]
     file = preparing.jsonl(tmp_path / "a.jsonl", [pair | row for pair, row in zip(tiny.PAIRS, rows, strict=False)])
@@ -376,7 +403,7 @@ def test_other_tools_masks_of_a_turn_act(mask, tmp_path):
     assert [turn.get("weight") for turn in row["messages"]] == [None, 0, None, None]
 
 
-@pytest.mark.parametrize("more", [{"mask": True}, {"thoughts": "hm"}], ids=str)
+@pytest.mark.parametrize("more", [{"mask": True}, {"thoughts": "hm"}, {"image_url": "a.png"}], ids=str)
 def test_conversion_does_not_hide_a_key_that_a_stage_refuses(more, sft, tmp_path):
     file = preparing.jsonl(tmp_path / "a.jsonl", [{"messages": [CHATS[0][0], CHATS[0][1] | more]}])
     assert f"`{next(iter(more))}`, which nothing reads" in running.refusal("sft", sft | {"data.train_files": file})
@@ -400,8 +427,10 @@ def test_most_prompts_are_dropped_only_if_the_user_says_so(ppo, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_rows_tool_that_the_environment_lacks_is_refused(ppo, tmp_path):
+def test_a_rows_tool_that_the_environment_lacks_is_refused(ppo, files, tmp_path):
     rows = [{"prompt": "cat", "tools": [{"type": "function", "function": {"name": name}}]} for name in ("echo", "add")]
     settings = ppo | {"data.train_files": preparing.jsonl(tmp_path / "a.jsonl", rows), "data.max_length": 1024}
     settings["env.tools"] = f"{agents.write(tmp_path, agents.ECHO)}:echo"
     assert "row 2: its `tools` lists add" in running.refusal("ppo", settings)
+    words = ("--data", settings["data.train_files"], "--rule=format", f"env.tools={settings['env.tools']}")
+    assert "row 2: its `tools` lists add" in evaluating.evaluate(tmp_path / "eval", files.policy, *words, exit_code=2)

@@ -25,7 +25,7 @@ from dsrlhf.data.importing.records import ONLY_RESPONSE, TIE, Reading, Record, U
 from dsrlhf.data.importing.sources import Source, shown
 from dsrlhf.data.importing.turns import unread_turn_keys
 from dsrlhf.data.limits import TooDeep
-from dsrlhf.data.originals import with_originals, without_originals
+from dsrlhf.data.originals import ORIGINAL, with_originals, without_originals
 from dsrlhf.data.spool import Spool
 from dsrlhf.data.tables import REQUIRED_COLUMNS
 from dsrlhf.errors import InputError
@@ -163,7 +163,12 @@ class Conversion:
             return {name: values[name] for name in renamed}
         # What `data prepare` writes with the preset is verl's file, with no column more.
         is_verls = is_gsm8k and not self.layouts.choices.from_settings
-        return values if self.kind == "prompt" and not is_verls else {}
+        if self.kind != "prompt" or is_verls:
+            return {}
+        # Where the user names another column for a field, rewards must not get the one with the field's name.
+        replaced = {field for field, column in self.layouts.choices.mapping.items() if column != field}
+        replaced &= {"prompt", "data_source", "ground_truth"}
+        return {name: value for name, value in values.items() if name.removeprefix(ORIGINAL) not in replaced}
 
     def _converted(self, cells: Cells, name: str, number: int) -> list[Values]:
         try:

@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from dsrlhf.data.conversations import KNOWN_TURN_KEYS, ROLES, TEXT_KEYS, Message, is_trained
+from dsrlhf.data.conversations import KNOWN_TURN_KEYS, MAY_MASK, MAY_SAY, ROLES, TEXT_KEYS, Message, is_trained
 from dsrlhf.data.importing.python_text import Abridged, parse_printed
 from dsrlhf.data.importing.records import Unusable
 from dsrlhf.data.limits import parse_json, require_shallow
@@ -20,7 +20,6 @@ _ROLES = {role: role for role in ROLES} | {"human": "user", "prompter": "user"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "ai", "function_call"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function_response"), "tool")
 _READ_KEYS = KNOWN_TURN_KEYS | {"from", "value", "function_call"}
-_MAY_MATTER = re.compile(r"mask|loss|weight|train|ignore|call|thought|thinking|reasoning|refusal", re.IGNORECASE)
 
 _SAVED_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value|loss|train|weight|tool_calls)["']\s*:""")
 _OPENS_TRANSCRIPT = re.compile(r"\s*(?:### )?(?:Human|User|System):")
@@ -108,7 +107,7 @@ def _message(turn: Any, column: str) -> Message:
         message |= {key: turn[key] for key in TEXT_KEYS if isinstance(turn.get(key), str)}
         # A stage refuses a key that may mask the loss or hold what was said, so it must get there.
         unread = [key for key, value in turn.items() if key not in _READ_KEYS and value is not None]
-        message |= {key: turn[key] for key in unread if _MAY_MATTER.search(str(key))}
+        message |= {key: turn[key] for key in unread if MAY_MASK.search(str(key)) or MAY_SAY.search(str(key))}
         try:
             if message["role"] == "assistant" and not is_trained(turn):
                 message["weight"] = 0
