@@ -26,7 +26,7 @@ _PART_MASKS = ("train_detail", "training_detail")  # axolotl's, for spans of a t
 TEXT_KEYS = ("name", "tool_call_id", *REASONING_KEYS)
 KNOWN_TURN_KEYS = frozenset({"role", "content", "tool_calls", *TEXT_KEYS, *LOSS_KEYS})
 # A turn's other keys that may mask its loss, or hold a part of what was said.
-MAY_MASK = re.compile(r"mask|loss|weight|train|ignore", re.IGNORECASE)
+MAY_MASK = re.compile(r"mask|(?<!g)loss|weight|(?<!s)train|ignore", re.IGNORECASE)  # not gloss or constraint
 MAY_SAY = re.compile(r"call|image|audio|video|thought|thinking|reasoning|refusal", re.IGNORECASE)
 _VERDICTS = ("label", "kto_tag")  # whether a row's reply is good: TRL's and LLaMA-Factory's
 _TOKEN_MASKS = ("completion_mask", "assistant_masks")  # TRL's

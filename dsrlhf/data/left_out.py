@@ -85,7 +85,7 @@ def conversation_notes(template: Template, conversation: Conversation, first_pro
         unread = f"a turn has the key `{key:.40}`, which nothing reads"
         if MAY_MASK.search(key):
             raise InputError(f"{unread}. To mask a turn's loss, give it `weight: 0`. Otherwise remove the key.")
-        if MAY_SAY.search(key) and value:
+        if MAY_SAY.search(key) and value and not isinstance(value, int | float):
             raise InputError(f"{unread}. Put it in `content`, `reasoning_content` or `tool_calls`, or remove it.")
         yield unread
 

@@ -409,6 +409,12 @@ def test_conversion_does_not_hide_a_key_that_a_stage_refuses(more, sft, tmp_path
     assert f"`{next(iter(more))}`, which nothing reads" in running.refusal("sft", sft | {"data.train_files": file})
 
 
+def test_a_turns_notes_are_no_mask_and_no_speech(sft, tmp_path):
+    notes = {"constraints": ["brief"], "glossary": "none", "reasoning_tokens": 12}
+    file = preparing.jsonl(tmp_path / "a.jsonl", [{"messages": [CHATS[0][0], CHATS[0][1] | notes]}])
+    assert "1 kept" in running.run("sft", sft | {"data.train_files": file})
+
+
 def test_a_stage_does_not_go_on_without_many_unreadable_rows(sft, tmp_path):
     unknown = [tiny.user("cat"), {"role": "agent", "content": "dog"}]
     file = preparing.jsonl(tmp_path / "a.jsonl", [{"messages": CHATS[0]}] * 20 + [{"messages": unknown}] * 10)
