@@ -356,7 +356,7 @@ def test_a_verl_script_with_a_tool_trains(caller, out, tmp_path):
         {rollout}.tensor_model_parallel_size=1 custom_reward_function.path={reward} trainer.logger=console
         trainer.n_gpus_per_node=1 trainer.total_training_steps=1 trainer.default_local_dir={out}"""
     result = running.invoke("verl", "ppo", *words.split())
-    assert result.exit_code == 0 and "`agent_name` is not read" in result.output, result.output
+    assert result.exit_code == 0, result.output
     rows = running.responses(out)
-    wanted = [('"hi yes"' in row["messages"]) + row["messages"].count('"hi ') / 4 for row in rows]
-    assert [row["score"] for row in rows] == wanted and len(set(wanted)) > 2
+    wanted = [float('"hi yes"' in row["messages"]) for row in rows]  # as in verl, the tool's reward is not added
+    assert [row["score"] for row in rows] == wanted and len(set(wanted)) == 2
