@@ -103,7 +103,10 @@ def _plain(value: Any) -> Any:
         return sorted(map(_plain, value), key=str)
     if isinstance(value, list | tuple | range | Iterator | MappingView):
         return [_plain(part) for part in value]  # type: ignore[union-attr]
-    return value.tolist() if hasattr(value, "tolist") else value
+    if not hasattr(value, "tolist") or hasattr(value, "to_dict"):  # a pandas Series would lose its labels
+        return value
+    is_time = getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M")  # which would become nanoseconds
+    return (value.astype(str) if is_time else value).tolist()
 
 
 def _key(key: Any) -> Any:
