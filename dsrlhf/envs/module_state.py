@@ -1,17 +1,24 @@
 """What the user's modules keep between calls, where several workers each have a copy of it."""
 
+import gc
 import inspect
+import io
 import os
+import pickle
 import random
 import sys
 import sysconfig
+import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import _lru_cache_wrapper
 from itertools import islice
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
+
+import numpy.random
 
 from dsrlhf.user_code import USER_PREFIX, seed_libraries
 
@@ -24,31 +31,40 @@ class ModuleState:
     """The globals of the user's own modules: those that are not installed."""
 
     def __init__(self) -> None:
-        self._generators: dict[int, Any] = {}
-        self._iterators: list[str] = []
-        self._at_import = self._values()
-        self._own = [(generator, _draw(generator)) for generator in self._generators.values()]
+        self._modules = _users_modules()
+        walk = _Walk(self._modules)
+        walk.globals()
+        self._generators = walk.generators
+        self._seen = _Walk(self._modules, self._generators).globals()
+        self._has_reset = False
         self._folder = Path.cwd()
 
     def moved_on(self) -> str | None:
-        """The name of a global by which a later `reset` may give another task than a worker's first."""
-        now = self._values()
-        # What was None has been loaded on first use.
-        changed = [name for name, value in self._at_import.items() if value is not None and now.get(name) != value]
-        return next(iter(self._iterators + changed), None)
+        """After a `reset`: a global by which the next may give another task, or "". None if only the next can tell."""
+        walk = _Walk(_users_modules(), self._generators)
+        before, self._seen = self._seen, walk.globals()
+        is_first, self._has_reset = not self._has_reset, True
+        changed = [name for name, value in before.items() if value is not None and self._seen.get(name) != value]
+        has_loaded = any(isinstance(value, tuple) and before.get(name) is None for name, value in self._seen.items())
+        return next(iter(walk.iterators + changed), None if is_first and has_loaded else "")
 
     def begin_episode(self, seed: int) -> None:
         """Each worker's copy of a generator would give the same draws, and go on from whichever episodes it served."""
         os.chdir(self._folder)
         seed_libraries(seed)
-        for generator, first_draw in self._own:
-            _seed(generator, first_draw ^ seed)
+        _seed_all(self._generators.values(), seed, "module")
+
+    def seed_instance(self, instance: Any, seed: int) -> None:
+        """TRL resets one instance again and again. A new one would repeat the first draws of what `__init__` seeds."""
+        walk = _Walk(self._modules, self._generators)
+        walk.summary(instance, "", 2)
+        _seed_all(walk.generators.values(), seed, "instance")
 
     def save(self) -> tuple[Path, list[tuple[Any, Any]]]:
         """The current folder and the generators, which belong to the episode."""
-        generators = [random, *(generator for generator, _ in self._own)]
-        if numpy := sys.modules.get("numpy.random"):
-            generators.append(numpy)
+        generators = [random, numpy.random, *self._generators.values()]
+        if torch := sys.modules.get("torch"):
+            generators.append(torch.default_generator)
         folder = self._folder
         with suppress(FileNotFoundError):
             folder = Path.cwd()
@@ -61,40 +77,69 @@ class ModuleState:
         for generator, state in states:
             _set_state(generator, state)
 
-    def _values(self) -> dict[str, Any]:
-        modules = {name: module for name, module in sys.modules.copy().items() if _is_users(name, module)}
-        return {
-            f"{module_name.removeprefix(USER_PREFIX)}.{name}": self._summary(value, name, modules.keys(), _DEEPEST)
-            for module_name, module in modules.items()
-            for name, value in vars(module).copy().items()
-            if not name.startswith("__")
-        }
 
-    def _summary(self, value: Any, name: str, modules: Any, depth: int) -> Any:
-        """Plain values that change when `value` does. It notes the generators and iterators that it meets."""
+class _Walk:
+    """Through the user's values. It notes the iterators that it meets, and the generators that are not yet seeded."""
+
+    def __init__(self, modules: Mapping[str, ModuleType], seeded: Collection[int] = ()) -> None:
+        self._modules = modules
+        self._seeded = seeded
+        self.generators: dict[int, Any] = {}
+        self.iterators: list[str] = []
+
+    def globals(self) -> dict[str, Any]:
+        summaries = {}
+        for module_name, module in self._modules.items():
+            for name, value in vars(module).copy().items():
+                if not name.startswith("__"):
+                    key = f"{module_name.removeprefix(USER_PREFIX)}.{name}"
+                    summaries[key] = self.summary(value, name, _DEEPEST)
+                    if self._has_cached(value):
+                        summaries[f"{key}()"] = self.summary(value(), name, _DEEPEST)
+        return summaries
+
+    def summary(self, value: Any, name: str, depth: int) -> Any:
+        """Plain values that change when `value` does. A tuple for what can change in place."""
         kind = type(value)  # isinstance would run a proxy's code
         if kind in (type(None), bool, int, str, bytes):
             return value
         if kind is float:
             return repr(value)
         if _is_generator(kind):
-            self._generators[id(value)] = value
-            return "generator"
+            if id(value) in self._seeded:
+                return "generator"
+            self.generators[id(value)] = value
+            return (pickle.dumps(_state_of(value)),)
+        if issubclass(kind, io.IOBase):
+            return _position(value)
         if inspect.isgenerator(value) or (issubclass(kind, Iterator) and not hasattr(kind, "close")):
-            self._iterators.append(name)  # files and cursors have a `close`
+            self.iterators.append(name)  # a cursor has a `close`
             return "iterator"
         if issubclass(kind, dict | list | tuple | set | deque):
             size, parts = len(value), value.values() if isinstance(value, Mapping) else value
+        elif kind is FunctionType and value.__module__ in self._modules:
+            closed_over = gc.get_referents(*value.__closure__ or ())
+            size, parts = 0, [*closed_over, *(value.__defaults__ or ()), *vars(value).values()]
         elif inspect.isroutine(value):
             size, parts = 0, [getattr(value, "__self__", None)]
-        elif (value if issubclass(kind, type) else kind).__module__ in modules:
+        elif (value if issubclass(kind, type) else kind).__module__ in self._modules:
             attributes = [part for key, part in getattr(value, "__dict__", {}).items() if not key.startswith("__")]
             size, parts = 0, attributes
-        elif kind.__module__ == "queue":
-            return value.qsize()
+        elif kind.__module__ == "queue" and hasattr(value, "qsize"):
+            return (value.qsize(),)
         else:
             return "other"
-        return size, [self._summary(part, name, modules, depth - 1) for part in list(islice(parts, _WIDEST)) if depth]
+        return size, [self.summary(part, name, depth - 1) for part in list(islice(parts, _WIDEST)) if depth]
+
+    def _has_cached(self, value: Any) -> bool:
+        """Whether it is a loader under `functools.cache` that has run."""
+        if type(value) is not _lru_cache_wrapper or value.__module__ not in self._modules:
+            return False
+        return bool(value.cache_info().currsize) and not inspect.signature(value).parameters
+
+
+def _users_modules() -> dict[str, ModuleType]:
+    return {name: module for name, module in sys.modules.copy().items() if _is_users(name, module)}
 
 
 def _is_users(name: str, module: ModuleType) -> bool:
@@ -103,31 +148,41 @@ def _is_users(name: str, module: ModuleType) -> bool:
     return is_own_file or name.startswith(USER_PREFIX)
 
 
+def _position(file: io.IOBase) -> Any:
+    """Of one that is open for reading alone."""
+    try:
+        return (file.tell(),) if file.seekable() and not file.writable() else "other"
+    except ValueError:
+        return "other"
+    except OSError:  # it is in the middle of `next`, and hides its position
+        return object()
+
+
 def _is_generator(kind: type) -> bool:
-    return kind is random.Random or (
-        kind.__module__.startswith("numpy.random") and kind.__name__ in ("Generator", "RandomState")
-    )
+    is_torchs = (kind.__module__, kind.__name__) == ("torch._C", "Generator")
+    return is_torchs or kind in (random.Random, numpy.random.Generator, numpy.random.RandomState)
 
 
-def _draw(generator: Any) -> int:
-    return int(generator.random() * 2**32)
-
-
-def _seed(generator: Any, seed: int) -> None:
-    if type(generator).__name__ == "Generator":
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    else:
-        generator.seed(seed)
+def _seed_all(generators: Iterable[Any], seed: int, whose: str) -> None:
+    """By their place and not by their state, which differs between workers if the user gave no seed."""
+    for place, generator in enumerate(generators):
+        own = zlib.crc32(f"{whose} {place}".encode(), seed)
+        if isinstance(generator, numpy.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        elif hasattr(generator, "manual_seed"):
+            generator.manual_seed(own)
+        else:
+            generator.seed(own)
 
 
 def _state_of(generator: Any) -> Any:
-    if type(generator).__name__ == "Generator":
+    if isinstance(generator, numpy.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
 
 
 def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(state, dict):
+    if isinstance(generator, numpy.random.Generator):
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
         generator.setstate(state)

@@ -52,10 +52,10 @@ class Pool:
         self._most = 1
         self._reason = reason
 
-    def take(self) -> Worker:
-        """For one more episode. It waits for the worker's imports."""
+    def take(self, may_add: bool = True) -> Worker:
+        """For one more episode. It waits for the worker's imports. `may_add`: a further worker."""
         while True:
-            worker = self._least_busy()
+            worker = self._least_busy(may_add)
             try:
                 worker.loaded.result()
                 return worker
@@ -73,16 +73,16 @@ class Pool:
     def close(self) -> None:
         self._host.close()
 
-    def _least_busy(self) -> Worker:
+    def _least_busy(self, may_add: bool) -> Worker:
         with self._lock:
             for ended in [worker for worker in self._episodes if worker.has_ended]:
                 del self._episodes[ended]
                 if not self._episodes:
                     ended.wait()  # the next one may need its port or its lock
             worker = min(self._episodes, key=self._episodes.__getitem__, default=None)
-            if worker is None or (self._episodes[worker] and len(self._episodes) < self._most):
+            if worker is None or (may_add and self._episodes[worker] and len(self._episodes) < self._most):
                 worker = self._host.start(partial(session.Sessions, self._settings))
-            elif self._episodes[worker] and self._reason:
+            elif may_add and self._episodes[worker] and self._reason:
                 self._say(
                     f"The environment has {self._most} worker(s), as {self._reason}. Episodes that share one take "
                     "turns at calls that are not `async`. env.workers sets their number."

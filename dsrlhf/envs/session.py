@@ -27,8 +27,8 @@ from dsrlhf.envs.tools import FunctionTool, Tool, as_text, without_loading_torch
 from dsrlhf.envs.verl_calls import AgentData, Answer, cut_as_verl, for_episode, result_and_reward
 from dsrlhf.errors import InputError
 from dsrlhf.redaction import redact, redact_data
-from dsrlhf.user_code import describe_error, function_in, import_file
-from dsrlhf.workers.serving import Program, awaited
+from dsrlhf.user_code import describe_error, function_in, import_file, seed_libraries
+from dsrlhf.workers.serving import Program, awaited, in_session
 
 # A tool raises these for arguments that it cannot use, which is the model's doing.
 _REJECTIONS = (ValueError, TypeError, LookupError, ArithmeticError, SyntaxError, AssertionError, NameError)
@@ -88,9 +88,10 @@ class Sessions(Program):
 
     def __init__(self, settings: EnvSettings) -> None:
         self._imported_at = time.time() - 0.02  # files are stamped by a coarse clock
+        seed_libraries(0)  # so that a shuffle at import is the same in every worker
         self._code = UserCode.load(settings)
         self._modules = ModuleState()
-        self._children = _children()
+        self._programs = _programs()
         self._sessions: dict[int, Session] = {}
         self._saved: dict[int, Any] = {}  # each episode's folder and generators, while another runs
         self._owner = -1
@@ -106,7 +107,9 @@ class Sessions(Program):
     async def start(self, columns: Mapping[str, Any], seed: int, has_step: bool | None) -> Result | Description:
         self._modules.begin_episode(seed)
         session = self._sessions[self._owner] = Session(self._code, columns, seed, has_step)
-        return await session.answer("start")
+        started = await session.answer("start")
+        self._modules.seed_instance(session.instance, seed)
+        return started
 
     async def ask(self, method: str, *arguments: Any) -> Result | Description:
         return await self._sessions[self._owner].answer(method, *arguments)
@@ -117,7 +120,7 @@ class Sessions(Program):
         closed = await session.answer("close") if session else Result("ok")
         del session
         gc.collect()  # which removes a TemporaryDirectory that the instance held
-        return closed, bool(_children() - self._children)
+        return closed, bool(_programs() - self._programs)
 
     async def shut_down(self) -> None:
         for owner, session in list(self._sessions.items()):
@@ -137,13 +140,14 @@ class Sessions(Program):
         return None
 
 
-def _children() -> set[int]:
-    """Those that run. Finding them takes a look at every process, so the kernel is first asked if there are any."""
+def _programs() -> set[int]:
+    """Those that this worker has started. Finding children is slow, so the kernel is first asked if there are any."""
+    programs = in_session(os.getpid())
     with suppress(ChildProcessError):
         if sys.platform == "linux":
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        return {child.pid for child in psutil.Process().children()}
-    return set()
+        programs.update(child.pid for child in psutil.Process().children())
+    return programs
 
 
 class Session:
@@ -160,7 +164,7 @@ class Session:
         self._agent_data = AgentData(columns)
         self._tools = for_episode(code.tools, self._agent_data)
         self._servers: list[MCPSession] = []
-        self._instance: Any = None
+        self.instance: Any = None
 
     async def answer(self, method: str, *arguments: Any) -> Result | Description:
         run: Callable[..., Awaitable[Result | Description]] = getattr(self, method)
@@ -184,7 +188,7 @@ class Session:
 
     async def start(self) -> Result:
         if self._code.factory:
-            self._instance = self._code.factory()
+            self.instance = self._code.factory()
             self._tools += self._methods() if self._has_step is False else []
         return Result("ok")
 
@@ -208,14 +212,14 @@ class Session:
         for name in names:
             if names.count(name) > 1:
                 raise InputError(f"env: two tools are named {name}. Rename one.")
-        if self._code.factory and not callable(getattr(self._instance, "reset", None)):
+        if self._code.factory and not callable(getattr(self.instance, "reset", None)):
             raise InputError(f"{self._label} has no method `reset`. Give it one, even if that does nothing.")
         columns = [p.name for p in self._named_parameters()]
         has_paying_tools = self._code.has_verl_tools and not self._code.settings.verl_agent
         return Description(
             tools=[redact_data(tool.schema()) for tool in self._tools],
             has_step=self._has_step,
-            gives_rewards=self._has_step or hasattr(self._instance, "get_reward") or has_paying_tools,
+            gives_rewards=self._has_step or hasattr(self.instance, "get_reward") or has_paying_tools,
             columns=None if self._takes_all_columns else columns,
             required_columns=self._required_columns(),
             has_servers=bool(self._servers),
@@ -227,7 +231,7 @@ class Session:
         given |= {name: value for name, value in self._columns.items() if name in names or self._takes_all_columns}
         if "seed" in names and given.get("seed") is None:
             given["seed"] = self._seed
-        returned = await awaited(self._instance.reset(**copy.deepcopy(given)))
+        returned = await awaited(self.instance.reset(**copy.deepcopy(given)))
         text = as_text(returned[0] if isinstance(returned, tuple) else returned)
         if len(text) > (most := max(_LONGEST_TASK, self._code.settings.max_observation_length)):
             return Result("error", f"Error: `reset` returned {len(text):,} characters, and the limit is {most:,}")
@@ -252,7 +256,7 @@ class Session:
         return Answer(replace(result, text=_valid(text)), reward, self._agent_data.for_reward())
 
     async def step(self, reply: str) -> Result:
-        returned = await awaited(self._instance.step(reply))
+        returned = await awaited(self.instance.step(reply))
         if not isinstance(returned, tuple | list) or len(returned) not in (3, 5):
             raise InputError(
                 f"{self._label}: `step` returned {returned!r:.60}. Return (text, reward, done), or Gymnasium's five "
@@ -262,11 +266,11 @@ class Session:
         return Result("ok", as_text(text), float(reward or 0), done=any(ends))
 
     async def get_reward(self) -> Result:
-        reward = await awaited(self._instance.get_reward()) if hasattr(self._instance, "get_reward") else 0
+        reward = await awaited(self.instance.get_reward()) if hasattr(self.instance, "get_reward") else 0
         return Result("ok", reward=float(reward))
 
     async def close(self) -> Result:
-        instance, self._instance = self._instance, None
+        instance, self.instance = self.instance, None
         try:
             if self._has_step and hasattr(instance, "close"):
                 await awaited(instance.close())
@@ -280,7 +284,7 @@ class Session:
         return any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._reset_parameters())
 
     def _reset_parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self._instance.reset).parameters.values()) if self._code.factory else []
+        return list(inspect.signature(self.instance.reset).parameters.values()) if self._code.factory else []
 
     def _named_parameters(self) -> list[inspect.Parameter]:
         return [p for p in self._reset_parameters() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
@@ -290,28 +294,29 @@ class Session:
 
     def _methods(self) -> Iterator[Tool]:
         """Looked up on the class, as the instance would run its properties."""
-        for name, _ in inspect.getmembers(type(self._instance), inspect.isfunction):
+        for name, _ in inspect.getmembers(type(self.instance), inspect.isfunction):
             if not name.startswith("_") and name not in _NO_TOOLS:
-                yield FunctionTool(name, getattr(self._instance, name), self._label)
+                yield FunctionTool(name, getattr(self.instance, name), self._label)
 
     def _steps_by_reply(self) -> bool:
         """Whether `step` answers replies. In TRL's shape a tool may have that name, and then returns no tuple."""
-        step: Any = getattr(self._instance, "step", None)
+        step: Any = getattr(self.instance, "step", None)
         if not callable(step):
             return False
         if not inspect.getdoc(step) or _returns_a_tuple(step):
             return True
         try:
-            tools = [tool.schema() for tool in self._methods()]
+            tools = {tool.schema()["function"]["name"] for tool in self._methods()} - {"close", "render"}  # Gym's
         except InputError:  # TRL would refuse it
             return True
         signature = inspect.signature(step)
         could_answer_replies = len(signature.parameters) == 1 and signature.return_annotation is signature.empty
-        return could_answer_replies and len(tools) <= 1 and not hasattr(self._instance, "get_reward")
+        return could_answer_replies and len(tools) <= 1 and not hasattr(self.instance, "get_reward")
 
 
 def _returns_a_tuple(function: Callable[..., Any]) -> bool:
-    if "tuple" in str(inspect.signature(function).return_annotation).lower():
+    annotation = inspect.signature(function).return_annotation
+    if "tuple" in str(annotation).lower() or hasattr(annotation, "_fields"):  # a named one
         return True
     with suppress(OSError, TypeError, SyntaxError):
         nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function))))

@@ -32,7 +32,7 @@ class UserEnvs:
         self.settings = settings
         self.pool = Pool(settings, say)
         self.owners = itertools.count()
-        # Whether `reset` draws from the globals of its file, as from a counter. None until one has run.
+        # Whether `reset` draws from the globals of its file, as from a counter. None until that is known.
         self.resets_in_order: bool | None = None if settings.factory and not settings.workers else settings.workers == 1
         self._last_reset: threading.Event | None = None
         try:
@@ -106,7 +106,7 @@ class _Session:
         self._pool = envs.pool
         self._seconds = envs.settings.timeout_seconds
         self._owner = next(envs.owners)
-        self._worker: Worker | None = self._pool.take()
+        self._worker: Worker | None = self._pool.take(may_add=envs.resets_in_order is not None)
         self._lock = threading.Lock()
         self._is_busy = False
 
@@ -189,7 +189,7 @@ class UserEnv:
             self.has_reset.set()
 
     def _reset_in_turn(self) -> Result:
-        """The first episode goes alone. If it has moved a global on, each further worker would repeat its task."""
+        """The first resets go alone. If one has moved a global on, each further worker would repeat its task."""
         envs = self._envs
         if self._earlier_reset and envs.resets_in_order is not False:
             self._earlier_reset.wait()
@@ -199,8 +199,8 @@ class UserEnv:
         if envs.resets_in_order is None:
             name = self._session.call("moved_on") if self._session else began
             if isinstance(name, str):
-                envs.pool.keep_to_one(f"`reset` may draw its tasks from the global {name}")
-            if not isinstance(name, Result):
+                if name:
+                    envs.pool.keep_to_one(f"`reset` may draw its tasks from the global {name}")
                 envs.resets_in_order = bool(name)
         return self._ending_if_failed(began)
 

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from dsrlhf.workers.serving import serve
+from dsrlhf.workers.serving import in_session, serve
 
 GRACE_SECONDS = 5  # for a worker's `finally` blocks, `close` methods and exit handlers
 _PR_SET_CHILD_SUBREAPER = 36
@@ -33,6 +33,9 @@ def end(worker: psutil.Process) -> None:
         started = worker.children(recursive=True)
     _end_groups([worker])
     _kill(started)
+    for orphan in in_session(worker.pid):
+        with suppress(OSError):
+            os.kill(orphan, signal.SIGKILL)
 
 
 def _end_groups(workers: Sequence[psutil.Process]) -> None:

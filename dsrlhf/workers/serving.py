@@ -15,8 +15,11 @@ import sys
 import time
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple, NoReturn
+
+import psutil
 
 from dsrlhf.errors import DsrlhfError, without_secrets
 
@@ -53,6 +56,16 @@ async def awaited(returned: Any) -> Any:
         return returned
     await asyncio.sleep(0)  # a call moves onto the event loop when it first yields
     return await returned
+
+
+def in_session(worker: int) -> set[int]:
+    """A worker's processes, also those whose parent has ended, as a shell does that passes its time limit."""
+    found = set()
+    for process in psutil.pids():
+        with suppress(OSError):
+            if process and os.getsid(process) == worker:  # 0 would mean this process
+                found.add(process)
+    return found
 
 
 class Ending(KeyboardInterrupt):

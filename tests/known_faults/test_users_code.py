@@ -135,16 +135,21 @@ def test_a_file_that_can_be_imported_only_once(play):
     assert [episode["results"] for episode in episodes] == [["a"]] * 3
 
 
-def drawing(at_import, draw):
+def drawing(at_import, draw, made="pass"):
     return f"""
-import itertools, random, numpy
+import functools, itertools, random, numpy
 {at_import}
 class Env:
+    def __init__(self):
+        {made}
     def reset(self):
         return str({draw})
     def step(self, reply):
         return "", 0, True
 """
+
+
+LOADED_ON_FIRST_USE = "TASKS = None\ndef tasks():\n    global TASKS\n    TASKS = TASKS or {}\n    return TASKS"
 
 
 @pytest.mark.parametrize(
@@ -154,6 +159,11 @@ class Env:
         ("TASKS = list(range(999))", "TASKS.pop()"),
         pytest.param("TASKS = (n * n for n in range(99))", "next(TASKS)", marks=pytest.mark.slow),
         pytest.param("class C: n = 0", "setattr(C, 'n', C.n + 1) or C.n", marks=pytest.mark.slow),
+        ("@functools.cache\ndef tasks(): return list(range(99))", "tasks().pop()"),
+        pytest.param(LOADED_ON_FIRST_USE.format("list(range(99))"), "tasks().pop()", marks=pytest.mark.slow),
+        pytest.param(LOADED_ON_FIRST_USE.format("random.Random(0)"), "tasks().random()", marks=pytest.mark.slow),
+        pytest.param("take = (lambda left: lambda: left.pop())(list(range(99)))", "take()", marks=pytest.mark.slow),
+        pytest.param("FILE = open(random.__file__)", "[next(FILE)]", marks=pytest.mark.slow),
     ],
 )
 def test_tasks_from_a_counter_are_those_of_one_process(at_import, draw, play, tmp_path):
@@ -162,15 +172,32 @@ def test_tasks_from_a_counter_are_those_of_one_process(at_import, draw, play, tm
     assert [episode["task"] for episode in episodes] == [alone().reset() for _ in range(12)]
 
 
+def test_tasks_that_are_loaded_on_first_use_and_only_read_leave_each_episode_a_worker(play):
+    source = drawing("import os\n" + LOADED_ON_FIRST_USE.format("list(range(99))"), "tasks()[0] + os.getpid()")
+    assert len({episode["task"] for episode in play(source, [[]] * 4)}) == 3, "the first two share"
+
+
 def test_tasks_from_a_generator_differ_and_repeat_across_a_resume_and_any_workers(play, tmp_path):
     at_import = "ONE = numpy.random.default_rng(0)\nOTHERS = {'a': random.Random(0)}"
-    source = drawing(at_import, "[ONE.random(), OTHERS['a'].random(), random.random(), numpy.random.rand()]")
+    at_import += "\nUNSEEDED = random.Random()\nSHUFFLED = numpy.random.permutation(10**5) + random.random()"
+    draws = "ONE.random(), OTHERS['a'].random(), random.random(), numpy.random.rand()"
+    draws += ", UNSEEDED.random(), float(random.choice(SHUFFLED)), self.own.random()"
+    source = drawing(at_import, f"[{draws}]", made="self.own = numpy.random.default_rng(0)")
     tasks = [episode["task"] for episode in play(source, [[]] * 3, rollout__n=2, trainer__max_steps=2)]
     assert tasks[::2] == tasks[1::2], "a group has one task"
-    assert len({draw for task in tasks for draw in json.loads(task)}) == 6 * 4
+    assert len({draw for task in tasks for draw in json.loads(task)}) == 6 * 7
     again = {"rollout__n": 2, "env__workers": 1, "trainer__output_dir": tmp_path / "again"}
     play(source, [[]] * 3, **again)
     assert [episode["task"] for episode in play(source, [[]] * 3, trainer__max_steps=2, **again)] == tasks
+
+
+@pytest.mark.slow
+def test_episodes_that_share_a_worker_have_their_own_draws_from_torch(play):
+    draws = "[torch.rand(1).item(), torch.rand(1, generator=OWN).item()]"
+    source = drawing("import torch\nOWN = torch.Generator().manual_seed(0)", draws)
+    source = source.replace('return "", 0, True', f'return str({draws}), 0, reply == "done"')
+    results = [episode["results"] for episode in play(source, [["a"]] * 2, rollout__n=2, env__workers=1)]
+    assert results[0] == results[1] != results[2] == results[3]
 
 
 COUNTING = """
@@ -261,6 +288,23 @@ class Env:
     assert not list(held.iterdir()) and not agents.env_processes(held)
 
 
+def test_a_program_that_outlives_its_shell_ends_with_its_episode(play, tmp_path):
+    source = f"""
+import pathlib, psutil, subprocess
+NOTE = pathlib.Path({str(tmp_path / "pid")!r})
+class Env:
+    def reset(self):
+        if not NOTE.exists():
+            return subprocess.run(f"sleep 99 & echo $! > {{NOTE}}", shell=True) and None
+        try: psutil.Process(int(NOTE.read_text())).wait(10)
+        except psutil.NoSuchProcess: pass
+    def step(self, reply):
+        return "", 0, True
+"""
+    episodes = play(source, [[]] * 2, env__concurrency=1, env__workers=2)
+    assert [episode["finish_reason"] for episode in episodes] == ["stop"] * 2
+
+
 def test_limits_on_a_constructor_and_on_a_task(play, tmp_path):
     source = f"""
 import itertools, os, time
@@ -296,6 +340,24 @@ def test_a_trl_class_with_a_tool_named_step_and_results_that_are_no_json(play):
     source = "import numpy\nclass Env:\n    def reset(self): pass\n" + methods.replace("\n", "\n    ")
     (episode,) = play(source, [[call(name, by=3) for name in ("step", "look", "stream")]])
     assert episode["results"] == ["[0, 1, 2]", '{"3": [0, 1], "set": [1, 2]}', "[3, 0.5]"]
+
+
+@pytest.mark.slow
+def test_results_from_pandas_keep_their_labels_and_dates(play):
+    body = "return [pandas.Series({'pears': 3}), numpy.datetime64('2020-01-02', 'ns')][which]"
+    source = "import numpy, pandas" + tool(body, "which: int")
+    (episode,) = play(source, [[call("work", which=0), call("work", which=1)]])
+    assert episode["results"][0].split()[:2] == ["pears", "3"] and episode["results"][1].startswith("2020-01-02")
+
+
+@pytest.mark.parametrize(("returns", "other"), [("", "close"), (" -> Answer", "describe")])
+def test_a_documented_step_that_hands_on_its_answer_is_no_tool(returns, other, play):
+    methods = tool("return Answer('', 5, True)", "self, reply: str", "step").replace("str):", f"str){returns}:")
+    methods += f'def {other}(self):\n    """Does nothing."""\n'
+    source = "import collections\nAnswer = collections.namedtuple('Answer', 'text reward done')\n"
+    source += "class Env:\n    def reset(self): pass\n" + methods.replace("\n", "\n    ")
+    (episode,) = play(source, [[]])
+    assert episode["score"] == pytest.approx(5, abs=0.1)
 
 
 MCP_SERVER = '''
