@@ -80,7 +80,7 @@ class MCPSession:
 
     async def close(self) -> None:
         self._is_over.set()
-        await asyncio.wait([self._task])
+        await asyncio.gather(self._task, return_exceptions=True)  # a call has already reported a lost connection
 
     async def _hold(self, connected: asyncio.Future[Any]) -> None:
         import httpx2

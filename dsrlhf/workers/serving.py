@@ -22,6 +22,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 import psutil
 
 from dsrlhf.errors import DsrlhfError, without_secrets
+from dsrlhf.redaction import Secrets, known_secrets
 
 LOAD = "load"  # the first request. Its argument makes the program
 
@@ -77,8 +78,10 @@ class _Server:
         self._trainer = trainer
         self._program = Program()
         self._loop = asyncio.new_event_loop()
+        self._loop.set_task_factory(self._new_task)
         self._tasks: set[asyncio.Task[None]] = set()
         self._running: int | None = None
+        self._within: Request | None = None  # while a step of that call runs
         self._busy_seconds = 0.0
         self._own_seconds: dict[int, float] = {}  # each call's share of those
 
@@ -92,7 +95,10 @@ class _Server:
             self._loop.set_exception_handler(lambda *_: None)  # of the calls that are cut off
             for task in self._tasks:
                 task.cancel()
-            self._loop.run_until_complete(self._program.shut_down())
+            closing = self._loop.create_task(self._program.shut_down())
+            while not closing.done():
+                with suppress(Ending):  # once more from each task that waited for the one that it struck
+                    self._loop.run_until_complete(closing)
 
     async def _request_arrives(self) -> None:
         arrived = asyncio.Event()
@@ -102,9 +108,11 @@ class _Server:
         finally:
             self._loop.remove_reader(self._trainer.fileno())
 
-    async def _load(self, make: Callable[[], Program]) -> None:
+    async def _load(self, make: Callable[[], Program]) -> Secrets:
+        """Returns the secrets that loading has brought, as the trainer redacts the output of programs."""
         self._program = make()
         gc.freeze()  # later collections need not visit all that the imports have made
+        return known_secrets()
 
     def _begin(self, request: Request) -> None:
         method = self._load if request.method == LOAD else getattr(self._program, request.method)
@@ -126,23 +134,35 @@ class _Server:
         except DsrlhfError as error:
             return Report("error", number, error)
 
+    def _new_task(self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+        """One that a call starts, as `gather` and `wait_for` do, is part of that call."""
+        if (request := self._within) is None:
+            return asyncio.Task(work, loop=loop, **options)
+
+        async def part() -> Any:
+            return await self._steps(request, work)
+
+        task = asyncio.Task(part(), loop=loop, **options)
+        task.add_done_callback(lambda _: work.close())  # it may be cancelled before it begins
+        return task
+
     @types.coroutine
-    def _steps(self, request: Request, call: Coroutine[Any, Any, Report]) -> Generator[Any, Any, Report]:
+    def _steps(self, request: Request, call: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
         """Runs a call from one `await` to the next. If the worker hangs or crashes, the trainer knows in which call."""
         resume: Callable[[Any], Any] = call.send
         value = None
         while True:
-            if self._running != request.number:
+            if self._running != request.number and request.number in self._own_seconds:
                 self._running = request.number
                 self._trainer.send(Report("running", request.number, os.getpid()))
                 self._program.switch_to(request.owner)
-            started = time.monotonic()
+            started, self._within = time.monotonic(), request
             try:
                 waits_for = resume(value)
             except StopIteration as over:
-                report: Report = over.value
-                return report
+                return over.value
             finally:
+                self._within = None
                 seconds = time.monotonic() - started
                 self._busy_seconds += seconds
                 if request.number in self._own_seconds:

@@ -202,6 +202,8 @@ def test_episodes_that_share_a_worker_have_their_own_draws_from_torch(play):
 
 COUNTING = """
 import asyncio, os, random, time
+async def block():
+    await asyncio.sleep(0.01), time.sleep(99)
 class Env:
     def reset(self):
         self.turns = 0
@@ -222,6 +224,7 @@ class Env:
         ("def", "os._exit(0)", "crash"),
         ("async def", "await asyncio.sleep(99)", "timeout"),
         ("async def", "await asyncio.sleep(0.01), time.sleep(99)", "timeout"),
+        ("async def", "await asyncio.gather(block())", "timeout"),
     ],
 )
 def test_a_hang_or_a_crash_costs_nothing_to_the_episodes_that_share_its_worker(prefix, fault, ending, play, tmp_path):
@@ -240,6 +243,14 @@ def test_async_calls_share_a_worker_and_anothers_blocking_does_not_use_up_their_
     source = "import asyncio, time\nARRIVED = []" + tool(body, prefix="async def")
     episodes = play(source, [[call("work", text="a")]] * 8, env__workers=1, env__timeout_seconds=2.5)
     assert [episode["results"] for episode in episodes] == [["a"]] * 8
+
+
+def test_a_task_that_a_call_starts_draws_from_its_episodes_generator(play, tmp_path):
+    source = "import asyncio, random\nasync def draw(): return await asyncio.sleep(0.2) or random.random()"
+    source += tool("return await asyncio.gather(draw())", prefix="async def")
+    scripts = [[call("work", text="a")]] * 3
+    shared, apart = (play(source, scripts, env__workers=n, trainer__output_dir=tmp_path / str(n)) for n in (1, 3))
+    assert [episode["results"] for episode in shared] == [episode["results"] for episode in apart]
 
 
 def test_arguments_are_converted_by_the_schema_or_refused_to_the_model(play):
