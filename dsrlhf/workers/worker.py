@@ -18,7 +18,7 @@ from typing import Any, Literal
 import psutil
 
 from dsrlhf.errors import DsrlhfError
-from dsrlhf.redaction import relay
+from dsrlhf.redaction import relay, remember_known
 from dsrlhf.workers.host import GRACE_SECONDS, end
 from dsrlhf.workers.serving import LOAD, Program, Report, Request
 
@@ -154,8 +154,10 @@ class Worker:
                 return
             if report.number not in self._calls:  # it has been ended
                 return
-            _, future = self._calls.pop(report.number)
+            request, future = self._calls.pop(report.number)
         if report.kind == "result":
+            if request.method == LOAD:
+                remember_known(report.value)
             future.set_result(report.value)
         else:
             future.set_exception(report.value if isinstance(report.value, DsrlhfError) else NoResult("timeout"))

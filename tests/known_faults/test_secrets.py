@@ -375,9 +375,9 @@ def test_users_code_that_fails_with_a_key_of_its_own(key, source, command, ppo, 
 
 def test_a_program_that_users_code_starts(command, ppo, reward_function):
     source = (
-        "import os\n"
+        f"import os\nos.environ['OWN_API_KEY'] = {secret('own')!r}\n"
         "def reward(responses):\n"
-        "    os.system('echo asking with $SEARCH_KEY; printf \"403 for $HF_TOKEN\" >&2')\n"
+        "    os.system('echo asking with $SEARCH_KEY; printf \"403 for $OWN_API_KEY\" >&2')\n"
         "    return [1] * len(responses)"
     )
     printed = command(*running.arguments("ppo", ppo | reward_function(source)))
