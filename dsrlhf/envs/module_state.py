@@ -39,12 +39,16 @@ class ModuleState:
         self._has_reset = False
         self._folder = Path.cwd()
 
-    def moved_on(self) -> str | None:
-        """After a `reset`: a global by which the next may give another task, or "". None if only the next can tell."""
+    def moved_on(self, read_in_turns: Collection[str]) -> str | None:
+        """After a `reset`: a global by which the next may give another task, or "". None if only the next can tell.
+
+        One that the turns go on to read is the episode's state, for which episodes must not share a worker.
+        """
         walk = _Walk(_users_modules(), self._generators)
         before, self._seen = self._seen, walk.globals()
         is_first, self._has_reset = not self._has_reset, True
         changed = [name for name, value in before.items() if value is not None and self._seen.get(name) != value]
+        changed = [name for name in changed if name.rpartition(".")[2] not in read_in_turns]
         has_loaded = any(isinstance(value, tuple) and before.get(name) is None for name, value in self._seen.items())
         return next(iter(walk.iterators + changed), None if is_first and has_loaded else "")
 

@@ -85,7 +85,7 @@ class Pool:
             elif may_add and self._episodes[worker] and self._reason:
                 self._say(
                     f"The environment has {self._most} worker(s), as {self._reason}. Episodes that share one take "
-                    "turns at calls that are not `async`. env.workers sets their number."
+                    "turns at calls that are not `async`. env.workers sets their number, and each has its own globals."
                 )
                 self._reason = ""
             self._episodes[worker] += 1

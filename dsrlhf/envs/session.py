@@ -1,6 +1,5 @@
 """The user's tools and environment, as a worker runs them."""
 
-import ast
 import asyncio
 import copy
 import gc
@@ -9,7 +8,6 @@ import math
 import os
 import socket
 import sys
-import textwrap
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
@@ -24,6 +22,7 @@ from dsrlhf.envs.mcp_tools import MCPServer, MCPSession, server_at, servers_in
 from dsrlhf.envs.module_state import ModuleState
 from dsrlhf.envs.protocol import Call, Description, Outcome, Result
 from dsrlhf.envs.tools import FunctionTool, Tool, as_text, without_loading_torch
+from dsrlhf.envs.user_class import names_read_in_turns, reset_moves_on, returns_a_tuple
 from dsrlhf.envs.verl_calls import AgentData, Answer, cut_as_verl, for_episode, result_and_reward
 from dsrlhf.errors import InputError
 from dsrlhf.redaction import redact, redact_data
@@ -46,6 +45,7 @@ class UserCode:
     servers: list[MCPServer] = field(default_factory=list)
     factory: Callable[[], Any] | None = None
     has_verl_tools: bool = False
+    spare: list[Any] = field(default_factory=list)  # instances whose next `reset` goes on from their last
 
     @classmethod
     def load(cls, settings: EnvSettings) -> Self:
@@ -128,7 +128,7 @@ class Sessions(Program):
             await session.answer("close")
 
     async def moved_on(self) -> str | None:
-        return self._modules.moved_on()
+        return self._modules.moved_on(names_read_in_turns(type(self._sessions[self._owner].instance)))
 
     async def written_file(self) -> str | None:
         """One that the import has written and holds open, such as a database. Another import would write it again."""
@@ -188,7 +188,7 @@ class Session:
 
     async def start(self) -> Result:
         if self._code.factory:
-            self.instance = self._code.factory()
+            self.instance = self._code.spare.pop() if self._code.spare else self._code.factory()
             self._tools += self._methods() if self._has_step is False else []
         return Result("ok")
 
@@ -274,6 +274,8 @@ class Session:
         try:
             if self._has_step and hasattr(instance, "close"):
                 await awaited(instance.close())
+            if reset_moves_on(type(instance)):
+                self._code.spare.append(instance)
         finally:
             while self._servers:
                 await awaited(self._servers.pop().close())
@@ -303,7 +305,7 @@ class Session:
         step: Any = getattr(self.instance, "step", None)
         if not callable(step):
             return False
-        if not inspect.getdoc(step) or _returns_a_tuple(step):
+        if not inspect.getdoc(step) or returns_a_tuple(step):
             return True
         try:
             tools = {tool.schema()["function"]["name"] for tool in self._methods()} - {"close", "render"}  # Gym's
@@ -312,16 +314,6 @@ class Session:
         signature = inspect.signature(step)
         could_answer_replies = len(signature.parameters) == 1 and signature.return_annotation is signature.empty
         return could_answer_replies and len(tools) <= 1 and not hasattr(self.instance, "get_reward")
-
-
-def _returns_a_tuple(function: Callable[..., Any]) -> bool:
-    annotation = inspect.signature(function).return_annotation
-    if "tuple" in str(annotation).lower() or hasattr(annotation, "_fields"):  # a named one
-        return True
-    with suppress(OSError, TypeError, SyntaxError):
-        nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function))))
-        return any(isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple) for node in nodes)
-    return False
 
 
 def cut(text: str, settings: EnvSettings) -> str:

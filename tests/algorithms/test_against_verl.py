@@ -70,7 +70,8 @@ def test_losses_and_their_gradients(name, mode):
     inputs |= {"counts": LENGTHS.tolist(), "clip_low": actor.clip_ratio_low, "clip_high": actor.clip_ratio_high}
     inputs |= {"dual_clip": actor.clip_ratio_c, "tau_pos": actor.tau_pos, "tau_neg": actor.tau_neg}
     losses, clipped = call_by_name(actor.loss.function, inputs)
-    ours = (losses * aggregation_weights(MASK, actor.loss_agg_mode, actor.loss_scale_factor or 1)[MASK]).mean()
+    aggregation = actor.policy_agg_mode or actor.loss_agg_mode
+    ours = (losses * aggregation_weights(MASK, aggregation, actor.loss_scale_factor or 1)[MASK]).mean()
 
     config = real_verl.actor_config(**changes, global_batch_info={"loss_scale_factor": 20})
     theirs, _ = real_verl.formulas().core.get_policy_loss_fn(name)(old, new, advantages, MASK, mode, config)

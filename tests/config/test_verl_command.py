@@ -159,6 +159,7 @@ def test_idle_keys_are_listed_in_one_notice():
     ]
     words = [f"{key}=1" for key in idle]
     result = dry_run(*words, "algorithm.adv_estimator=grpo", "A.rollout.n=2", "A.rollout.multi_turn.enable=False")
+    idle.append("A.rollout.multi_turn.enable")
     (notice,) = [line for line in result.stderr.splitlines() if "cannot change" in line]
     assert notice.rstrip(".").partition(": ")[2].split(", ") == [key.replace("A.", A) for key in idle]
 

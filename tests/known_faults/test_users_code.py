@@ -172,6 +172,32 @@ def test_tasks_from_a_counter_are_those_of_one_process(at_import, draw, play, tm
     assert [episode["task"] for episode in episodes] == [alone().reset() for _ in range(12)]
 
 
+@pytest.mark.parametrize(
+    ("made", "draw"),
+    [
+        ("self.tasks = itertools.count()", "next(self.tasks)"),
+        pytest.param("self.n = -1", "self.n", marks=pytest.mark.slow),
+    ],
+)
+def test_a_counter_on_the_instance_moves_on_with_each_step_as_in_trl(made, draw, play):
+    source = drawing("", draw, made)
+    if draw == "self.n":
+        source = source.replace("return str(", "self.n += 1\n        return str(")
+    assert [episode["task"] for episode in play(source, [[]] * 2, trainer__max_steps=3)] == list("001122")
+
+
+def test_state_that_reset_puts_in_a_global_stays_the_episodes(play):
+    source = """
+STATE = {"number": -1}
+class Env:
+    def reset(self, number):
+        STATE["number"] = number
+    def step(self, reply):
+        return str(STATE["number"]), 0, True
+"""
+    assert [episode["results"] for episode in play(source, [[]] * 4)] == [[digit] for digit in "0123"]
+
+
 def test_tasks_that_are_loaded_on_first_use_and_only_read_leave_each_episode_a_worker(play):
     source = drawing("import os\n" + LOADED_ON_FIRST_USE.format("list(range(99))"), "tasks()[0] + os.getpid()")
     assert len({episode["task"] for episode in play(source, [[]] * 4)}) == 3, "the first two share"

@@ -62,12 +62,14 @@ def test_a_resume_neither_converts_nor_tokenises_and_a_damaged_cache_is_made_aga
 
 def test_a_shared_cache_is_keyed_by_data_tokenizer_and_template(sft, tmp_path):
     (tmp_path / "t.jinja").write_text(tiny.CHATML.replace("\n", "\n\n"))
+    (tmp_path / "effort.jinja").write_text("{{ effort }}" + tiny.CHATML)
     changes = [
         {},
         {"data.train_files": jsonl(tmp_path / "a.jsonl", ROWS[:3])},
         {"model.path": tiny.save_model(tmp_path / "other", tokenizer=tiny.make_tokenizer(words=["other"]))},
         {"model.chat_template": tmp_path / "t.jinja"},
-        {"data.chat_template_kwargs.effort": "low"},
+        {"model.chat_template": tmp_path / "effort.jinja", "data.chat_template_kwargs.effort": "low"},
+        {"model.chat_template": tmp_path / "effort.jinja", "data.chat_template_kwargs.effort": "high"},
         {"data.max_length": 32},
         {"optim.lr": 0.1},
     ]
@@ -78,7 +80,7 @@ def test_a_shared_cache_is_keyed_by_data_tokenizer_and_template(sft, tmp_path):
         )
         for n, change in enumerate(changes)
     ]
-    assert hits == [False] * 6 + [True]
+    assert hits == [False] * 7 + [True]
 
 
 def test_several_processes_give_the_same_rows_and_name_a_bad_one(sft, tmp_path, monkeypatch):

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 import yaml
@@ -52,9 +53,8 @@ def test_an_unfinished_run_is_set_aside_when_told_to_start_over(ppo, reward_func
 
 
 def test_an_interrupt_is_recorded(ppo, reward_function, out):
-    result = running.invoke(
-        *running.arguments("ppo", ppo | reward_function("def reward(responses): raise KeyboardInterrupt"))
-    )
+    source = f"import os, time\ndef reward(responses): os.kill({os.getpid()}, 2); time.sleep(99)"
+    result = running.invoke(*running.arguments("ppo", ppo | reward_function(source)))
     assert (result.exit_code, running.status(out)["state"]) == (1, "stopped")
 
 
