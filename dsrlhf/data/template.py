@@ -12,7 +12,7 @@ from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from dsrlhf.config.template_variables import KEY
-from dsrlhf.data import thinking
+from dsrlhf.data import thinking, tool_jinja
 from dsrlhf.data.conversations import TOOL_ROLES, Conversation, Message
 from dsrlhf.errors import InputError, first_line
 
@@ -102,6 +102,17 @@ class Template:
             has_role = self._prints_roles(("user", "assistant", turns[0]["role"], "assistant"))
             messages += results_from_user(turns) if are_results and not has_role else turns
         return replace(conversation, messages=messages)
+
+    def for_tools(self) -> str:
+        """Jinja to put before it, so that any program prints tools, calls and results as they were trained."""
+        result = self.with_calls_printed(calling_chat(with_result=True)).messages[-1]
+        jinja = ""
+        if not self.call_form or result["role"] == "user":
+            jinja += tool_jinja.calls(as_text=not self.call_form, results_from_user=result["role"] == "user")
+        if not self._prints_tools:
+            how_to_call = "" if self.call_form else f"\n{_HOW_TO_CALL}"
+            jinja += tool_jinja.tools(how_to_call, has_system_role=self._prints_roles(("system", "user")))
+        return jinja
 
     @cached_property
     def call_form(self) -> CallForm | None:

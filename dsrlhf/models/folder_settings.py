@@ -91,10 +91,12 @@ def _with_older_names(config: Entries) -> Entries:
 
 
 def save_tokenizer(source: ModelSource, folder: Path) -> None:
-    """Its template defaults to the variables that the model was trained with."""
+    """Its template defaults to the variables that the model was trained with, and prints the tools that it saw."""
     tokenizer = source.chat.tokenizer
-    own = tokenizer.chat_template
-    template = tokenizer.chat_template = _with_defaults(own, source.template_variables)
+    own = template = tokenizer.chat_template
+    if source.has_tools and isinstance(own, str):
+        template = source.chat.template.for_tools() + own
+    template = tokenizer.chat_template = _with_defaults(template, source.template_variables)
     try:
         tokenizer.save_pretrained(folder)
     finally:

@@ -16,9 +16,11 @@ from transformers.core_model_loading import revert_weight_conversion
 from dsrlhf.config.adapter import CONFIG, Adapter, is_adapter_folder, is_adapter_on_hub
 from dsrlhf.config.hub_commits import AT, pinned
 from dsrlhf.config.model_section import RewardModelModelSettings
+from dsrlhf.config.sections import as_list
 from dsrlhf.config.syntax import Flat, read_yaml
 from dsrlhf.config.template_variables import KEY, typed
 from dsrlhf.data.fingerprint import is_same_input, model_fingerprint
+from dsrlhf.data.tables import column_names
 from dsrlhf.errors import InputError, first_line
 from dsrlhf.models.folder_settings import save_tokenizer
 from dsrlhf.models.merging import merge_adapter
@@ -185,6 +187,7 @@ def _base_of(folder: Path, trust_remote_code: bool, base: str | None) -> tuple[M
         if adapter and not (base or merged_start):
             require_same_base(adapter)
     source.key = f"{folder}'s base"
+    source.has_tools = manifest.is_file() and run is not None and _trains_with_tools(run, stored)
     if adapter:
         source.make_room_for(adapter)
         return source, adapter.is_scorer
@@ -192,6 +195,12 @@ def _base_of(folder: Path, trust_remote_code: bool, base: str | None) -> tuple[M
         source.language_model_only = not names_a_wrapper(file.keys())
     is_reward_model = manifest.is_file() and json.loads(manifest.read_bytes())["stage"] == "rm"
     return source, is_reward_model or folder.name == "critic"
+
+
+def _trains_with_tools(run: Path, stored: Flat) -> bool:
+    files = [*map(Path, as_list(stored.get("data.train_files") or [])), *run.glob("prepared/*.parquet")]
+    tables = (file for file in files if file.suffix == ".parquet" and file.is_file())
+    return bool(stored.get("env.tools") or stored.get("env.factory")) or any("tools" in column_names(t) for t in tables)
 
 
 def require_same_base(adapter: Adapter) -> None:

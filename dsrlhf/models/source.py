@@ -67,6 +67,7 @@ class ModelSource:
         self.trust_remote_code = trust_remote_code
         self._chat_template = chat_template
         self.template_variables = dict(template_variables or {})
+        self.has_tools = False  # whether it is trained with any
         self.config_changes: dict[str, Any] = {}  # where its config.json is wrong, or a setting overrules it
         self.added_tokens: list[str] = []  # those of model.add_tokens
         self.fresh_rows: set[int] = set()  # of the embedding: the checkpoint has nothing for their tokens

@@ -83,6 +83,7 @@ class StageData:
         """
         if key not in self.inputs.entries:
             return Examples.empty()
+        self.source.has_tools |= bool(options.get("tools")) or "tools" in self.column_names(key)
         shared = self.settings.data.cache_dir
         cache = Path(shared) if shared else self.run.folder.path / ".cache" / _short(key)
         tokenising = self._tokenising(key, make, columns, options)

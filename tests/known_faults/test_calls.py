@@ -1,10 +1,12 @@
 """Calls that once never ran, and text that a model never read or read as tokens. Each goes through a command."""
 
 import json
+import runpy
 from collections import defaultdict
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from tests.helpers import agents, call_templates, plain, preparing, running, tiny
 from tests.helpers.judge_mock import judging
@@ -196,6 +198,23 @@ def test_tools_reach_a_model_whose_template_prints_none(template, role, sft, rea
     tool = {"type": "function", "function": {"name": "tide", "description": "Gives tides", "parameters": {}}}
     text = trained_text([{"messages": CHAT, "tools": [tool]}], template, sft, read, tmp_path)
     assert "Gives tides" in text.partition(f"<|im_start|>{role}\nTools:")[2].partition("<|im_end|>")[0]
+
+
+@pytest.mark.parametrize("template", [USUAL_ROLES, NO_SYSTEM])
+def test_the_export_prints_an_episode_as_it_was_trained(template, booking, read, out, tmp_path):
+    """As a server would have it print the episode: by transformers alone, from calls and results in their fields."""
+    model = saying(agents.call("book", **ARGUMENTS), template, tmp_path / "model")
+    running.run("ppo", booking | {"model.path": model})
+    question, _, result = json.loads(running.responses(out)[0]["messages"])[:3]
+    function = {"name": "book", "arguments": ARGUMENTS}
+    messages = [question, {"role": "assistant", "tool_calls": [{"type": "function", "function": function}]}, result]
+    tools = [runpy.run_path(booking["env.tools"].rpartition(":")[0])["book"]]
+    trained = AutoTokenizer.from_pretrained(model).decode(read[tiny.VOCABULARY + 1])
+    for name in (out / "adapter", out / "checkpoints/global_step_1"):
+        assert running.invoke("export", name, "--out", tmp_path / name.name).exit_code == 0
+    for folder in (out / "final", tmp_path / "adapter", tmp_path / "global_step_1"):
+        served = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, tools=tools, tokenize=False)
+        assert "How many." in served and "<tool_response>" in served and served in trained
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "parquet"])
