@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import _lru_cache_wrapper
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -30,8 +30,10 @@ _INSTALLED = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
 class ModuleState:
     """The globals of the user's own modules: those that are not installed."""
 
-    def __init__(self) -> None:
-        self._modules = _users_modules()
+    def __init__(self, last_of_ours: str) -> None:
+        """`last_of_ours` is the module that was imported just before the user's code."""
+        self._last_of_ours = last_of_ours
+        self._modules = _users_modules(last_of_ours)
         walk = _Walk(self._modules)
         walk.globals()
         self._generators = walk.generators
@@ -44,7 +46,7 @@ class ModuleState:
 
         One that the turns go on to read is the episode's state, for which episodes must not share a worker.
         """
-        walk = _Walk(_users_modules(), self._generators)
+        walk = _Walk(_users_modules(self._last_of_ours), self._generators)
         before, self._seen = self._seen, walk.globals()
         is_first, self._has_reset = not self._has_reset, True
         changed = [name for name, value in before.items() if value is not None and self._seen.get(name) != value]
@@ -142,11 +144,13 @@ class _Walk:
         return bool(value.cache_info().currsize) and not inspect.signature(value).parameters
 
 
-def _users_modules() -> dict[str, ModuleType]:
-    return {name: module for name, module in sys.modules.copy().items() if _is_users(name, module)}
+def _users_modules(last_of_ours: str) -> dict[str, ModuleType]:
+    """A look at the earlier ones would copy 3 MB of the memory that workers share."""
+    names = list(takewhile(last_of_ours.__ne__, reversed(sys.modules)))
+    return {name: sys.modules[name] for name in reversed(names) if _is_users(name, sys.modules.get(name))}
 
 
-def _is_users(name: str, module: ModuleType) -> bool:
+def _is_users(name: str, module: ModuleType | None) -> bool:
     file = getattr(module, "__dict__", {}).get("__file__")
     is_own_file = isinstance(file, str) and not file.startswith(_INSTALLED) and "-packages" not in file
     return is_own_file or name.startswith(USER_PREFIX)

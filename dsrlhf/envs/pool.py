@@ -11,7 +11,7 @@ from dsrlhf.envs import session
 from dsrlhf.errors import DsrlhfError, InputError
 from dsrlhf.workers.worker import LOAD_SECONDS, Host, NoResult, Worker
 
-_BYTES_PER_EPISODE = 4 * 2**20  # times env.concurrency, it is the memory that further workers may take by default
+_BYTES_PER_EPISODE = 3 * 2**19  # times env.concurrency, it is the memory that further workers may take by default
 _FILES_PER_WORKER = 4  # it takes one of the trainer's open files, and leaves the others to the run
 
 

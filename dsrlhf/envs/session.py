@@ -89,8 +89,9 @@ class Sessions(Program):
     def __init__(self, settings: EnvSettings) -> None:
         self._imported_at = time.time() - 0.02  # files are stamped by a coarse clock
         seed_libraries(0)  # so that a shuffle at import is the same in every worker
+        last_of_ours = next(reversed(sys.modules))
         self._code = UserCode.load(settings)
-        self._modules = ModuleState()
+        self._modules = ModuleState(last_of_ours)
         self._programs = _programs()
         self._sessions: dict[int, Session] = {}
         self._saved: dict[int, Any] = {}  # each episode's folder and generators, while another runs

@@ -36,8 +36,8 @@ class UserEnvs:
         self.resets_in_order: bool | None = None if settings.factory and not settings.workers else settings.workers == 1
         self._last_reset: threading.Event | None = None
         try:
-            self.pool.open_up()
             self.description = self._describe()
+            self.pool.open_up()
         except BaseException:
             self.close()
             raise
