@@ -275,7 +275,7 @@ class Session:
         try:
             if self._has_step and hasattr(instance, "close"):
                 await awaited(instance.close())
-            if reset_moves_on(type(instance)):
+            if reset_moves_on(getattr(type(instance), "reset", None)):
                 self._code.spare.append(instance)
         finally:
             while self._servers:

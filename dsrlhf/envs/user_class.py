@@ -5,7 +5,7 @@ import inspect
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 
@@ -16,11 +16,11 @@ def returns_a_tuple(function: Callable[..., Any]) -> bool:
     return any(isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple) for node in _nodes(function))
 
 
-@cache
-def reset_moves_on(kind: type) -> bool:
+@lru_cache(maxsize=1)
+def reset_moves_on(reset: Callable[..., Any] | None) -> bool:
     """Whether `reset` goes on from the instance's last, as by `self.count += 1`. TRL resets one again and again."""
-    fresh = set()
-    for node in sorted(_nodes(getattr(kind, "reset", None)), key=lambda node: getattr(node, "lineno", 0)):
+    fresh: set[str] = set()
+    for node in sorted(_nodes(reset), key=lambda node: getattr(node, "lineno", 0)):
         match node:
             case (
                 ast.AugAssign(target=moved)
