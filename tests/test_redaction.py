@@ -11,8 +11,7 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 from dsrlhf.errors import DsrlhfError, without_secrets
-from dsrlhf.redaction import child_output, redact, redact_address, redact_data, remember, remember_mcp_server
-from tests.helpers import running
+from dsrlhf.redaction import redact, redact_address, redact_data, relay, remember, remember_mcp_server
 
 KEY = "sk-made/up+0123456789&abc"
 
@@ -87,7 +86,7 @@ def test_options_and_logins_are_remembered(monkeypatch):
     assert json.loads(redact(said)) == [*["<hidden>"] * 7, "eu-west-1", "server.py"]
 
 
-def test_logs_children_and_tracebacks(monkeypatch, capsys):
+def test_logs_children_and_tracebacks(monkeypatch, capfd):
     monkeypatch.setenv("SEARCH_KEY", KEY)
     logger = logging.Logger("library")
     logger.addHandler(logging.StreamHandler())
@@ -95,12 +94,11 @@ def test_logs_children_and_tracebacks(monkeypatch, capsys):
         logger.warning("logged %s", KEY)
         print("printed", KEY)
         raise KeyError(KEY)
-    assert capsys.readouterr() == ("printed <hidden>\n", "logged <hidden>\n")
+    assert capfd.readouterr() == ("printed <hidden>\n", "logged <hidden>\n")
     with pytest.raises(DsrlhfError, match="<hidden>") as raised, without_secrets():
         raise DsrlhfError(KEY) from KeyError(KEY)
     assert raised.value.__cause__ is None
 
-    subprocess.run([sys.executable, "-c", f"print('child {KEY}')"], stdout=child_output(), check=True)
-    heard = []
-    running.wait_until(lambda: heard.append(capsys.readouterr().err) or any(heard), seconds=20)
-    assert "".join(heard) == "child <hidden>\n"
+    with subprocess.Popen([sys.executable, "-c", f"print('child {KEY}')"], stdout=subprocess.PIPE) as child:
+        relay(child.stdout, 2).join()
+    assert capfd.readouterr().err == "child <hidden>\n"
