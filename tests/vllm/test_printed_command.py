@@ -3,7 +3,6 @@
 import os
 import shlex
 from importlib import metadata
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -29,11 +28,11 @@ def test_a_quantised_model_with_new_tokens_and_six_stop_strings(large_updates, m
     environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "PYTHONPATH": f"{running.ROOT}{os.pathsep}{tmp_path}"}
     options = f"--enforce-eager --dtype float32 --kv-cache-memory-bytes {2**28}"
     options += " --no-enable-chunked-prefill --worker-extension-cls tests.vllm.unpacked.Extension"
+    variables = [f"{name}={value}" for name, value in environment.items()]
     log = tmp_path / "log"
     with (
         log.open("w") as output,
-        patch.dict(os.environ, environment),
-        running.started("env", *printed, *options.split(), output=output) as server,
+        running.started("env", *variables, *printed, *options.split(), output=output) as server,
     ):
         running.wait_until(lambda: server.poll() is not None or "startup complete" in log.read_text(), 400, pause=0.5)
         assert server.poll() is None, log.read_text()[-6000:]

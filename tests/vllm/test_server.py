@@ -48,8 +48,9 @@ def url(models, tmp_path_factory):
     command = (running.BIN / "vllm", "serve", models.qwen2, "--port", port, *options.split())
     with (
         log.open("w") as output,
-        patch.dict(os.environ, environment),
-        running.started(*command, output=output) as server,
+        running.started(
+            "env", *(f"{name}={value}" for name, value in environment.items()), *command, output=output
+        ) as server,
     ):
         running.wait_until(lambda: server.poll() is not None or "startup complete" in log.read_text(), 400, pause=0.5)
         assert server.poll() is None, log.read_text()[-6000:]
