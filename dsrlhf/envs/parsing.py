@@ -161,11 +161,16 @@ def _has_problem(spans: list[Span]) -> bool:
     return any(call.problem for span in spans for call in span.calls)
 
 
+def numbered_call_id(turn: int, index: int) -> str:
+    """Mistral's templates want nine letters and digits."""
+    return f"c{turn:04}{index % 10_000:04}"
+
+
 def _with_ids(calls: list[Call], turn: int) -> list[Call]:
     """A result names its call by the id that the model has written, if there is one that templates take."""
     if all(_CALL_ID.fullmatch(call.id) for call in calls) and len({call.id for call in calls}) == len(calls):
         return calls
-    return [replace(call, id=f"c{turn:04}{index % 10_000:04}") for index, call in enumerate(calls)]
+    return [replace(call, id=numbered_call_id(turn, index)) for index, call in enumerate(calls)]
 
 
 def _as_message_part(call: Call) -> dict[str, Any]:

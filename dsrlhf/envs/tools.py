@@ -57,9 +57,6 @@ class FunctionTool:
         returned = await awaited(self.function(**arguments))
         if isinstance(returned, AsyncIterator):
             returned = await awaited(_collected(returned))
-        return self._result_of(returned)
-
-    def _result_of(self, returned: Any) -> Result:
         return Result("ok", as_text(returned))
 
 

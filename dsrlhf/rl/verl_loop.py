@@ -15,7 +15,7 @@ from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Conversation, Message, sampled_turn
 from dsrlhf.data.template import MARKER, QUESTION, SECOND_MARKER
 from dsrlhf.data.tokens import Tokens
-from dsrlhf.envs.parsing import CallParser
+from dsrlhf.envs.parsing import CallParser, numbered_call_id
 from dsrlhf.envs.protocol import Call, CallRecord, Result
 from dsrlhf.envs.user_env import UserEnv, UserEnvs
 from dsrlhf.envs.verl_calls import Answer
@@ -39,7 +39,7 @@ class VerlLoop:
     rank: int
 
     def __post_init__(self) -> None:
-        probe = CallRecord(Call(_call_id(0, 0), "f"), Result("ok", SECOND_MARKER), 0.0)
+        probe = CallRecord(Call(numbered_call_id(0, 0), "f"), Result("ok", SECOND_MARKER), 0.0)
         if SECOND_MARKER not in self._after_calls(Conversation([QUESTION], self.envs.tools), [probe])[1]:
             raise InputError("The chat template prints no tool's result. Set model.chat_template to one that does.")
 
@@ -165,13 +165,8 @@ def _hermes_calls(text: str, turn: int) -> list[Call]:
             entry = json.loads(body)
             json.dumps(entry, ensure_ascii=False).encode()  # half a surrogate pair could not be stored
             if isinstance(entry["name"], str):
-                calls.append(Call(_call_id(turn, len(calls)), entry["name"], entry["arguments"]))
+                calls.append(Call(numbered_call_id(turn, len(calls)), entry["name"], entry["arguments"]))
     return calls
-
-
-def _call_id(turn: int, index: int) -> str:
-    """Mistral's templates want nine letters and digits."""
-    return f"c{turn:04}{index % 10_000:04}"
 
 
 def _call_part(call: Call) -> dict[str, Any]:
