@@ -78,22 +78,36 @@ def prepare(inputs: tuple[str, ...], **options: Any) -> None:
 @_out
 @opt.split_options
 @opt.drop_option
-def make(function: str, inputs: tuple[str, ...], **options: Any) -> None:
+@click.option(
+    "--convention",
+    type=click.Choice(["native", "trl"]),
+    default="native",
+    help="With trl, the rows are written as they are, for a stage with data.convention=trl.",
+)
+def make(function: str, inputs: tuple[str, ...], convention: str, **options: Any) -> None:
     """Call a function with the rows of each INPUT, as an iterator of dicts, and prepare the rows that it gives.
 
     They may be in any layout that `data prepare` knows. --seed seeds `random` and the like before the call.
     """
+    from dsrlhf.data.importing import verbatim
+    from dsrlhf.data.importing.cells import Choices
     from dsrlhf.data.importing.prepare import examine, report
     from dsrlhf.data.importing.sources import find_sources
     from dsrlhf.data.made_rows import write_made_rows
 
     groups = [find_sources([name], "INPUT", "train", opt.console().say) for name in inputs]
     output = opt.output(options, [source for group in groups for source in group])
+    if convention == "trl" and (output.val_share or output.drop):
+        raise InputError("--convention trl keeps every row. Remove --val-share and --drop, and do that in your function.")
     as_prepare = prepare.make_context("prepare", [function], resilient_parsing=True).params | options
     with ExitStack() as stack:
         file = write_made_rows(function, groups, options["seed"], stack.enter_context(_work_folder(output.file)))
-        rows = _converted([file], as_prepare, stack)
-        opt.console().say("\n".join(report(rows, examine(rows), output)))
+        if convention == "trl":
+            lines = verbatim.copy([file], Choices(options["kind"], {"text": "text"}, verbatim=True), output.file)
+        else:
+            rows = _converted([file], as_prepare, stack)
+            lines = report(rows, examine(rows), output)
+        opt.console().say("\n".join(lines))
 
 
 @data.command(short_help="Show lengths, what a limit drops, and a tokenised row.")

@@ -224,6 +224,11 @@ def _as_tokenised(row: _Row, loss_on: str) -> tuple[list[int], Mask]:
     if wanted and not row.has(wanted):
         raise InputError(f"data.loss_on={loss_on} needs `{wanted}` beside `input_ids`.")
     only_completion = loss_on == "completion" or (loss_on != "all" and row.has("prompt", "completion"))
+    if row.has("completion_mask") and not only_completion and loss_on == "auto":
+        raise InputError(
+            "TRL would ignore its `completion_mask`, and train on every token. To use the mask, set "
+            "data.loss_on=completion (completion_only_loss=True); to ignore it, data.loss_on=all (False)."
+        )
     mask = _from(0, ids)
     for column in filter(row.has, ["assistant_masks", *(["completion_mask"] if only_completion else [])]):
         mask &= np.array(_integers(row, column, len(ids)), bool)

@@ -34,6 +34,8 @@ def fails():
     yield {{}}["column"]
 def texts():
     return ["a"]
+def tokens():
+    return [{{"input_ids": [9, 10, 11 + n], "completion_mask": [0, n, 1]}} for n in (0, 1)]
 """
 
 
@@ -75,6 +77,16 @@ def test_a_function_makes_rows_from_nothing_or_from_a_file(tmp_path):
     (tmp_path / "b.csv").write_text("\ufeffprompt\r\nwhy\r\nhow\r\n")
     running.invoke("data", "make", "mine.py:chats", "b.csv", "--kind=sft", "--out=c.parquet")
     assert [row["messages"][0]["content"] for row in table("c.parquet")] == ["why", "how"]
+
+
+def test_tokens_keep_their_mask_and_no_stage_ignores_it_unasked(files, tmp_path):
+    making = ("data", "make", "mine.py:tokens", "--kind=sft", "--convention=trl", "--out=a.parquet")
+    assert "keeps every row" in running.invoke(*making, "--val-share=0.5").stderr
+    assert running.invoke(*making).exit_code == 0
+    assert table("a.parquet") == [{"input_ids": [9, 10, 11 + n], "completion_mask": [0, n, 1]} for n in (0, 1)]
+
+    settings = {"model.path": str(files.policy), "data.train_files": "a.parquet", "data.convention": "trl"}
+    assert "data.loss_on=completion" in running.refusal("sft", settings | {"trainer.output_dir": "out"})
 
 
 @pytest.mark.parametrize(
