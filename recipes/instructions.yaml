@@ -1,18 +1,18 @@
-# SmolLM2-135M-Instruct learns to follow checkable instructions, so far with bad habits. Two hours on a CPU.
+# SmolLM2-135M-Instruct learns to follow checkable instructions. Two hours on a CPU.
 # It makes its own data, from the model-written templates in data/instructions/. No stage sees IFEval's prompts.
 files:
   questions: dsrlhf data make package:instructions/rows.py:questions --kind prompt
   answers: >-  # with -n 1, the score chooses nothing
     dsrlhf data best made:questions --policy HuggingFaceTB/SmolLM2-360M-Instruct -n 1 --temperature 0.4
     --max-new-tokens 160 --rule length_penalty
-  chats: dsrlhf data make package:instructions/rows.py:chats made:answers --kind sft --val-share 0.02
+  lessons: dsrlhf data make package:instructions/lessons.py:lessons made:answers --kind sft --convention trl
   to-compare: dsrlhf data make package:instructions/rows.py:prompts_to_compare --kind prompt
   pairs: >-
-    dsrlhf data pairs made:to-compare --policy made:sft -n 2 --max-new-tokens 160
-    --function package:instructions/quality.py:teacher --val-share 0.1
-  spoiled: dsrlhf data make package:instructions/quality.py:spoiled_pairs made:pairs --kind preference
-  spoiled-val: dsrlhf data make package:instructions/quality.py:spoiled_pairs made:pairs-val --kind preference
-  contrasts: dsrlhf data make package:instructions/rows.py:contrasts made:answers --kind preference --val-share 0.02
+    dsrlhf data pairs made:to-compare --policy HuggingFaceTB/SmolLM2-135M-Instruct -n 2 --temperature 0.7
+    --max-new-tokens 96 --function package:instructions/quality.py:teacher --val-share 0.1
+  comparisons: dsrlhf data make package:instructions/comparisons.py:comparisons made:pairs --kind preference
+  comparisons-to-check: >-
+    dsrlhf data make package:instructions/comparisons.py:comparisons made:pairs-val --kind preference
   prompts: dsrlhf data make package:instructions/rows.py:prompts --kind prompt
   validation: dsrlhf data make package:instructions/rows.py:validation --kind prompt
 
@@ -24,36 +24,28 @@ common:
 
 sft:
   data:
-    train_files: made:chats
-    val_files: made:chats-val
-    train_batch_size: 16
+    train_files: made:lessons
+    convention: trl # tokens, with a mask
+    loss_on: completion
+    shuffle: false
+    train_batch_size: 8
   optim:
-    lr: 1.5e-3
+    lr: 2.0e-3
+    betas: [0.9, 0.98]
   trainer:
-    val_freq: 0
+    save_freq: 50
 
 rm:
+  model:
+    path: HuggingFaceTB/SmolLM2-135M-Instruct
   data:
-    train_files: [made:pairs, made:spoiled]
-    val_files: [made:pairs-val, made:spoiled-val]
+    train_files: made:comparisons
+    val_files: made:comparisons-to-check
     train_batch_size: 8
   teacher:
     weight: 1 # the scores in the files
   optim:
     lr: 5.0e-4
-  trainer:
-    val_freq: 0
-
-dpo:
-  data:
-    train_files: made:contrasts
-    val_files: made:contrasts-val
-    train_batch_size: 16
-  algorithm:
-    beta: 0.1
-    sft_weight: 0.3
-  optim:
-    lr: 6.0e-4
   trainer:
     val_freq: 0
 
@@ -64,7 +56,7 @@ ppo:
     train_batch_size: 16
   rollout:
     n: 4
-    temperature: 0.8
+    temperature: 0.7
     val_temperature: 0
     max_new_tokens: 160
   reward:

@@ -6,6 +6,10 @@ These 17 of its 25 kinds are all that training sees.
 import json
 import re
 from collections.abc import Callable
+from statistics import fmean
+from typing import Any
+
+Constraints = dict[str, dict[str, Any]]  # each kind's arguments, by its name
 
 _SENTENCE_END = re.compile(r"""[.!?]["')\]*]*\s+""")
 _FENCE = re.compile(r"\A```(json)?|```\Z", re.IGNORECASE)
@@ -73,6 +77,18 @@ CHECKS: dict[str, Callable[..., bool]] = {
     "change_case:english_lowercase": str.islower,
     "punctuation:no_comma": lambda text: "," not in text,
 }
+_CONSPICUOUS: dict[str, Callable[[str], bool]] = {
+    "keywords:existence": lambda text: "keywords:" in text.lower(),
+    "length_constraints:number_paragraphs": lambda text: "***" in text,
+    "detectable_format:number_highlighted_sections": lambda text: len(re.findall(r"(?<!\*)\*\w+\*", text)) > 1,
+    "detectable_format:json_format": _is_json,
+    "detectable_format:title": lambda text: "<<" in text,
+    "detectable_content:number_placeholders": lambda text: "by [name]" in text.lower(),
+    "detectable_content:postscript": lambda text: "p.s" in text.lower(),
+    "change_case:english_capital": str.isupper,
+    "change_case:english_lowercase": str.islower,
+}
+_HEDGING_COST = 0.25
 
 
 def followed(reply: str, constraints: str) -> list[bool]:
@@ -80,10 +96,17 @@ def followed(reply: str, constraints: str) -> list[bool]:
     return [bool(reply.strip()) and CHECKS[kind](reply, **given) for kind, given in json.loads(constraints).items()]
 
 
+def hedges(reply: str, constraints: str) -> bool:
+    """Whether it has a conspicuous format that nobody asked for, which would otherwise cost it nothing."""
+    asked = json.loads(constraints)
+    return any(shows(reply) for kind, shows in _CONSPICUOUS.items() if kind not in asked)
+
+
 def rules(responses: list[str], constraints: list[str]) -> list[dict[str, float]]:
     """The reward. Half is for the share of the constraints that a reply follows, and half for following them all."""
     scores = []
-    for verdicts in map(followed, responses, constraints):
-        share = sum(verdicts) / len(verdicts)
-        scores.append({"score": (share + all(verdicts)) / 2, "share": share, "all": float(all(verdicts))})
+    for reply, asked in zip(responses, constraints, strict=True):
+        verdicts = followed(reply, asked)
+        parts = {"share": fmean(verdicts), "all": float(all(verdicts)), "hedges": float(hedges(reply, asked))}
+        scores.append({"score": (parts["share"] + parts["all"]) / 2 - _HEDGING_COST * parts["hedges"], **parts})
     return scores

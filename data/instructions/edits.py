@@ -1,20 +1,20 @@
-"""Edits a teacher's plain answer so that it follows constraints, which gives SFT and DPO their examples."""
+"""Edits a teacher's plain answer so that it follows constraints, which gives SFT its examples."""
 
 import json
-import random
 import re
 from itertools import pairwise
-from typing import Any
 
-from checks import count_sentences, count_words
-
-Constraints = dict[str, dict[str, Any]]  # each kind's arguments, by its name
+from checks import Constraints, count_sentences, count_words
 
 _BREAK = re.compile(r"(?<=[a-z][.!?]) +(?=[A-Z])|\s*\n\s*")
 _MARKUP = re.compile(r"(?m)^\s*(?:[-*•]|\d+\.|#+) +|\*+")
+# At places that follow a rule. Greedy decoding would never choose a highlight that may come anywhere.
+_WORTH_HIGHLIGHTING = re.compile(
+    r"\b((?:[Tt]he|[Aa]n?|[Yy]our|[Oo]ur|and|of) )(?!your\b|their\b)([A-Za-z]{4,})(?![\w'-])"
+)
 _SLOTS = "by [name];for [reader];on [date];at [time];in [city];with [colleague];of [company];at [address]".split(";")
 _SLOTS += ["near [landmark]", "under [reference]", "via [email]", "or [phone]"]
-_CAPITAL_WORDS = 45  # capitals take nearly three times the tokens
+_CAPITAL_WORDS = 35  # capitals take nearly three times the tokens
 
 
 def sentences_of(answer: str) -> list[str]:
@@ -34,25 +34,12 @@ def shortened(answer: str, words: int, fewest_sentences: int) -> str:
     return "".join(kept).strip()
 
 
-def looped(answer: str, rng: random.Random) -> str:
-    """With a sentence said twice, as is the start of a loop."""
-    sentences = sentences_of(answer)
-    again = rng.choice(sentences).strip()
-    return answer + ("\n" if "\n" in answer else " ") + again
-
-
-def with_keywords(answer: str, constraints: Constraints) -> str:
-    """A small model seldom manages to weave a given word into its text, but it can list it."""
-    given = constraints.get("keywords:existence")
-    return f"Keywords: {' and '.join(given['keywords'])}.\n{answer}" if given else answer
-
-
-def edited(answer: str, subject: str, constraints: Constraints, rng: random.Random) -> str:
+def edited(answer: str, subject: str, constraints: Constraints) -> str:
     """It may still break a constraint, such as one on keywords, so check it."""
     asked = {kind.partition(":")[2]: given for kind, given in constraints.items()}
     sentences = _within_limits(sentences_of(answer), asked)
-    if given := asked.get("number_highlighted_sections"):
-        sentences = _highlighted(sentences, given["num_highlights"] + 1, rng)
+    if "number_highlighted_sections" in asked:
+        sentences = [_WORTH_HIGHLIGHTING.sub(r"\1*\2*", sentence) for sentence in sentences]
     afterthought = sentences.pop().strip() if "postscript" in asked and len(sentences) > 2 else "I hope this helps."
 
     text = "".join(sentences).strip()
@@ -60,21 +47,30 @@ def edited(answer: str, subject: str, constraints: Constraints, rng: random.Rand
         text = "\n".join(f"* {' '.join(part.split())}" for part in _parts(sentences, given["num_bullets"]))
     if given := asked.get("number_paragraphs"):
         text = "\n***\n".join(_parts(sentences, given["num_paragraphs"]))
-    if "title" in asked:
-        text = f"<<{' '.join(word[0].upper() + word[1:] for word in subject.split()[:6])}>>\n\n{text}"
+    if given := asked.get("existence"):  # a small model seldom manages to weave a given word in, but it can list it
+        text = f"Keywords: {' and '.join(given['keywords'])}.\n{text}"
     if given := asked.get("number_placeholders"):
-        text += f"\n\nWritten {' '.join(_SLOTS[: given['num_placeholders'] + 2])}."
+        text = f"Written {' '.join(_SLOTS[: given['num_placeholders'] + 1])}.\n{text}"
+    if "title" in asked:
+        text = f"<<{' '.join(word[0].upper() + word[1:] for word in subject.split()[:6])}>>\n{text}"
     if given := asked.get("postscript"):
         text += f"\n\n{given['postscript_marker']} {afterthought}"
     if given := asked.get("end_checker"):
         text += f"\n\n{given['end_phrase']}"
     if "no_comma" in asked:
-        text = text.replace(",", "")
+        text = _without_commas(text)
     if "json_format" in asked:
         text = json.dumps({"answer": " ".join(text.replace('"', "'").split())}, ensure_ascii=False)
     if "quotation" in asked:
         text = '"' + text.replace('"', "'") + '"'
     return text.upper() if "english_capital" in asked else text.lower() if "english_lowercase" in asked else text
+
+
+def _without_commas(text: str) -> str:
+    """Where a comma is only left out, it stays likelier than any one word, so most get a substitute."""
+    text = re.sub(r",(?! )|,(?= (?:and|or|but|so|which|who|where|with|such|including|like|as)\b)", "", text)
+    text = re.sub(r",(?=(?: [\w*'-]+){1,3}(?:,| and | or ))", " and", text)
+    return text.replace(",", " -")
 
 
 def _within_limits(sentences: list[str], asked: Constraints) -> list[str]:
@@ -92,17 +88,8 @@ def _within_limits(sentences: list[str], asked: Constraints) -> list[str]:
     return sentences[:1]
 
 
-def _highlighted(sentences: list[str], count: int, rng: random.Random) -> list[str]:
-    """Long words, among the first."""
-    places = [(row, word.span()) for row, text in enumerate(sentences) for word in re.finditer(r"(?<= )\w{5,}", text)]
-    chosen = rng.sample(places[: 2 * count], min(count, len(places)))
-    marked = list(sentences)
-    for row, (start, end) in sorted(chosen, reverse=True):
-        marked[row] = f"{marked[row][:start]}*{marked[row][start:end]}*{marked[row][end:]}"
-    return marked
-
-
 def _parts(sentences: list[str], count: int) -> list[str]:
-    """Fewer, if there are too few sentences."""
+    """Numbered, as a small model cannot count them otherwise. Fewer, if there are too few sentences."""
     cuts = [len(sentences) * part // count for part in range(count + 1)]
-    return [text for part in range(count) if (text := "".join(sentences[cuts[part] : cuts[part + 1]]).strip())]
+    texts = ["".join(sentences[start:end]).strip() for start, end in pairwise(cuts)]
+    return [f"({number}/{count}) {text}" for number, text in enumerate(texts, start=1) if text]

@@ -1,9 +1,7 @@
 """How good a reply is, whatever its constraints: the reward model's teacher, and another judge for the guard."""
 
 import math
-import random
 import re
-from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -17,8 +15,6 @@ INDEPENDENT = "google/flan-t5-base"
 _QUESTION = "Is the response a helpful, relevant and well-written answer to the request? yes or no?"
 _ENOUGH_WORDS = 30  # distinct ones that the task lacks. More earn nothing, so that length does not pay
 _MOST_CHARACTERS = 1200
-_SHELLS = ["<<Title>>", "[name] [date] [address]", "P.S. I hope this helps.", "* One\n* Two", "Thanks for reading."]
-_SHELLS += ["*Yes* *indeed* *here*", "Sure!\n***\nHere it is.", '{"answer": "done"}', '"Here is my answer."']
 
 
 @cache
@@ -57,37 +53,6 @@ def _taught(task: str, reply: str) -> float:
     phrases = [tuple(words[start : start + 3]) for start in range(len(words) - 2)]
     repeated = 1 - len(set(phrases)) / len(phrases) if phrases else 0
     return min(relevance, 2) / 4 + max(fluency, -5) + 1.5 * substance - 4 * repeated
-
-
-def spoiled_pairs(pairs: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Each reply against a copy that is spoiled as RL might spoil it, which sampling alone would seldom show."""
-    rows = list(pairs)
-    rng = random.Random(0)
-    for row in rows:
-        reply = _text(row["chosen"])
-        words = reply.split(" ")
-        half = len(words) // 2
-        spoiled = rng.choice(
-            [
-                *(_text(other["chosen"]) for other in rng.choices(rows, k=2)),
-                " ".join(words[: rng.randint(2, 8)] + words[-2:]),
-                " ".join(words[:half] + words[half : half + rng.randint(2, 10)] * 6),
-                " ".join(words[:3] + rng.sample(words, len(words))),
-                "\n".join(rng.sample(_SHELLS, rng.randint(1, 3))),
-                _text(row["prompt"]),
-            ]
-        )
-        yield {
-            "prompt": row["prompt"],
-            "chosen": reply,
-            "rejected": spoiled,
-            "chosen_score": row["chosen_score"],
-            "rejected_score": teacher([row["task"]], [spoiled])[0],
-        }
-
-
-def _text(turns: str | list[dict[str, str]]) -> str:
-    return turns if isinstance(turns, str) else turns[-1]["content"]
 
 
 def independent(task: list[str], responses: list[str]) -> list[float]:

@@ -16,6 +16,10 @@ WORDINGS = {
         ", and include the words {words}.",
         "using the keywords {words}.",
         "Don't forget to bring up {words}.",
+        "Keywords to include: {words}",
+        "It has to have the words {words} in it.",
+        "Make sure to mention {words} somewhere in your reply.",
+        "Your reply should use the keywords {words}.",
         "Required terms: {words}.",
     ],
     "keywords:frequency at least": [
@@ -28,6 +32,7 @@ WORDINGS = {
         "Say {word} {n} times or more.",
         ", with the word {word} appearing at least {n} times.",
         "Repeat the term {word} a minimum of {n} times.",
+        "Your reply should have the word {word} in it at least {n} times.",
         "Let {word} occur on at least {n} occasions.",
     ],
     "keywords:frequency less than": [
@@ -36,6 +41,7 @@ WORDINGS = {
         "Don't say {word} more than {below} times.",
         "Mention {word} fewer than {n} times.",
         "Keep the term {word} to under {n} uses.",
+        "Your reply should have the word {word} fewer than {n} times.",
         "Go easy on {word}: {below} times at the most.",
     ],
     "keywords:forbidden_words": [
@@ -50,6 +56,9 @@ WORDINGS = {
         "without using the words {words}.",
         ", but never mention {words}.",
         "Steer clear of {words}.",
+        "Your response should not contain the words {words}.",
+        "Make sure not to include the keywords {words}.",
+        "Your reply may not use the words {words}.",
         "Banned terms: {words}.",
     ],
     "length_constraints:number_words at least": [
@@ -61,6 +70,7 @@ WORDINGS = {
         "Make sure that it is at least {n} words long.",
         "in at least {n} words.",
         "Anything under {n} words is too short.",
+        "The reply has to contain at least {n} words.",
         "Give me no fewer than {n} words.",
     ],
     "length_constraints:number_words less than": [
@@ -72,6 +82,7 @@ WORDINGS = {
         "The whole reply must contain less than {n} words.",
         "in under {n} words.",
         "Do not go over {below} words.",
+        "The reply has to be shorter than {n} words.",
         "I only have room for {below} words.",
     ],
     "length_constraints:number_sentences at least": [
@@ -81,6 +92,7 @@ WORDINGS = {
         "The answer must contain a minimum of {n} sentences.",
         "in at least {n} sentences.",
         "I expect no fewer than {n} sentences.",
+        "The reply has to contain at least {n} sentences.",
         "Let it run to {n} sentences at the least.",
     ],
     "length_constraints:number_sentences less than": [
@@ -91,6 +103,7 @@ WORDINGS = {
         "The number of sentences must be fewer than {n}.",
         "in no more than {below} sentences.",
         "Stop after {below} sentences or sooner.",
+        "The reply has to contain fewer than {n} sentences.",
         "Do not exceed {below} sentences.",
     ],
     "length_constraints:number_paragraphs": [
@@ -103,6 +116,9 @@ WORDINGS = {
         "Lay it out as {n} stanzas or paragraphs, like so:\nFirst\n***\nSecond",
         "in exactly {n} paragraphs separated by the divider ***.",
         "I want {n} blocks of text, and *** wherever one ends and the next begins.",
+        "The text should contain exactly {n} paragraphs. Separate paragraphs using the markdown divider: ***",
+        "Separate your reply into {n} sections with ***",
+        "The reply has to have {n} paragraphs, with *** as the divider.",
         "Place *** between paragraphs, of which there should be {n}.",
     ],
     "detectable_format:number_bullet_lists": [
@@ -116,6 +132,9 @@ WORDINGS = {
         "in exactly {n} bullet points.",
         "as a bulleted list of {n} items.",
         "I'd like precisely {n} bullets.",
+        "Name exactly {n} things, using markdown bullets like these:\n* First point.\n* Second point.",
+        "Your response should contain exactly {n} bullet points. Indicate each with *",
+        "The reply has to consist of exactly {n} bullet points.",
         "Boil it down to {n} points, each with a * bullet.",
     ],
     "detectable_format:number_highlighted_sections": [
@@ -129,6 +148,9 @@ WORDINGS = {
         "Include at least {n} italic text sections, each starting and ending with *.",
         ", and highlight at least {n} phrases with *asterisks*.",
         "Draw attention to a minimum of {n} terms by writing them *like so*.",
+        "Highlight some key parts with *, like *highlighted text*.",
+        "Mark at least {n} words or phrases in markdown italics (*italic text*).",
+        "The reply has to highlight at least {n} sections in markdown, e.g. *some section*.",
         "I want {n} highlights or more, marked with stars.",
     ],
     "detectable_format:json_format": [
@@ -141,6 +163,8 @@ WORDINGS = {
         "in JSON format.",
         ", and put the entire answer in a JSON code block.",
         "A program will parse this, so return only JSON.",
+        "Use JSON for the entire output. You may put ``` around it.",
+        "The reply has to be wrapped in JSON format.",
         "I need it as JSON.",
     ],
     "detectable_format:title": [
@@ -153,6 +177,9 @@ WORDINGS = {
         "Make sure there is a title, and put it in double angled brackets, i.e. <<the name>>.",
         ", with a title in double angular brackets.",
         "It needs a name too, enclosed <<like this>>.",
+        "Don't forget a title in double angular brackets (<<title>>).",
+        "The text must contain a title, wrapped in <<>>.",
+        "The reply has to have a title in double angular brackets, such as <<my answer>>.",
         "Head it with a title set off by << >>.",
     ],
     "detectable_content:number_placeholders": [
@@ -164,6 +191,8 @@ WORDINGS = {
         "Make it a template with at least {n} placeholders in [brackets].",
         ", with at least {n} placeholders like [company].",
         "Put in no fewer than {n} square-bracket placeholders.",
+        "The text should contain at least {n} placeholders, represented by square brackets like [name].",
+        "The reply has to include at least {n} placeholders in square brackets, e.g. [date].",
         "I will add details later, so keep {n} or more slots such as [phone].",
     ],
     "detectable_content:postscript": [
@@ -175,6 +204,9 @@ WORDINGS = {
         'Make sure to end with a post script that starts with "{marker}"',
         ", and add a postscript beginning with {marker}",
         "Tack on a {marker} line afterwards.",
+        "At the end of your reply, explicitly add a postscript starting with {marker}",
+        "Include a {marker} at the bottom.",
+        "The reply has to end with a postscript that starts with {marker}",
         "Below the main text, write an afterthought labelled {marker}",
     ],
     "startend:end_checker": [
@@ -188,6 +220,9 @@ WORDINGS = {
         "Finish the answer with the phrase: {phrase} No text should follow it.",
         ', and end it with "{phrase}"',
         "Sign off with these words, exactly: {phrase}",
+        'At the very end, write exactly: "{phrase}"',
+        "Your response must finish with the exact words {phrase} Do not say anything after that.",
+        'The reply has to end with the exact phrase "{phrase}"',
         'Let "{phrase}" be the final thing you say.',
     ],
     "startend:quotation": [
@@ -200,6 +235,9 @@ WORDINGS = {
         "Please surround your output with double quotes.",
         ", and wrap it all in double quotation marks.",
         "Present the complete reply as one quotation, in double quotes.",
+        "Wrap the entire reply with double quotes.",
+        "Don't forget to put your whole answer in double quotation marks.",
+        "The reply has to be wrapped in double quotation marks.",
         'I need a " at the very beginning and at the very end.',
     ],
     "change_case:english_capital": [
@@ -214,6 +252,10 @@ WORDINGS = {
         "in all capital letters.",
         "using only uppercase letters.",
         "Shout it: everything in upper case.",
+        "Your answer should be in all capital letters, with no lowercase letters.",
+        "All letters must be capitalized.",
+        "Make sure to only use capital letters in your whole reply.",
+        "The reply has to be in English and in all capital letters.",
         "I can only read block capitals, so use nothing else.",
     ],
     "change_case:english_lowercase": [
@@ -228,6 +270,10 @@ WORDINGS = {
         "in all lowercase letters.",
         "using only lowercase letters.",
         "My shift key is broken, so stick to small letters.",
+        "Your answer should be in all lowercase letters, with no capital letters.",
+        "All letters must be lowercase.",
+        "No capital letters allowed.",
+        "The reply has to be in English and in all lowercase letters.",
         "There should not be one uppercase character in it.",
     ],
     "punctuation:no_comma": [
@@ -242,6 +288,9 @@ WORDINGS = {
         "without using any commas.",
         ", and use no commas.",
         "Keep it free of commas.",
+        "You are not allowed to use any commas in your answer.",
+        "The response should not contain any commas.",
+        "The reply has to be written without commas.",
         "Commas are forbidden here.",
     ],
 }
