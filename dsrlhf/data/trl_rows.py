@@ -31,7 +31,8 @@ Make = Callable[..., Kept | Dropped]
 Mask = NDArray[np.bool_]
 Content = str | list[Message]  # plain text, or turns
 
-_COLUMNS = {"prompt", "completion", "conversations", "input_ids", "labels", "seq_lengths"}
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # the last is verl's
+_COLUMNS = {"prompt", "completion", "conversations", "input_ids", "labels", "seq_lengths", "attention_mask"}
 _IGNORED = -100  # in `labels`
 _MARKS_REPLIES = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _SHAREGPT = {"from": "role", "value": "content"}
@@ -57,7 +58,7 @@ def in_place_of(make: Make, data: DataSettings) -> tuple[Make, dict[str, int | b
 
 def columns_read(data: DataSettings) -> set[str]:
     """Besides those of the stage's schema."""
-    return _COLUMNS | {data.text_key} if isinstance(data, SFTDataSettings) else set()
+    return {*_COLUMNS, *_LOSS_MASKS, data.text_key} if isinstance(data, SFTDataSettings) else set()
 
 
 @lru_cache(maxsize=1)
@@ -172,6 +173,7 @@ def sft_row(
 
 
 def _sft_tokens(row: _Row, loss_on: str, text_key: str) -> tuple[list[int], Mask]:
+    _refuse_masks_of_text(row)
     prompt = row.content("prompt") if row.has("prompt", "completion") else None
     if prompt is not None:
         text = row.values.get(text_key)
@@ -215,24 +217,58 @@ def _as_tokenised(row: _Row, loss_on: str) -> tuple[list[int], Mask]:
     ids = _integers(row, "input_ids")
     if min(ids, default=0) < 0 or max(ids, default=0) >= len(row.chat.tokenizer):
         raise InputError("`input_ids` has an id that the tokenizer lacks. Tokenise the data with this model's.")
+    only_completion = loss_on == "completion" or (loss_on != "all" and row.has("prompt", "completion"))
     if row.has("labels"):
         labels = np.array(_integers(row, "labels", len(ids)))
         if not ((labels == ids) | (labels == _IGNORED)).all():
             raise InputError(f"each of `labels` must be its token's id, unshifted, or {_IGNORED}.")
-        return ids, labels != _IGNORED
-    wanted = {"completion": "completion_mask", "assistant": "assistant_masks"}.get(loss_on)
-    if wanted and not row.has(wanted):
-        raise InputError(f"data.loss_on={loss_on} needs `{wanted}` beside `input_ids`.")
-    only_completion = loss_on == "completion" or (loss_on != "all" and row.has("prompt", "completion"))
-    if row.has("completion_mask") and not only_completion and loss_on == "auto":
-        raise InputError(
-            "TRL would ignore its `completion_mask`, and train on every token. To use the mask, set "
-            "data.loss_on=completion (completion_only_loss=True); to ignore it, data.loss_on=all (False)."
-        )
-    mask = _from(0, ids)
-    for column in filter(row.has, ["assistant_masks", *(["completion_mask"] if only_completion else [])]):
-        mask &= np.array(_integers(row, column, len(ids)), bool)
+        mask = labels != _IGNORED
+    else:
+        wanted = {"completion": "completion_mask", "assistant": "assistant_masks"}.get(loss_on)
+        if wanted and not row.has(wanted):
+            raise InputError(f"data.loss_on={loss_on} needs `{wanted}` beside `input_ids`.")
+        mask = _from(0, ids)
+        for column in filter(row.has, ["assistant_masks", *(["completion_mask"] if only_completion else [])]):
+            mask &= _bits(row, column, len(ids))
+    _refuse_ignored_masks(row, mask, loss_on)
     return ids, mask
+
+
+def _refuse_ignored_masks(row: _Row, trained: Mask, loss_on: str) -> None:
+    """TRL passes over these in silence, and trains on what they leave out."""
+    for column in filter(row.has, _LOSS_MASKS):
+        is_declined = column == "completion_mask" and loss_on == "all"
+        if is_declined or not (trained & ~_bits(row, column, len(trained)))[1:].any():
+            continue
+        if row.has("labels"):
+            fix = f"It reads `labels` alone: put {_IGNORED} there, or remove one of the two columns."
+        elif column == "completion_mask":
+            fix = (
+                "To use the mask, set data.loss_on=completion (completion_only_loss=True alone); to ignore it, "
+                "data.loss_on=all (False). Any `assistant_masks` applies in both cases."
+            )
+        else:
+            fix = "Rename it to `completion_mask` and set data.loss_on=completion, or remove it."
+        raise InputError(f"TRL would ignore its `{column}`, and train on tokens that it masks. {fix}")
+    if row.has("attention_mask"):
+        from_padding_on = np.logical_or.accumulate(~_bits(row, "attention_mask", len(trained)))
+        if (trained & from_padding_on).any():
+            raise InputError(
+                "TRL would ignore its `attention_mask`, and take the padding for text. Tokenise without padding."
+            )
+
+
+def _refuse_masks_of_text(row: _Row) -> None:
+    for column, masked in (dict.fromkeys(_LOSS_MASKS, 0) | {"labels": _IGNORED}).items():
+        if isinstance(cell := row.values.get(column), list) and masked in cell:
+            raise InputError(f"`{column}` masks tokens, and the row has no `input_ids`. Add those, or remove it.")
+
+
+def _bits(row: _Row, column: str, length: int) -> Mask:
+    cell = _integers(row, column, length)
+    if others := set(cell) - {0, 1}:
+        raise InputError(f"`{column}` must be 0 or 1 for each token, but has {min(others)}.")
+    return np.array(cell, bool)
 
 
 def _integers(row: _Row, column: str, length: int | None = None) -> list[int]:

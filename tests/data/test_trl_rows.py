@@ -46,6 +46,8 @@ CHAT_COMPLETIONS = rows_of(
     lambda p, a, b, n: with_tools({"prompt": [user(p), assistant(b), user(b)], "completion": [assistant(a)]}, n)
 )
 SHAREGPT = rows_of(lambda p, a, b, n: {"conversations": [{"from": "human", "value": p}, {"from": "gpt", "value": a}]})
+IDS = {"input_ids": [9, 10, 11]}
+COMPLETION = {"data.loss_on": "completion"}
 TOKENISED = [{"input_ids": [*range(9, 40 - n)], "completion_mask": [0] * 20 + [1] * (11 - n)} for n in range(9)]
 LABELLED = [{"input_ids": [*range(9, 14 + n)], "labels": [-100, -100, *range(11, 14 + n)]} for n in range(5)]
 TEXT_PAIRS = rows_of(lambda p, a, b, n: {"prompt": p, "chosen": f" {a}", "rejected": f" {a if n == 1 else b}"})
@@ -284,8 +286,35 @@ def test_a_folder_gives_the_split_that_is_named(saved, batches_of, sft, tmp_path
         ([{"prompt": "a", "completion": [assistant("b")]}], {}, "one is text and one a list of turns"),
         ([{"input_ids": [9, 10], "labels": [10, 11]}] * 2, {}, "unshifted"),
         ([{"input_ids": [9, 10**6]}] * 2, {}, "an id that the tokenizer lacks"),
+        ([IDS | {"loss_mask": [0, 0, 1]}] * 2, {}, "ignore its `loss_mask`"),
+        ([IDS | {"attention_mask": [1, 1, 0]}] * 2, {}, "ignore its `attention_mask`"),
+        ([IDS | {"attention_mask": [0, 1, 1], "labels": [-100, -100, 11]}] * 2, {}, "ignore its `attention_mask`"),
+        ([IDS | {"completion_mask": [0, 0, 1], "labels": [9, 10, 11]}] * 2, COMPLETION, "reads `labels` alone"),
+        ([IDS | {"assistant_masks": [0, 0, 1], "labels": [9, 10, 11]}] * 2, {}, "reads `labels` alone"),
+        (
+            [IDS | {"completion_mask": [0, 0, 1], "assistant_masks": [0, 1, 1]}] * 2,
+            {"data.loss_on": "assistant"},
+            "ignore its `completion_mask`",
+        ),
+        ([IDS | {"completion_mask": [-100, -100, 1]}] * 2, COMPLETION, "0 or 1 for each token, but has -100"),
+        ([{"text": "cat", "assistant_masks": [0, 1]}] * 2, {}, "has no `input_ids`"),
+        ([{"text": "cat", "labels": [-100, 9]}] * 2, {}, "has no `input_ids`"),
     ],
 )
 def test_what_cannot_act_is_refused(rows, settings, message, sft, tmp_path):
     data = jsonl(tmp_path / "rows.jsonl", rows)
     assert message in running.refusal("sft", sft | TRL | {"data.train_files": data} | settings)
+
+
+@pytest.mark.parametrize(
+    ("columns", "loss_on", "trained"),
+    [
+        ({"completion_mask": [0, 1, 1]}, "auto", [1, 2]),
+        ({"completion_mask": [0, 0, 1]}, "all", [1, 2]),
+        ({"completion_mask": [False, True, False], "attention_mask": [1, 1, 1]}, "completion", [1]),
+        ({"labels": [-100, 10, -100], "loss_mask": [0, 1, 0], "attention_mask": [1, 1, 0]}, "auto", [1]),
+    ],
+)
+def test_a_mask_that_acts_or_changes_nothing_is_taken(columns, loss_on, trained, batches_of, sft, tmp_path):
+    data = {"data.train_files": jsonl(tmp_path / "rows.jsonl", [IDS | columns] * 2), "data.loss_on": loss_on}
+    assert batches_of("sft", sft | TRL | data) == [[[IDS["input_ids"], trained]] * 2]
