@@ -36,6 +36,8 @@ def texts():
     return ["a"]
 def tokens():
     return [{{"input_ids": [9, 10, 11 + n], "completion_mask": [0, n, 1]}} for n in (0, 1)]
+def one_row():
+    return tokens()[:1]
 """
 
 
@@ -87,6 +89,11 @@ def test_tokens_keep_their_mask_and_no_stage_ignores_it_unasked(files, tmp_path)
 
     settings = {"model.path": str(files.policy), "data.train_files": "a.parquet", "data.convention": "trl"}
     assert "data.loss_on=completion" in running.refusal("sft", settings | {"trainer.output_dir": "out"})
+
+
+def test_a_lone_row_of_tokens_is_not_taken_for_a_table():
+    running.invoke("data", "make", "mine.py:one_row", "--kind=sft", "--convention=trl", "--out=a.parquet")
+    assert table("a.parquet") == [{"input_ids": [9, 10, 11], "completion_mask": [0, 0, 1]}]
 
 
 @pytest.mark.parametrize(

@@ -393,6 +393,8 @@ def _is_pandas_table(members: dict[str, _Member]) -> bool:
     """A pandas table, unlike a single row, has only objects with the same labels, or only lists of non-objects."""
     kinds = {member.kind for member in members.values()}
     if kinds == {"start_array"}:
+        if "input_ids" in members and members["input_ids"].first_event == "number":
+            return False  # one row of tokens; a column would hold lists
         return all(member.first_event != "start_map" for member in members.values())
     labels = {member.first_value for member in members.values()}
     return kinds == {"start_map"} and len(labels) == 1 and labels.isdisjoint(_TURN_KEYS)
