@@ -98,7 +98,7 @@ def make(function: str, inputs: tuple[str, ...], convention: str, **options: Any
     groups = [find_sources([name], "INPUT", "train", opt.console().say) for name in inputs]
     output = opt.output(options, [source for group in groups for source in group])
     if convention == "trl" and (output.val_share or output.drop):
-        raise InputError("--convention trl keeps every row. Remove --val-share and --drop, and do that in your function.")
+        raise InputError("--convention trl keeps every row. Remove --val-share and --drop; do that in your function.")
     as_prepare = prepare.make_context("prepare", [function], resilient_parsing=True).params | options
     with ExitStack() as stack:
         file = write_made_rows(function, groups, options["seed"], stack.enter_context(_work_folder(output.file)))

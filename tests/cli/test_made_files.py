@@ -83,6 +83,7 @@ def test_a_function_makes_rows_from_nothing_or_from_a_file(tmp_path):
 
 def test_tokens_keep_their_mask_and_no_stage_ignores_it_unasked(files, tmp_path):
     making = ("data", "make", "mine.py:tokens", "--kind=sft", "--convention=trl", "--out=a.parquet")
+    assert "add --convention trl" in running.invoke(*making, "--convention=native").stderr
     assert "keeps every row" in running.invoke(*making, "--val-share=0.5").stderr
     assert running.invoke(*making).exit_code == 0
     assert table("a.parquet") == [{"input_ids": [9, 10, 11 + n], "completion_mask": [0, n, 1]} for n in (0, 1)]

@@ -276,6 +276,7 @@ def test_a_folder_gives_the_split_that_is_named(saved, batches_of, sft, tmp_path
     [
         (TEXTS, {"data.convention": "native", "data.loss_on": "all"}, "data.loss_on=all needs data.convention=trl"),
         (TEXTS, {"data.convention": "native", "data.text_key": "a"}, "data.text_key needs data.convention=trl"),
+        (TOKENISED, {"data.convention": "native"}, "To train on those, set data.convention=trl"),
         (TEXTS, {"data.prompt_key": "text"}, "data.prompt_key does nothing"),
         (TEXTS, {"data.packing": True, "data.train_weights": "[1]"}, "data.packing draws packs"),
         (TEXTS, {"data.eos_token": "<end>"}, "data.eos_token=<end> is no token"),

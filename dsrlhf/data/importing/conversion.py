@@ -142,6 +142,11 @@ def open_source(source: Source, reading: Reading, layouts: Layouts) -> tuple[lis
             raise InputError(f"{choices.as_given(field)}: {name} has no such column. {has}")
     layouts.study(head)
     if head and not any(map(layouts.layout_of, head)):
+        if choices.kind == "sft" and "input_ids" in columns:
+            raise InputError(
+                f"{name} holds tokens, in `input_ids`. To train on those, set data.convention=trl. To write them "
+                "with `dsrlhf data make`, add --convention trl."
+            )
         missing = ", ".join(n for n in REQUIRED_COLUMNS[choices.kind] if n not in columns)
         raise InputError(
             f"{name} lacks the column {missing}. {has} That is no known layout of {choices.kind} data. Name the "
