@@ -81,10 +81,10 @@ _CONSPICUOUS: dict[str, Callable[[str], bool]] = {
     "keywords:existence": lambda text: "keywords:" in text.lower(),
     "length_constraints:number_paragraphs": lambda text: "***" in text,
     "detectable_format:number_highlighted_sections": lambda text: len(re.findall(r"(?<!\*)\*\w+\*", text)) > 1,
-    "detectable_format:json_format": _is_json,
+    "detectable_format:json_format": lambda text: "{" in text and _is_json(text),  # a quotation is JSON too
     "detectable_format:title": lambda text: "<<" in text,
     "detectable_content:number_placeholders": lambda text: "by [name]" in text.lower(),
-    "detectable_content:postscript": lambda text: "p.s" in text.lower(),
+    "detectable_content:postscript": lambda text: bool(re.search(r"(?i)\bp\.s\b", text)),
     "change_case:english_capital": str.isupper,
     "change_case:english_lowercase": str.islower,
 }

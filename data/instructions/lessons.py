@@ -10,6 +10,7 @@ import random
 import re
 from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from checks import count_words, followed
@@ -78,14 +79,14 @@ def _opening(reply: str, kinds: list[str], rng: random.Random) -> str:
 
 
 def lesson(tokenizer: Any, chat: Chat, prose: float, rng: random.Random) -> dict[str, list[int]]:
-    """It trains on what the edits changed, on the reply's first and last token, and on the share `prose` of the rest."""
+    """It trains on what the edits changed, the reply's first and last token, and the share `prose` of the rest."""
     asked = tokenizer.apply_chat_template([{"role": "user", "content": chat.prompt}], add_generation_prompt=True)
     ending = [tokenizer.eos_token_id] * chat.is_whole
     ids, unedited = (tokenizer.encode(text) + ending for text in (chat.reply, chat.unedited))
     texts = [tokenizer.decode([token]) for token in ids]
 
     mask = [True]
-    for before, text in zip(texts, texts[1:], strict=False):
+    for before, text in pairwise(texts):
         # Where an edit might have been, and was not. Or the model would learn to make it unasked.
         could_differ = text == "," or before[-1] in ".!?\n" or before in (" the", " a", " and", " of")
         mask.append(rng.random() < max(prose, 0.4 * could_differ))
