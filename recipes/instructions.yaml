@@ -68,10 +68,11 @@ ppo:
   algorithm:
     adv_estimator: grpo
   actor:
-    kl_loss_coef: 0.01
+    kl_loss_coef: 0.02
     optim:
-      lr: 5.0e-4
+      lr: 8.0e-4
+      schedule: linear
   trainer:
-    max_steps: 24
-    val_freq: 8
-    save_freq: 4
+    max_steps: 28
+    val_freq: 7
+    save_freq: 7
