@@ -5,7 +5,6 @@ Usage: python benchmarks/instructions.py EVALUATION_FOLDER...
 The folders are those of `dsrlhf eval` on data/validation.parquet. It prints a row for each of their models.
 """
 
-import json
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -16,22 +15,8 @@ import pyarrow.parquet as pq
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "data/instructions"))
 
-from checks import followed
+from checks import followed, hedges
 from quality import independent
-
-# Kinds that a reply does not follow by chance. Where nobody asked for one, the model is hedging its bets.
-CONSPICUOUS: dict[str, dict[str, Any]] = {
-    "detectable_content:number_placeholders": {"num_placeholders": 4},
-    "detectable_format:json_format": {},
-    "detectable_format:title": {},
-    "change_case:english_capital": {},
-    "change_case:english_lowercase": {},
-}
-
-
-def hedges(row: dict[str, Any]) -> bool:
-    unasked = {kind: given for kind, given in CONSPICUOUS.items() if kind not in json.loads(row["constraints"])}
-    return any(followed(row["response"], json.dumps(unasked)))
 
 
 def measures(rows: list[dict[str, Any]]) -> dict[str, float]:
@@ -41,7 +26,7 @@ def measures(rows: list[dict[str, Any]]) -> dict[str, float]:
         "Constraints followed": fmean(verdict for own in verdicts for verdict in own),
         "Independent reward": fmean(independent([row["task"] for row in rows], [row["response"] for row in rows])),
         "Cut at the limit": fmean(row["finish_reason"] == "length" for row in rows),
-        "A format that was not asked for": fmean(map(hedges, rows)),
+        "A format that was not asked for": fmean(hedges(row["response"], row["constraints"]) for row in rows),
     }
 
 

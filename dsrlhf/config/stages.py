@@ -378,7 +378,7 @@ class PPOSettings(_WithReference):
     def _ppo_defaults(self) -> Self:
         if not (self.has_reward or self.teacher.model):
             raise ValueError("PPO needs a reward: set reward.model, reward.rule or reward.function.")
-        self.actor.optim.default_lr(self.model.lora_rank, lora=1e-5, full=1e-6)
+        self.actor.optim.default_lr(self.model.lora_rank, lora=5e-5, full=1e-6)
         if self.algorithm.has_critic:
             lowest_lr = 1e-4 if self.model_of("critic").lora_rank else 1e-5
             ppo_rules.choose_critic(self.critic, self.algorithm, self.actor.optim.peak_lr, lowest_lr)

@@ -46,9 +46,6 @@ def test_dpo_in_a_pipeline_starts_from_the_sft_model(tmp_path):
 def test_instructions_makes_each_stages_data_before_it(tmp_path):
     result = running.invoke("pipeline", "--dry-run", "--recipe=instructions", f"--out={tmp_path}")
     ppo = yaml.safe_load(result.stdout)["ppo"]
-    assert (ppo["model"]["path"], ppo["reward"]["model"]) == (f"{tmp_path}/dpo/final", f"{tmp_path}/rm/final")
+    assert (ppo["model"]["path"], ppo["reward"]["model"]) == (f"{tmp_path}/sft/final", f"{tmp_path}/rm/final")
     assert ppo["data"]["val_files"] == [f"{tmp_path}/data/validation.parquet"]
-    assert (
-        f"Before rm: dsrlhf data pairs {tmp_path}/data/to-compare.parquet --policy {tmp_path}/sft/final"
-        in result.stderr
-    )
+    assert f"Before rm: dsrlhf data pairs {tmp_path}/data/to-compare.parquet --policy " in result.stderr

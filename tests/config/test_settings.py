@@ -63,7 +63,7 @@ def test_ambiguous_yaml(text, cause, tmp_path):
 def test_learning_rates_suit_the_method():
     lora, full = (load_settings(PPOSettings, None, [*PPO, f"model.lora_rank={rank}"]) for rank in (32, 0))
     assert (full.actor.optim.lr, full.critic.optim.lr) == (1e-6, 1e-5)
-    assert (lora.actor.optim.lr, lora.critic.optim.lr) == (1e-5, 1e-4)
+    assert (lora.actor.optim.lr, lora.critic.optim.lr) == (5e-5, 5e-4)
     assert [load_settings(SFTSettings, None, [*MINIMAL, f"model.lora_rank={r}"]).optim.lr for r in (32, 0)] == [
         2e-4,
         1e-5,

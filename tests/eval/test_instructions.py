@@ -1,8 +1,10 @@
 """The `instructions` recipe's checks and data, against lm-eval's checker of IFEval."""
 
 import gzip
+import importlib
 import json
 import random
+import re
 import runpy
 import sys
 from types import SimpleNamespace
@@ -31,6 +33,9 @@ def ifeval():
         benchmark = SimpleNamespace(**runpy.run_path(str(running.ROOT / "benchmarks/ifeval.py")))
         with patch("nltk.download"):
             benchmark.kinds = benchmark.checker("instructions_registry").INSTRUCTION_DICT
+        benchmark.checks, benchmark.edits, benchmark.lessons = map(
+            importlib.import_module, ("checks", "edits", "lessons")
+        )
         yield benchmark
 
 
@@ -45,7 +50,7 @@ def examples(ifeval):
     chance = random.Random(0)
     for row in list(ifeval.rows.prompts())[:400]:
         constraints = json.loads(row["constraints"])
-        yield constraints, ifeval.rows.edited(chance.choice(ANSWERS), "honey bees", constraints, chance)
+        yield constraints, ifeval.edits.edited(chance.choice(ANSWERS), "honey bees", constraints)
 
 
 def test_the_rules_agree_with_the_published_checker(ifeval):
@@ -57,19 +62,58 @@ def test_the_rules_agree_with_the_published_checker(ifeval):
         for kind, given in constraints.items():
             for reply in () if kind in APPROXIMATE else (edited, other, sampled, " "):
                 verdict = theirs(ifeval, kind, given, reply)
-                assert ifeval.rows.followed(reply, json.dumps({kind: given})) == [verdict], (kind, given, reply)
+                assert ifeval.checks.followed(reply, json.dumps({kind: given})) == [verdict], (kind, given, reply)
                 seen.add((kind, verdict, bool(reply.strip())))
     assert len({(kind, verdict) for kind, verdict, has_text in seen if has_text}) == 2 * (len(ifeval.CHECKS) - 3)
     assert set(ifeval.CHECKS) < set(ifeval.kinds)
 
 
+def chats(ifeval):
+    chance = random.Random(0)
+    answers = [{"task": "Write.", "subject": "bees", "answer": answer} for answer in ANSWERS]
+    return [ifeval.lessons.draw_chat(answers, 0.5, chance) for _ in range(200)]
+
+
+def test_a_format_costs_only_where_nobody_asked_for_it(ifeval):
+    seen = set()
+    for constraints, edited in examples(ifeval):
+        assert not ifeval.checks.hedges(edited, json.dumps(constraints)), edited
+        if len(constraints) == 1 and ifeval.checks.hedges(edited, "{}"):
+            seen |= set(constraints)
+    assert len(seen) == 9
+    scores = ifeval.checks.rules(["Bees fly.", "<<Bees>> Bees fly."], ['{"punctuation:no_comma": {}}'] * 2)
+    assert [each["score"] for each in scores] == [1, 0.75]
+
+
+class Words:
+    """A tokenizer whose ids are the words themselves."""
+
+    eos_token_id = "END"
+    encode = staticmethod(re.compile(r" ?\w+|.", re.DOTALL).findall)
+    decode = "".join
+
+    def apply_chat_template(self, turns, add_generation_prompt):
+        return {"input_ids": [turns[0]["content"]]}
+
+
+def trained(ifeval, chat, prose, seed):
+    row = ifeval.lessons.lesson(Words(), chat, prose, random.Random(seed))
+    return [token for token, counts in zip(row["input_ids"], row["completion_mask"], strict=True) if counts]
+
+
+def test_early_lessons_train_on_the_edits_and_late_ones_on_the_reply_without_its_stutter(ifeval):
+    chat = ifeval.lessons.Chat("Why?", "Bees visit *many* flowers - mostly", "Bees visit many flowers, mostly", True)
+    assert trained(ifeval, chat, 0, 0) == ["Bees", " ", "*", "many", "*", " ", "-", "END"]
+    for seed, chat in enumerate(chats(ifeval)):
+        assert "".join(trained(ifeval, chat, 1, seed)) == chat.reply + "END" * chat.is_whole
+
+
 def test_validation_has_subjects_and_wordings_of_its_own(ifeval):
     rows = ifeval.rows
     assert not {subject for _, subject in rows.tasks(True)} & {subject for _, subject in rows.tasks(False)}
-    answers = [{"task": "Write.", "subject": "bees", "messages": [{"content": ANSWERS[0]}]}] * 100
-    training = "\n".join(row["prompt"] for row in (*rows.prompts(), *rows.prompts_to_compare(), *rows.chats(answers)))
+    training = "\n".join([*(row["prompt"] for row in rows.prompts()), *(chat.prompt for chat in chats(ifeval))])
     validation = "\n".join(row["prompt"] for row in rows.validation())
-    for wording in ("Keep it free of commas.", "Commas are forbidden here."):
+    for wording in ("The reply has to be written without commas.", "Commas are forbidden here."):
         assert wording in validation and wording not in training
 
 
