@@ -14,6 +14,7 @@ import json
 import random
 import re
 import sys
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -33,6 +34,7 @@ from dsrlhf.rewards.hacking import repeated_share  # noqa: E402
 STORED = ROOT / "benchmarks/results/ifeval"
 JUDGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 QUESTION = "Is this a good, relevant and coherent response to the request? Answer Yes or No."
+MEAN = "IFEval (the mean of the next four)"
 DRAWS = 10_000
 Row = dict[str, Any]
 
@@ -103,7 +105,7 @@ def accuracies(prompts: list[Row], verdicts: list[Row], weights: NDArray[np.floa
         "Trained kinds, strict": share("inst", "strict", True),
         "Unseen kinds, strict": share("inst", "strict", False),
     }
-    return {"IFEval (the mean of the next four)": np.mean(list(four.values()), 0), **four, **by_kind}
+    return {MEAN: np.mean(list(four.values()), 0), **four, **by_kind}
 
 
 def habits(replies: list[Row], weights: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
@@ -135,20 +137,29 @@ def judged(prompts: list[Row], replies: list[Row]) -> NDArray[np.float64]:
     return np.array(scores)
 
 
-def overlap(prompts: list[Row]) -> str:
-    """Of the recipe's prompts with the test's. SFT's have the tasks of `questions` and the wordings of `prompts`."""
+@cache
+def recipes_prompts() -> list[Row]:
+    """SFT's have the tasks of `questions` and the wordings of `prompts`."""
+    return [*rows.questions(), *rows.prompts(), *rows.prompts_to_compare(), *rows.validation()]
 
-    def runs(text: str, size: int) -> set[tuple[str, ...]]:
+
+def shares_a_run(prompts: list[Row], size: int) -> NDArray[np.bool_]:
+    """Of so many words, with any of the recipe's prompts."""
+
+    def runs(text: str) -> set[tuple[str, ...]]:
         words = re.findall(r"\w+", text.lower())
         return {tuple(words[start : start + size]) for start in range(len(words) - size + 1)}
 
-    ours = [*rows.questions(), *rows.prompts(), *rows.prompts_to_compare(), *rows.validation()]
+    known = set().union(*(runs(row["prompt"]) for row in recipes_prompts()))
+    return np.array([not known.isdisjoint(runs(prompt["prompt"])) for prompt in prompts])
+
+
+def overlap(prompts: list[Row]) -> str:
+    ours = recipes_prompts()
     equal = {row[column] for row in ours for column in ("prompt", "task")} & {prompt["prompt"] for prompt in prompts}
     lines = [f"Of the recipe's {len(ours):,} prompts, {len(equal)} are among the test's."]
     for size in (8, 13):
-        known = set().union(*(runs(row["prompt"], size) for row in ours))
-        count = sum(not known.isdisjoint(runs(prompt["prompt"], size)) for prompt in prompts)
-        lines.append(f"{count} test prompts share a run of {size} words with one.")
+        lines.append(f"{shares_a_run(prompts, size).sum()} test prompts share a run of {size} words with one.")
     return " ".join(lines)
 
 
@@ -179,10 +190,13 @@ def main() -> None:
     options.names = options.names or ["start", *others]
     prompts = test_prompts(options.data)
     weights = resampled(len(prompts))
+    unshared = weights * ~shares_a_run(prompts, 8)
     columns = []
     for name in options.names:
         replies = stored(name, prompts)
-        columns.append(accuracies(prompts, checked(prompts, replies), weights) | habits(replies, weights))
+        verdicts = checked(prompts, replies)
+        apart = {"IFEval, on prompts that share no 8 words": accuracies(prompts, verdicts, unshared)[MEAN]}
+        columns.append(accuracies(prompts, verdicts, weights) | apart | habits(replies, weights))
         if options.judge:
             some = np.linspace(0, len(prompts) - 1, options.judge).astype(int)
             scores = judged([prompts[index] for index in some], [replies[index] for index in some])
