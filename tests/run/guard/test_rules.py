@@ -1,5 +1,6 @@
 """The rules on a real healthy run, on that run with faults planted in it, and on made-up histories."""
 
+import gzip
 import json
 import math
 
@@ -9,6 +10,7 @@ import pytest
 from dsrlhf.config.guard import GuardSettings, PPOGuardSettings
 from dsrlhf.run.guard.events import Interventions
 from dsrlhf.run.guard.guard import Guard, replay
+from tests.helpers.running import ROOT
 
 KL, SCORE, LOSS = "kl/per_token", "critic/score/mean", "critic/vf_loss"
 CALM = {KL: 0.05, SCORE: 0.5, LOSS: 0.1, "response_length/mean": 200}
@@ -35,6 +37,16 @@ def healthy(public_data):
 
 def test_the_default_leaves_a_healthy_run_alone(healthy):
     assert actions(healthy) == []
+
+
+def test_on_the_instructions_recipe_it_tells_the_good_runs_from_the_one_on_rules_alone():
+    def events(name):
+        lines = gzip.decompress((ROOT / f"benchmarks/results/instructions/{name}.jsonl.gz").read_bytes()).splitlines()
+        return replay(map(json.loads, lines), PPOGuardSettings())
+
+    assert events("grpo") == events("ppo") == []
+    rollbacks = [(event.rule, event.step) for event in events("rules") if event.action == "rollback"]
+    assert rollbacks[:2] == [("kl_leap", 8), ("reward_hacking", 21)]
 
 
 PLANTED = {  # the metric; its value k steps into the fault; the rules that may catch it
