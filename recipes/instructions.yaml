@@ -1,4 +1,4 @@
-# SmolLM2-135M-Instruct learns to follow checkable instructions. Two hours on a CPU.
+# SmolLM2-135M-Instruct learns to follow checkable instructions. An hour and a half on a CPU.
 # It makes its own data, from the model-written templates in data/instructions/. No stage sees IFEval's prompts.
 files:
   questions: dsrlhf data make package:instructions/rows.py:questions --kind prompt

@@ -76,6 +76,8 @@ def _of_policies(
     callables: Callables | None,
     trust_run: bool,
 ) -> Summary:
+    # A run's convention suits its own prompts. Other files may hold as text what it saw as chats.
+    may_not_suit = bool(given.get("eval.files")) and "data.convention" not in given
     given, notes = with_run_settings(names, given, trust_run)
     for note in notes:
         console.say(note)
@@ -89,7 +91,8 @@ def _of_policies(
         if envs:
             envs.takes_snapshots = reward_fns.reads_environments
         data = settings.data
-        task = load_task(settings.eval, reward_fns, data.chat_template_kwargs, envs, data.prompt_key, data.convention)
+        convention = "undecided" if may_not_suit and data.convention == "trl" else data.convention
+        task = load_task(settings.eval, reward_fns, data.chat_template_kwargs, envs, data.prompt_key, convention)
         for note in task.notes:
             console.say(note)
         task.notes += notes

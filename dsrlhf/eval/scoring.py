@@ -61,11 +61,11 @@ class _PromptTask:
         prompt_key: str | None = None,
         convention: str = "native",
     ) -> None:
-        """Every row is checked here."""
+        """Every row is checked here. The convention `undecided` is TRL's, where that changes nothing."""
         self._settings = settings
         self._reward_fns = reward_fns
         self._variables = variables
-        self._takes_plain_text = convention == "trl"
+        self._takes_plain_text = convention != "native"
         self._env_gives_rewards = bool(envs and envs.description.gives_rewards)
         self.notes: list[str] = []
         self._read_columns: set[str] = set()  # by the scorer and the environment
@@ -78,6 +78,12 @@ class _PromptTask:
         rows = evenly(rows, settings.limit)
         self._samples = {number: self._checked(number, row, envs) for number, row in rows}
         if plain := sum(isinstance(sample.prompt, PlainPrompt) for sample in self._samples.values()):
+            if convention == "undecided":
+                raise InputError(
+                    f"{plain} prompts of {self.name} are plain text, and the run used TRL's convention, under which "
+                    "they get no chat template. If it trained on chats, add data.convention=native; if on plain text, "
+                    "data.convention=trl."
+                )
             self.notes.append(
                 f"{plain} prompts are plain text, and under data.convention=trl get no chat template. "
                 "data.convention=native gives them one."

@@ -87,6 +87,8 @@ def test_plain_text_is_asked_as_a_run_in_trls_convention_asked_it(ppo, out, tmp_
     ]
     found = evaluate(tmp_path / "eval", out, *SHORT)
     assert [(row["response"], row["score"]) for row in found.rows] == validated[3:]
+    asked = running.invoke("eval", str(out), f"--data={file}", f"--out={tmp_path / 'other'}")
+    assert (asked.exit_code, "add data.convention=native" in asked.stderr) == (2, True)
     templated = evaluate(tmp_path / "eval", out, "data.convention=native", *SHORT)
     assert [row["response"] for row in templated.rows] != [row["response"] for row in found.rows]
 
