@@ -127,7 +127,7 @@ def test_stored_runs_lack_only_held_out_data(folder):
     ("stage", "curves", "problem", "evidence", "change"),
     [
         ("ppo", UNVALIDATED, "NO_HELD_OUT", "step 30", "set data.val_files unset"),
-        ("ppo", {"val/score": lambda t: 0.5 - 0.3 * t}, "WORSE", "from 0.5 to 0.2", "lower actor.optim.lr 1.0e-05"),
+        ("ppo", {"val/score": lambda t: 0.5 - 0.3 * t}, "WORSE", "from 0.5 to 0.2", "lower actor.optim.lr 5.0e-05"),
         ("ppo", {"val/score": lambda t: 0.2}, "NO_GAIN", "± 0.055", "raise trainer.total_epochs 1"),
         ("ppo", FLAT | {"val/prompts": lambda t: 16}, "NO_GAIN", "± 0.055", "add rows to data.val_files unset"),
         ("ppo", {"val/score": lambda t: 0.9 - abs(t - 0.6)}, "PAST_BEST", "step 18", "set guard.patience unset"),
@@ -164,7 +164,7 @@ def test_stored_runs_lack_only_held_out_data(folder):
         ),
         ("ppo", FLAT | {"critic/score/std": lambda t: 0}, "EQUAL_SCORES", "0.2", "check reward.rule gsm8k"),
         ("ppo", FLAT | {"critic/vf_explained_var": lambda t: -2}, "POOR_CRITIC", "-2", "raise trainer.critic_warmup 0"),
-        ("ppo", FLAT | {"kl/per_token": lambda t: 1e-4}, "HARDLY_MOVED", "0.0001", "raise actor.optim.lr 1.0e-05"),
+        ("ppo", FLAT | {"kl/per_token": lambda t: 1e-4}, "HARDLY_MOVED", "0.0001", "raise actor.optim.lr 5.0e-05"),
         (
             "ppo",
             FLAT | {"actor/pg_clipfrac": lambda t: 0.3},
@@ -327,11 +327,11 @@ def test_repeated_events_are_one_finding_and_the_gravest_leads(out):
     ("rule", "action", "impact", "change"),
     [
         ("tool_use_dies_out", "warn", Impact.UNCHECKED, "check env.tools tools.py:search"),
-        ("malformed_calls_rise", "rollback", Impact.ROLLED_BACK, "lower actor.optim.lr 1.0e-05"),
+        ("malformed_calls_rise", "rollback", Impact.ROLLED_BACK, "lower actor.optim.lr 5.0e-05"),
         ("repeated_calls_rise", "rollback", Impact.ROLLED_BACK, "fix reward.rule gsm8k"),
         ("timeouts_rise", "warn", Impact.UNCHECKED, "raise env.timeout_seconds 60"),
         ("turns_grow", "warn", Impact.UNCHECKED, "lower env.max_turns 10"),
-        ("teacher_kl_rises", "rollback", Impact.ROLLED_BACK, "lower actor.optim.lr 1.0e-05"),
+        ("teacher_kl_rises", "rollback", Impact.ROLLED_BACK, "lower actor.optim.lr 5.0e-05"),
         ("weights_degrade", "adjust", Impact.LEARNING, "lower rollout.max_staleness 2"),
         ("unavailable", "pause", Impact.TIME, "check env.tools tools.py:search"),
     ],

@@ -91,10 +91,10 @@ def test_a_new_head_starts_at_the_mean_return_and_keeps_it_over_a_resume(dtype, 
 @pytest.mark.parametrize(
     ("words", "wanted"),
     [
-        ("", (1, True, 1e-4)),
+        ("", (1, True, 5e-4)),
         ("model.lora_rank=0", (1, True, 1e-5)),
-        ("algorithm.lam=0.9", (0.9, False, 1e-4)),
-        ("algorithm.lam=0.9 critic.lam=1 critic.calibrate=true", (1, True, 1e-4)),
+        ("algorithm.lam=0.9", (0.9, False, 5e-4)),
+        ("algorithm.lam=0.9 critic.lam=1 critic.calibrate=true", (1, True, 5e-4)),
         ("actor.optim.lr=7e-5", (1, True, 7e-4)),
         ("actor.optim.lr=1e-7", (1, True, 1e-4)),
         ("actor.optim.lr=0.01", (1, True, 3e-3)),

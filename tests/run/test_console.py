@@ -32,7 +32,7 @@ def test_a_log_file_has_the_plan_a_line_for_each_step_and_the_result(grpo, files
     lines = [line for line in output.splitlines() if re.match(r"ppo \d/3  ETA", line)]
     for line, row in zip(lines, rows, strict=True):
         assert all(f"  {label} " in line for label in SHOWN)
-        assert f"entropy {row['actor/entropy']:.3f}  grad norm {row['actor/grad_norm']:.3f}  lr 1.0e-05" in line
+        assert f"entropy {row['actor/entropy']:.3f}  grad norm {row['actor/grad_norm']:.3f}  lr 5.0e-05" in line
     assert output.count("of the responses were cut at rollout.max_new_tokens=2") == 1
     assert f"{rows[0]['critic/score/mean']:.4g} -> {rows[-1]['critic/score/mean']:.4g}" in output
     assert f"{rows[0]['val_start/score']:.4g} -> {rows[-1]['val/score']:.4g}" in output
