@@ -48,4 +48,5 @@ def test_instructions_makes_each_stages_data_before_it(tmp_path):
     ppo = yaml.safe_load(result.stdout)["ppo"]
     assert (ppo["model"]["path"], ppo["reward"]["model"]) == (f"{tmp_path}/sft/final", f"{tmp_path}/rm/final")
     assert ppo["data"]["val_files"] == [f"{tmp_path}/data/validation.parquet"]
-    assert f"Before rm: dsrlhf data pairs {tmp_path}/data/to-compare.parquet --policy " in result.stderr
+    sampling = f"{tmp_path}/data/to-compare.parquet --policy HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert f"Before rm: dsrlhf data pairs {sampling}" in result.stderr
