@@ -97,7 +97,7 @@ rounding: $(INSTALLED)
 
 # Needs no network and no .venv: without one, it uses the packages of $(PYTHON).
 test-gpu:
-	PYTHONPATH=$(CURDIR) $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/gpu_checks.py $(ARGS)
+	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/gpu_checks.py $(ARGS)
 
 # Each TRL lies in a folder of its own, over the same torch, transformers and peft as dsrlhf's.
 .peers/trl-%:

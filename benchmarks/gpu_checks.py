@@ -80,7 +80,8 @@ def missing(needs: str) -> str:
 
 def run(words: list[str], seconds: float = SECONDS) -> tuple[str, str]:
     """How Python with these arguments ended, and its output."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     with TemporaryFile("w+", errors="replace") as log:
         process = psutil.Popen(
             [sys.executable, *words], cwd=ROOT, env=environment, stdout=log, stderr=subprocess.STDOUT

@@ -4,7 +4,6 @@ Stock attention would build a mask for the whole row and take time quadratic in 
 queries only for the tokens that it adds, and reads the prefix's keys and values where they lie.
 """
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -29,7 +27,6 @@ _FP32_LENGTH = 256
 _MASK_ELEMENTS = 2**24  # in one call. torch copies a mask to floats, and keeps that for the backward pass
 # Tensors that models pass to their attention function, and that do not change its result.
 _IGNORED = ("position_ids", "cache_position", "logits_to_keep", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
-FLASH_OPTIONS = set(inspect.signature(varlen_attn).parameters)  # torch 2.11 has neither enable_gqa nor seqused_k
 
 
 @dataclass(frozen=True)
@@ -202,16 +199,37 @@ def avoid_cudnn_attention() -> None:
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
 ) -> Tensor:
-    """One CUDA kernel, which puts a sequence's last query at its last key. Tensors are [tokens, heads, head size]."""
-    options: dict[str, Any] = {"scale": scale, "window_size": (-1 if window is None else window - 1, 0)}
-    if "enable_gqa" in FLASH_OPTIONS:
-        options["enable_gqa"] = True
-    else:
-        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
-    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     longest = max(segments.query_lengths), max(segments.key_lengths)
-    output = varlen_attn(query, key, value, segments.query_starts, segments.key_starts, *longest, **options)
-    assert isinstance(output, Tensor)
+    return flash_kernel(query, key, value, (segments.query_starts, segments.key_starts), longest, scale, window)
+
+
+def flash_kernel(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    starts: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    scale: float,
+    window: int | None,
+    key_lengths: Tensor | None = None,
+) -> Tensor:
+    """One CUDA kernel, which puts a sequence's last query at its last key. Tensors are [tokens, heads, head size].
+
+    `starts` and `longest` are the queries' and the keys'. `key_lengths` is for sequences with room between them.
+    torch's public `varlen_attn` calls this operator, but before 2.13 passes it neither grouped keys nor those lengths.
+    """
+    output: Tensor = torch.ops.aten._flash_attention_forward(
+        *(states.contiguous() for states in (query, key, value)),
+        *starts,
+        *longest,
+        dropout_p=0.0,
+        is_causal=window is None,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=-1 if window is None else window - 1,
+        window_size_right=0,
+        seqused_k=key_lengths,
+    )[0]
     return output
 
 

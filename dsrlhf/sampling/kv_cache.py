@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from dsrlhf.data.prefixes import Ids, Segments
 from dsrlhf.models.attention import (
-    FLASH_OPTIONS,
     PACKED,
     Window,
     attend,
     checked_output,
+    flash_kernel,
     masked_attention,
     why_not_flash,
 )
@@ -218,25 +217,11 @@ class FlashNextToken(NextToken):
         cap: float | None,
         sinks: Tensor | None,
     ) -> Tensor:
-        if not {"enable_gqa", "seqused_k"} <= FLASH_OPTIONS:
-            raise Unsupported(f"in torch {torch.__version__} it cannot read a cache; upgrade to 2.13")
         if reason := why_not_flash(query, values, cap, sinks):
             raise Unsupported(reason)
-        output = varlen_attn(
-            query.contiguous(),
-            keys.flatten(0, 1),
-            values.flatten(0, 1),
-            self._query_starts,
-            self._key_starts,
-            1,
-            self._span,
-            scale=scale,
-            window_size=(-1, -1) if window.size is None else (window.size - 1, 0),
-            enable_gqa=True,
-            seqused_k=self._lengths,
-        )
-        assert isinstance(output, Tensor)
-        return output
+        keys, values = keys.flatten(0, 1), values.flatten(0, 1)
+        starts = self._query_starts, self._key_starts
+        return flash_kernel(query, keys, values, starts, (1, self._span), scale, window.size, self._lengths)
 
 
 def _cached_attention(

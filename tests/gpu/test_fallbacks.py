@@ -1,6 +1,5 @@
 """A fault of ours is an error. A model, a device or a torch that does not allow a path is told why."""
 
-import inspect
 from unittest.mock import patch
 
 import pytest
@@ -9,7 +8,6 @@ from safetensors.torch import load_file
 from transformers.models.llama import modeling_llama
 
 from dsrlhf.models import attention
-from dsrlhf.sampling import kv_cache
 from tests import simulated_gpu
 from tests.helpers import architectures, faults, on_gpu, plain, running, tiny
 
@@ -137,21 +135,6 @@ def test_a_reward_model_with_fp32_states_and_no_classifier_class(rm, out, tmp_pa
     assert running.metrics(out)[0]["train/loss"] == pytest.approx(
         running.metrics(out / "fp32")[0]["train/loss"], rel=0.05
     )
-
-
-def test_the_flash_attention_of_torch_2_11_trains_and_is_said_not_to_decode(ppo, out, monkeypatch):
-    flash = attention.varlen_attn
-
-    def as_in_2_11(query, key, value, q_starts, k_starts, max_q, max_k, *, scale=None, window_size=(-1, -1)):
-        return flash(query, key, value, q_starts, k_starts, max_q, max_k, scale=scale, window_size=window_size)
-
-    for module in (attention, kv_cache):
-        monkeypatch.setattr(module, "varlen_attn", as_in_2_11)
-        monkeypatch.setattr(module, "FLASH_OPTIONS", set(inspect.signature(as_in_2_11).parameters))
-    output = running.run("ppo", ppo)
-    assert on_gpu.FASTEST_MODEL in output
-    assert "decodes in a CUDA graph. Not in a CUDA graph with flash attention: in torch" in output
-    assert running.metrics(out)[0]["rollout/logprob_gap"] < 0.03
 
 
 @on_gpu.simulated_only

@@ -4,9 +4,8 @@ import pytest
 import torch
 from transformers.models.llama import modeling_llama
 
-from dsrlhf.data.prefixes import Segments
 from dsrlhf.data.sequence import PackedBatch, Sequence
-from dsrlhf.models import attention, fused_layers
+from dsrlhf.models import fused_layers
 from dsrlhf.models.fused_layers import FusedLayers
 from dsrlhf.models.network import ForwardPath
 from dsrlhf.models.policy import Policy
@@ -148,13 +147,3 @@ def test_the_whole_model_is_compared_too(sft, out, monkeypatch):
         assert "No fused layers: with fused ones, its hidden states differ by" in running.run("sft", sft | FUSED)
     running.run("sft", sft | {"trainer.output_dir": out / "plain"})
     assert running.results(out) == running.results(out / "plain")
-
-
-def test_grouped_keys_reach_the_flash_kernel_uncopied(monkeypatch):
-    query, key = torch.zeros(9, 4, 8), torch.zeros(9, 2, 8)
-    seen = []
-    monkeypatch.setattr(attention, "varlen_attn", lambda q, k, v, *_, **options: seen.append((k, v, options)) or q)
-    attention.flash_attention(query, key, key, Segments.whole([9], CPU), 1.0, None)
-    ((keys, values, options),) = seen
-    assert keys is values is key
-    assert options["enable_gqa"]
