@@ -97,7 +97,7 @@ def without_secrets() -> Iterator[None]:
 
 def printable(text: str) -> str:
     """Control characters as escapes, so that text from data or a model cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\ufdd2", ""))  # before an image's name
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

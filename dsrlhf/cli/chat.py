@@ -6,6 +6,7 @@ import random
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ from rich.table import Table
 from rich.text import Text
 
 from dsrlhf.cli.transcripts import turns_as_text
+from dsrlhf.data import images
 from dsrlhf.data.conversations import Conversation, Message, Question
 from dsrlhf.envs.user_env import UserEnvs
-from dsrlhf.errors import printable
+from dsrlhf.errors import InputError, printable
 from dsrlhf.models.attention import avoid_cudnn_attention
 from dsrlhf.models.saved import SavedModel
+from dsrlhf.models.vision import own_inputs
 from dsrlhf.rl.episode import Envs, EpisodeSampler, run_episode
 from dsrlhf.run.console import Console
 from dsrlhf.sampling.generator import LengthLimits
@@ -46,6 +49,7 @@ class _ChatModel:
             max_new_tokens=self._limits.reply,
             eos_token_id=stops or None,
             pad_token_id=min(stops, default=0),
+            suppress_tokens=saved.base.placeholder_ids or None,
             **sampling,
         )
         self._envs = Envs(self._chat, self._limits, envs)
@@ -80,12 +84,11 @@ class _ChatModel:
         return episode.messages if episode.turns else history[:-1]
 
     def _generate(self, request: Request, streams: bool) -> Completion:
-        prompt = torch.tensor([request.prompt], device=self._model.device)
+        inputs = own_inputs(self._chat, request.prompt, self._model.device, self._model.dtype)
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         streamer = _Streamer(self._chat.tokenizer, skip_prompt=True, skip_special_tokens=True) if streams else None
         limit = request.limit(self._limits.reply)
-        output = self._model.generate(
-            prompt, attention_mask=torch.ones_like(prompt), streamer=streamer, max_new_tokens=limit
-        )
+        output = self._model.generate(**inputs, streamer=streamer, max_new_tokens=limit)
         ids = output[0, len(request.prompt) :].tolist()
         return Completion(ids, [math.nan] * len(ids), "stop" if ids[-1] in self._chat.stop_ids else "length")
 
@@ -105,12 +108,18 @@ def chat(
     fresh: list[list[Message]] = [[{"role": "system", "content": system}] if system else [] for _ in bots]
     streams = len(bots) == 1
     histories = fresh
+    shown = ""  # the images for the next message
     console.say("/reset starts again, Ctrl-C cuts a reply off, and /quit or Ctrl-D ends.")
+    if all(model.base.chat.images for model in models):
+        console.say("/image FILE puts an image before your next message.")
     for line in iter(_reader(), "/quit"):
         if line == "/reset":
-            histories = fresh
+            histories, shown = fresh, ""
+        elif line.startswith("/image "):
+            shown += _marker_of(line.removeprefix("/image "), models, console)
         elif line:
-            asked = [[*history, {"role": "user", "content": line}] for history in histories]
+            asked = [[*history, {"role": "user", "content": shown + line}] for history in histories]
+            shown = ""
             try:
                 answered = [bot.answered(history, streams) for bot, history in zip(bots, asked, strict=True)]
             except KeyboardInterrupt:
@@ -123,6 +132,17 @@ def chat(
             if not streams:
                 replies = [turns_as_text(now[len(before) :]) for before, now in zip(asked, histories, strict=True)]
                 console.show(_side_by_side([bot.name for bot in bots], replies))
+
+
+def _marker_of(typed: str, models: Sequence[SavedModel], console: Console) -> str:
+    """Empty if it cannot be shown. A terminal may have quoted a file that was dropped on it."""
+    try:
+        if reason := next(filter(None, (model.base.chat.why_blind for model in models)), None):
+            raise InputError(f"{reason}.")
+        return images.marker(images.add(Path(typed.strip(" '\"")).expanduser()))
+    except InputError as error:
+        console.say(f"No image is added: {error}")
+        return ""
 
 
 def _reader() -> Callable[[], str]:

@@ -298,7 +298,7 @@ def _sample(
         scorer = stack.enter_context(OfflineReward(settings, opt.console(), options["trust_remote_code"]))
         folder = stack.enter_context(_work_folder(output.file))
         rows = _converted(sources, options | {"kind": "prompt"}, stack, folder)
-        scorer.check_prompts(rows)
+        scorer.check_prompts(rows, options["policy"])
         from dsrlhf.eval.sampled import Sampling, scored_groups
 
         sampling = Sampling(options["policy"], settings, options["max_length"], options["seed"], folder)

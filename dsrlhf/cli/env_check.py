@@ -5,19 +5,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from dsrlhf.cli.transcripts import tokens_as_text
+from dsrlhf.config.adapter import why_blind
 from dsrlhf.config.stages import PPOSettings
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Question, parse_conversation, with_variable_columns
+from dsrlhf.data.image_rows import ImageRules, with_images
 from dsrlhf.data.importing import direct
 from dsrlhf.data.replies import conversation_notes
-from dsrlhf.data.rows import as_in_file
+from dsrlhf.data.rows import as_in_file, naming_row
 from dsrlhf.data.tables import column_names, count_rows, read_rows
 from dsrlhf.engine.launch import start
 from dsrlhf.engine.setup import EngineSetup
@@ -108,9 +110,13 @@ def _questions(
         inputs.reward_fns.of(settings.reward_parts(TRAIN)).check_columns(TRAIN, column_names(file))
     chosen = set(evenly(range(count_rows(files)), prompts))
     seed = settings.trainer.seed
+    rules = ImageRules(cache(partial(why_blind, settings.model.path)), settings.data.fetch_images)
+    claimed = inputs.reward_fns.named_columns.union(user_envs.description.columns or ())
     for index, row in enumerate(read_rows(files)):
         if index in chosen:
-            values = with_variable_columns(row.values, settings.data.variable_columns)
+            with naming_row(row.file, row.number):
+                values = with_images(row.values, row.file.parent, rules, claimed)
+            values = with_variable_columns(values, settings.data.variable_columns)
             conversation = parse_conversation(values, "prompt", "user")
             for member in range(size):
                 yield Question(

@@ -125,7 +125,13 @@ class _StageCommand(click.Command):
 
         kind = STAGES[self._stage]
         known = fields(
-            kind, given=["data.chat_template_kwargs.NAME", "rollout.engine_kwargs.NAME", "reward.parts.NAME.model"]
+            kind,
+            given=[
+                "model.processor_kwargs.NAME",
+                "data.chat_template_kwargs.NAME",
+                "rollout.engine_kwargs.NAME",
+                "reward.parts.NAME.model",
+            ],
         )
         common = common_keys(kind)
         groups = {"Common settings (--help-all shows the others)": common}

@@ -12,6 +12,7 @@ import click
 from dsrlhf.errors import InputError, printable
 
 if TYPE_CHECKING:
+    from dsrlhf.cli.inspection import ImageCount
     from dsrlhf.config.stages import StageSettings
     from dsrlhf.memory.advice import Advice, GpuSplit
     from dsrlhf.memory.estimate import Machine, Plan
@@ -43,7 +44,7 @@ def plan(
 ) -> None:
     """Estimate the memory per GPU in each phase of a stage (by default ppo), from the models' configs alone.
 
-    It needs no GPU, no weights and no data. The exit status is 1 if the run does not fit.
+    It needs no GPU, no weights and no data; given local data, it counts the images. The exit status is 1 if the run does not fit.
     """
     command = words[0] if words and words[0] in _STAGES else None
     overrides = words[1:] if command else words
@@ -55,6 +56,7 @@ def plan(
     if not chosen:
         raise InputError(f"{recipe} has no {command} stage.")
 
+    from dsrlhf.cli.inspection import count_images
     from dsrlhf.memory.advice import advise, divide_gpus, planner_of
 
     stand_ins, bases = _unwritten_models(stages) if recipe else ({_UNTRAINED: stages[0].model.path}, {})
@@ -67,8 +69,9 @@ def plan(
         split = divide_gpus(planner, estimate)
         all_fit &= estimate.fits
         prefix = f"{settings.stage}." if recipe else ""
-        text = "\n".join(_as_text(settings, estimate, advice, split, prefix))
-        click.echo(printable(_as_json(settings, estimate, advice, split) if as_json else text))
+        images = count_images(settings, stand_ins.get(settings.model.path, settings.model.path))
+        text = "\n".join(_as_text(settings, estimate, advice, split, images, prefix))
+        click.echo(printable(_as_json(settings, estimate, advice, split, images) if as_json else text))
     click.get_current_context().exit(0 if all_fit else 1)
 
 
@@ -116,7 +119,13 @@ def _machine(ranks: int, gib: float | None) -> "Machine":
     return Machine(ranks, memory, has_vllm=bool(importlib.util.find_spec("vllm")))
 
 
-def _as_json(settings: "StageSettings", plan: "Plan", advice: "Advice | None", split: "GpuSplit | None") -> str:
+def _as_json(
+    settings: "StageSettings",
+    plan: "Plan",
+    advice: "Advice | None",
+    split: "GpuSplit | None",
+    images: "ImageCount | None",
+) -> str:
     record: dict[str, Any] = {
         "stage": settings.command,
         "gpus": plan.machine.ranks,
@@ -128,6 +137,7 @@ def _as_json(settings: "StageSettings", plan: "Plan", advice: "Advice | None", s
         "obstacles": plan.obstacles,
         "updates": {role: update._asdict() for role, update in plan.updates.items()},
         "slots": plan.slots,
+        "images": images._asdict() if images else None,
         "split": split._asdict() if split else None,
         "advice": {"gpus": advice.plan.machine.ranks, "settings": advice.changes} if advice else None,
     }
@@ -135,11 +145,22 @@ def _as_json(settings: "StageSettings", plan: "Plan", advice: "Advice | None", s
 
 
 def _as_text(
-    settings: "StageSettings", plan: "Plan", advice: "Advice | None", split: "GpuSplit | None", prefix: str
+    settings: "StageSettings",
+    plan: "Plan",
+    advice: "Advice | None",
+    split: "GpuSplit | None",
+    images: "ImageCount | None",
+    prefix: str,
 ) -> Iterator[str]:
     """`prefix` goes before each advised key: in a recipe, the stage's name."""
     yield _title(settings)
     yield from _memory_lines(plan)
+    if images:
+        yield (
+            f"  The data's first {images.rows} rows have {images.images} image(s), of {images.mean_tokens:.0f} tokens "
+            f"on average. Those of one row take up to {images.most_in_a_row} of its {settings.data.max_length} tokens."
+        )
+        yield "  The figures above leave out the tower's activations and, under ZeRO-3, a whole copy of a frozen tower."
     if split:
         yield (
             f"  If those are all your GPUs, give {split.trainer_gpus} to the trainer and {split.sampler_gpus} to "

@@ -8,7 +8,7 @@ from dsrlhf.compat.table import Flat, Lacking, Mapped, rule_for
 from dsrlhf.compat.values import CommandValues
 from dsrlhf.config.loading import build_settings, fields, flatten, settings_for_run
 from dsrlhf.config.stages import StageSettings
-from dsrlhf.config.stored import BEFORE_THE_KEY_EXISTED
+from dsrlhf.config.stored import BEFORE_THE_KEY_EXISTED, run_to_resume
 from dsrlhf.config.syntax import parse_overrides, to_overrides
 from dsrlhf.errors import InputError, did_you_mean
 
@@ -48,6 +48,7 @@ def native_command(
 
     overrides = to_overrides(flat | native)
     try:
+        overrides += _tower_as_theirs(kind, parse_overrides(overrides))
         overrides += _back_to_defaults(kind, parse_overrides(overrides))
         settings = settings_for_run(kind, parse_overrides(overrides))
     except InputError as error:
@@ -59,6 +60,15 @@ def native_command(
     if not settings.guard.enabled:
         notices.append(f"As in {tool}, nothing rolls back a run that goes wrong. For that, add guard.enabled=true.")
     return NativeCommand([kind.command, *overrides], settings, notices)
+
+
+def _tower_as_theirs(kind: type[StageSettings], native: Flat) -> list[str]:
+    """verl and TRL train the vision tower too. A run that goes on keeps its own choice."""
+    if "model.train_vision" in native:
+        return []
+    settings = settings_for_run(kind, native)
+    resumes = run_to_resume(settings.stage, settings.output_dir, settings.trainer.resume_from_path)
+    return [] if resumes or settings.model.language_model_only else ["model.train_vision=auto"]
 
 
 def _back_to_defaults(kind: type[StageSettings], native: Flat) -> list[str]:

@@ -31,7 +31,7 @@ modules_to_save peft_type peft_version qalora_group_size r revision target_modul
 trainable_token_indices use_rslora""".split()
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
-_OTHER_MODALITY = re.compile("vision|visual|audio|projector")
+_OTHER_MODALITY = re.compile("vision|visual|audio|projector|connector")
 _RENAMED = re.compile(r"\.experts\.\d|^language_model\.|block_sparse_moe\.gate\.")  # as transformers 4 had them
 _HEAD = re.compile("score|classifier|pooler")
 _LORA_MATRIX = re.compile(r"(.+)\.lora_[AB]\.weight")
@@ -365,4 +365,22 @@ def _conflict_with_settings(model: ModelSettings, adapter: Adapter) -> str | Non
         return f"its alpha is {adapter.alpha:g}, and model.lora_alpha={model.lora_alpha:g}"
     if model.lora_targets not in ([], [PEFT_DEFAULT]) and sorted(model.lora_targets) != adapter.kinds:
         return f"it adapts {', '.join(adapter.kinds)}, and model.lora_targets names others"
+    return None
+
+
+def why_blind(*names: str) -> str | None:
+    """Why one of those models reads no image, by its config alone. Loading explains one that cannot be read."""
+    from huggingface_hub import hf_hub_download
+
+    for name in names:
+        with suppress(Exception):  # also of the hub's client or its network library
+            folder = weights_folder(name)
+            if (folder and not (folder / "config.json").is_file()) or is_adapter_on_hub(name):
+                stored = settings_of_checkpoint(folder) if folder else {}
+                reason = why_blind(stored.get("model.path") or str(Adapter.read(str(folder or name)).base))
+            else:
+                config = Path(folder / "config.json" if folder else hf_hub_download(name, "config.json")).read_bytes()
+                reason = None if b"vision_config" in config else f"{name} reads only text"
+            if reason:
+                return reason
     return None

@@ -77,6 +77,7 @@ class EvalDataSettings(TemplateSettings):
     convention: Literal["native", "trl"] = Field(
         "native", description="With `trl`, a `prompt` that is plain text gets no chat template"
     )
+    fetch_images: bool = Field(False, description="Fetch the images that rows give by a web address")
 
 
 class EvalCommandSettings(ScoringSettings):

@@ -17,6 +17,7 @@ from dsrlhf.config.deepspeed_json import read_deepspeed_json
 from dsrlhf.config.env import EnvSettings
 from dsrlhf.config.guard import PPOGuardSettings
 from dsrlhf.config.marks import Mark
+from dsrlhf.config.model import PROCESSOR_KWARGS
 from dsrlhf.config.rollout import ENGINE_KWARGS
 from dsrlhf.config.sections import LIMITS, TEMPLATE_KWARGS, Section, TemplateSettings
 from dsrlhf.config.stages import STAGES, PPOSettings, Provenance, StageSettings
@@ -276,7 +277,7 @@ def _build(kind: type[AnySection], command: str, flat: Mapping[str, Any]) -> Any
 
 
 def _is_group(key: str, known: Iterable[str]) -> bool:
-    return key in (TEMPLATE_KWARGS, ENGINE_KWARGS) or bool(_below(key, known))
+    return key in (TEMPLATE_KWARGS, ENGINE_KWARGS, PROCESSOR_KWARGS) or bool(_below(key, known))
 
 
 def _below(section: str, known: Iterable[str]) -> list[str]:
@@ -288,6 +289,8 @@ def _explain_unknown(key: str, command: str, known: Mapping[str, FieldInfo]) -> 
         return f"Set each variable by itself, as in {key}.enable_thinking=false."
     if key == ENGINE_KWARGS:
         return f"Set each argument by itself, as in {key}.kv_cache_dtype=fp8."
+    if key == PROCESSOR_KWARGS:
+        return f"Set each by itself, as in {key}.max_pixels=200000."
     if inner := _below(key, known):
         return f"{key} is a group of settings. Set one of them, such as {inner[0]}."
     if translation := in_trls_terms(key, command):

@@ -3,12 +3,32 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PrivateAttr, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PrivateAttr,
+    model_validator,
+)
 
 from dsrlhf.config.marks import Common, Fixed, Free, NotKept
-from dsrlhf.config.sections import Beta, Location, Locations, LoraRank, Name, Section, Switch, TokenCount, as_list
+from dsrlhf.config.sections import (
+    Beta,
+    Location,
+    Locations,
+    LoraRank,
+    Name,
+    Section,
+    Switch,
+    TokenCount,
+    as_json,
+    as_list,
+)
 from dsrlhf.config.syntax import is_jinja
 
+PROCESSOR_KWARGS = "model.processor_kwargs"
 PEFT_DEFAULT = "peft-default"  # in model.lora_targets: the layers that peft adapts in that architecture
 
 
@@ -31,6 +51,12 @@ class ModelSettings(Section):
     )
     language_model_only: Fixed[bool] = Field(
         False, description="Load and export only a multimodal checkpoint's language model, if it has a class"
+    )
+    train_vision: Fixed[Switch] = Field(
+        False, description="The [vision tower](images.md#the-tower) trains too. `auto`: if the data has images"
+    )
+    processor_kwargs: Fixed[Annotated[dict[str, Any], AfterValidator(as_json)]] = Field(
+        {}, description="A setting of the model's [processor](images.md#size), such as `max_pixels`. Exports keep it"
     )
     add_tokens: Fixed[Annotated[list[Name], BeforeValidator(as_list), Field(max_length=4096)]] = Field(
         [], description="[New special tokens](sft.md#new-tokens), whose embeddings train under LoRA too"
@@ -77,6 +103,12 @@ class ModelSettings(Section):
     def _tokens_differ(self) -> Self:
         if len(set(self.add_tokens)) < len(self.add_tokens):
             raise ValueError("model.add_tokens lists a token twice. Keep one.")
+        return self
+
+    @model_validator(mode="after")
+    def _images_need_the_tower(self) -> Self:
+        if self.language_model_only and (keys := self.changed("train_vision", "processor_kwargs")):
+            raise ValueError(f"model.{keys[0]} does nothing with model.language_model_only. Remove one.")
         return self
 
     @model_validator(mode="after")

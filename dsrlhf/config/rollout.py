@@ -1,6 +1,5 @@
 """The settings for generating responses."""
 
-import json
 import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
@@ -24,9 +23,9 @@ from dsrlhf.config.sections import (
     Seconds,
     Section,
     TokenCount,
+    as_json,
     as_list,
     check_address,
-    typed,
 )
 from dsrlhf.redaction import holds_secret
 
@@ -65,31 +64,6 @@ _DECIDED = {
     "trust_remote_code": "model.trust_remote_code",
     "hf_token": "the environment variable HF_TOKEN",  # which is never stored
 }
-
-
-def _as_json(value: Any) -> Any:
-    """Settings are text, and vLLM takes numbers, switches and objects.
-
-    Text inside JSON is read in the same way, as it will be once `config.yaml` has stored it.
-    """
-    if isinstance(value, dict):
-        return {name: _as_json(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        if any(isinstance(item, dict) for item in value):  # settings are read without their contents
-            raise ValueError(f"{ENGINE_KWARGS} cannot hold a list of objects. Give that argument to a `vllm-server`.")
-        return list(map(_as_json, value))
-    if not isinstance(value, str):
-        return value
-    try:
-        parsed = json.loads(value)
-    except (ValueError, RecursionError):
-        if value.startswith("{"):
-            raise ValueError(
-                f"{ENGINE_KWARGS}: a value that starts with {{ must be JSON. Or set its parts, as in "
-                f"{ENGINE_KWARGS}.compilation_config.mode=3."
-            ) from None
-        return typed(value)
-    return _as_json(parsed)
 
 
 def _with_newlines(text: str) -> str:
@@ -189,7 +163,7 @@ class RolloutSettings(Section):
     enforce_eager: Free[bool] = Field(
         False, description="No CUDA graphs in `builtin` and `vllm`, and no compiling in `vllm`"
     )
-    engine_kwargs: NotKept[Annotated[dict[str, Any], AfterValidator(_as_json)]] = Field(
+    engine_kwargs: NotKept[Annotated[dict[str, Any], AfterValidator(as_json)]] = Field(
         {}, description="[An argument of vLLM's](scaling.md#vllms-own-arguments), such as `quantization`"
     )
 

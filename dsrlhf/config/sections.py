@@ -57,6 +57,30 @@ def typed(value: Any) -> Any:
     return parsed if isinstance(parsed, bool | int) else value
 
 
+def as_json(value: Any) -> Any:
+    """Settings are text, and other programs take numbers, switches and objects.
+
+    Text inside JSON is read in the same way, as it will be once `config.yaml` has stored it.
+    """
+    if isinstance(value, dict):
+        return {name: as_json(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        if any(isinstance(item, dict) for item in value):  # settings are read without their contents
+            raise ValueError("cannot hold a list of objects. vLLM takes such an argument as a `vllm-server`")
+        return list(map(as_json, value))
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        if value.startswith("{"):
+            raise ValueError(
+                "a value that starts with { must be JSON. Or set its parts, each under a key with a dot"
+            ) from None
+        return typed(value)
+    return as_json(parsed)
+
+
 TemplateVariables = Annotated[
     dict[str, Annotated[Any, AfterValidator(typed)]],
     Field(description="A variable for the chat template, such as `enable_thinking`. A row's own wins"),
@@ -210,6 +234,7 @@ class DataSettings(TemplateSettings):
     drop_last: Fixed[bool] = Field(
         False, description="Leave out the rows of an epoch's last batch, if that would be short"
     )
+    fetch_images: Free[bool] = Field(False, description="Fetch the images that rows give by a web address")
     cache_dir: Free[NotKept[Location | None]] = Field(
         None, description="For tokenised data, which runs may share. Default: `.cache/` in the run folder"
     )

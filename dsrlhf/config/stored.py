@@ -19,6 +19,7 @@ BEFORE_THE_KEY_EXISTED: Flat = {
     "model.train_token_rows": False,
     "model.lora_experts": False,
     "model.language_model_only": True,
+    "model.train_vision": False,
     "engine.fused_layers": False,
     "algorithm.kl_sample_size": 0,
 }

@@ -6,12 +6,14 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 from dsrlhf.config.syntax import texts_in
-from dsrlhf.data import thinking
+from dsrlhf.data import images, thinking
 from dsrlhf.data.conversations import TOOL_ROLES, Conversation, Message
+from dsrlhf.data.image_tokens import ImageFormat, has_images, spans_of
 from dsrlhf.data.replies import ReplyWriter
 from dsrlhf.data.template import (
     BREAK,
@@ -50,14 +52,18 @@ class ChatFormat:
         eos_ids: Sequence[int] = (),
         embedding_rows: int | None = None,
         variables: Mapping[str, Any] | None = None,
+        image_format: ImageFormat | str = "the model reads only text",
     ) -> None:
+        """In place of an `image_format`, a clause says why there is none."""
         self.tokenizer = tokenizer
+        self.images = None if isinstance(image_format, str) else image_format
+        self.why_blind = image_format if isinstance(image_format, str) else None
         self._embedding_rows = embedding_rows
         self.has_own_template = bool(tokenizer.chat_template)
         if not self.has_own_template:
             tokenizer.chat_template = plain_template(tokenizer)
-        self.template = Template(tokenizer, variables or {})
-        self.encoder = Encoder(tokenizer, embedding_rows)
+        self.template = Template(tokenizer, variables or {}, partial(_required, image_format))
+        self.encoder = Encoder(tokenizer, embedding_rows, image_format)
         self.stops = StopTokens(self.template, tokenizer, eos_ids)
         self.stop_ids = self.stops.ids
         self.spelled = SpelledTokens(self.template, tokenizer, self.stops)
@@ -69,7 +75,15 @@ class ChatFormat:
         vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
         template = [self.template.source, self.template.variables, tokenizer.special_tokens_map]
         parts = [vocabulary, template, self.stop_ids, self._embedding_rows]
+        parts += [self.images.identity] if self.images else []
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+    def require_sight(self, observation: Iterable[Message]) -> None:
+        if self.why_blind and Conversation(list(observation)).images:
+            raise InputError(f"A tool or the environment returned an image, and {self.why_blind}. Return text.")
+
+    def require_images(self) -> ImageFormat:
+        return _required(self.images or str(self.why_blind))
 
     @property
     def closing_ids(self) -> list[int]:
@@ -97,11 +111,18 @@ class ChatFormat:
         """A sampled reply as text. Only its stop token is removed: a reward may look for other special tokens."""
         if len(ids) and ids[-1] in self.stop_ids:
             ids = ids[:-1]
-        return self.encoder.decode(list(ids))
+        return images.without_keys(self.encoder.decode(list(ids)))  # it cannot call up an image
+
+
+def _required(image_format: ImageFormat | str) -> ImageFormat:
+    if isinstance(image_format, str):
+        raise InputError(f"it is given an image, and {image_format}. Use a model that reads images.")
+    return image_format
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, embedding_rows: int | None) -> None:
+    def __init__(self, tokenizer: Any, embedding_rows: int | None, image_format: ImageFormat | str) -> None:
+        self._image_format = image_format
         self._tokenizer = tokenizer
         self._embedding_rows = embedding_rows
 
@@ -120,6 +141,15 @@ class Encoder:
             length *= 2
 
     def _whole(self, text: str, continues: bool) -> list[int]:
+        """Text that spells an image's placeholder stays text."""
+        keys = images.keys_in(text)
+        if isinstance(self._image_format, str) and not keys:
+            return self._pieces(text, continues)
+        form = _required(self._image_format)
+        ids = self._pieces(form.with_placeholders(broken_up(text, form.spelled)), continues)
+        return form.expanded(ids, keys) if keys else ids
+
+    def _pieces(self, text: str, continues: bool) -> list[int]:
         first, *later = _BREAKS.split(text)
         ids = self._continuation(first) if continues else self._plain(first)
         for piece in later:
@@ -140,6 +170,14 @@ class Encoder:
         return self._plain(text)  # this tokenizer does not round-trip text
 
     def decode(self, ids: list[int]) -> str:
+        """An image comes as its marker, and part of one not at all."""
+        if has_images(ids):
+            keys = {span.start: span.key for span in spans_of(ids)}
+            runs = (list(run) for _, run in groupby(range(len(ids)), lambda at: keys.get(at) or ids[at] < 0))
+            return "".join(
+                images.marker(keys[run[0]]) if run[0] in keys else self.decode([ids[at] for at in run if ids[at] >= 0])
+                for run in runs
+            )
         return str(self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def embeddable(self, ids: list[int]) -> list[int]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dsrlhf.config.sections import typed
-from dsrlhf.data.rows import TEXT_ONLY, medium_in, parse_json, with_originals, without_nulls
+from dsrlhf.data.images import keys_in
+from dsrlhf.data.rows import NO_SUCH_MEDIA, medium_in, parse_json, with_originals, without_nulls
 from dsrlhf.data.thinking import REASONING_KEYS
 from dsrlhf.errors import InputError
 
@@ -52,6 +53,13 @@ class Conversation:
     def reply_start(self) -> str:
         """The prefill: the first words of the reply, if the prompt ends with an assistant's turn."""
         return str(self.messages[-1]["content"]) if self.messages[-1]["role"] == "assistant" else ""
+
+    @property
+    def images(self) -> list[str]:
+        """Their keys, in order."""
+        return [
+            key for turn in self.messages if isinstance(turn.get("content"), str) for key in keys_in(turn["content"])
+        ]
 
     @property
     def last_user_text(self) -> str:
@@ -191,7 +199,7 @@ def _message(turn: Any, column: str) -> Message:
         message["tool_calls"] = [_tool_call(call) for call in calls]
         message.setdefault("content", "")
     if medium := medium_in(message):
-        raise InputError(f"a turn in `{column}` has {medium}. {TEXT_ONLY}")
+        raise InputError(f"a turn in `{column}` has {medium}. {NO_SUCH_MEDIA}")
     if not isinstance(message.get("content"), str):
         raise InputError(f"a turn's `content` in `{column}` must be text, but is {message.get('content')!r:.60}.")
     return message

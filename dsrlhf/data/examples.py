@@ -24,6 +24,7 @@ from dsrlhf.data.conversations import (
     require_offered,
     tool_names,
 )
+from dsrlhf.data.image_tokens import is_within_an_image
 from dsrlhf.data.replies import ReplyWriter, context_notes, conversation_notes, require_reply
 from dsrlhf.data.rows import Values, as_in_file, with_originals
 from dsrlhf.data.sequence import Sequence
@@ -270,7 +271,7 @@ def preference_example(values: Values, chat: ChatFormat, limit: int, truncate: b
     overlong = max(len(chosen), len(rejected)) > limit
     if chosen[:limit] == rejected[:limit]:
         return Dropped(f"{_IDENTICAL} {within(limit)}" if overlong else _IDENTICAL, overlong)
-    if overlong and not truncate:
+    if overlong and (not truncate or cuts_an_image(limit, chosen, rejected)):
         return too_long(limit)
     notes = {note for text, reply in zip(texts, replies, strict=True) for note in _notes(chat, prompt, text, reply)}
     return Kept([Sequence.of(chosen[:limit]), Sequence.of(rejected[:limit])], overlong, notes)
@@ -321,7 +322,7 @@ def prompt_example(
     if not ids:
         return Dropped("empty prompt")
     is_truncated = len(ids) > limit
-    if is_truncated and overlong in ("drop", "error"):
+    if is_truncated and (overlong in ("drop", "error") or conversation.images):  # an image is never cut
         return too_long_a_prompt(limit)
     if is_truncated:
         first = kept_from_start(overlong, limit)
@@ -356,6 +357,10 @@ def _identical(replies: list[list[Message]]) -> Dropped:
     if replies[0] == replies[1]:
         return Dropped(_IDENTICAL)
     return Dropped(f"{_IDENTICAL} as the template prints them. Set model.chat_template to one that prints it all")
+
+
+def cuts_an_image(limit: int, *sequences: list[int]) -> bool:
+    return any(is_within_an_image(ids, limit) for ids in sequences)
 
 
 def kept_from_start(overlong: str, limit: int) -> int:

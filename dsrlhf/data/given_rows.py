@@ -14,6 +14,8 @@ from uuid import uuid4
 from filelock import FileLock
 
 from dsrlhf.data.fingerprint import contents_digest
+from dsrlhf.data.image_rows import undecoded
+from dsrlhf.data.images import as_png, data_url, is_image
 from dsrlhf.data.rows import without_padding
 from dsrlhf.errors import InputError, first_line
 from dsrlhf.files import sync, writing
@@ -60,6 +62,7 @@ def _plain_rows(rows: Any, argument: str) -> Iterable[Any]:
         rows = rows.with_format(None, columns=columns)
     if not is_data_set:
         return iter(rows)
+    rows = undecoded(rows)
     features = rows.features
     return (without_padding(row, features) for row in rows)
 
@@ -73,7 +76,7 @@ def json_line(row: Any, where: str) -> str:
         column = next((name for name, value in row.items() if not _suits_json({name: value})), None)
         raise InputError(
             f"{where}, column {column}: {first_line(error).removesuffix('.')}. A column may hold text, numbers, "
-            "dates, lists and dicts. Convert it or remove it."
+            "dates, images, lists and dicts. Convert it or remove it."
         ) from None
 
 
@@ -104,6 +107,10 @@ def _as_json(value: Any) -> Any:
         return dict(value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
+    if type(value).__module__.startswith("PIL."):
+        return data_url(as_png(value))
+    if isinstance(value, bytes) and is_image(value):
+        return data_url(value)
     if hasattr(value, "tolist"):  # NumPy's and torch's
         return value.tolist()
     raise TypeError(f"it holds a value of the type {type(value).__name__}")

@@ -7,8 +7,10 @@ from typing import Any
 
 from dsrlhf.config import shipped
 from dsrlhf.data.given_rows import json_line
+from dsrlhf.data.image_rows import gathered
 from dsrlhf.data.importing.readers import Reading, read_records
-from dsrlhf.data.importing.sources import Source, shown
+from dsrlhf.data.importing.sources import Source, folder_of, shown
+from dsrlhf.data.rows import naming_row
 from dsrlhf.errors import InputError
 from dsrlhf.files import writing
 from dsrlhf.user_code import ProcessState, describe_error, import_function, names_a_function, seed_libraries
@@ -56,4 +58,6 @@ def _rows_of(sources: Sequence[Source]) -> Iterator[dict[str, Any]]:
         for number, row, problem in read_records(source, Reading(), lambda _: True):
             if problem or not isinstance(row, dict):
                 raise InputError(f"{shown(source)}, row {number}: {problem or 'it has no columns'}. Mend or remove it.")
-            yield row
+            with naming_row(shown(source), number):
+                movable = gathered(row, folder_of(source))
+            yield movable

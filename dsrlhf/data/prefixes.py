@@ -14,6 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dsrlhf.data.image_tokens import is_within_an_image
+
 Ids = NDArray[np.int32]
 Places = NDArray[np.int64]
 
@@ -25,7 +27,10 @@ STRETCH = 8  # a micro-batch may pass the token budget until it is this many tim
 def common_length(one: Ids, other: Ids) -> int:
     length = min(len(one), len(other))
     differing = np.flatnonzero(one[:length] != other[:length])
-    return int(differing[0]) if len(differing) else length
+    length = int(differing[0]) if len(differing) else length
+    while is_within_an_image(one, length) or is_within_an_image(other, length):  # whose tokens may attend both ways
+        length -= 1
+    return length
 
 
 def lexicographic_order(sequences: list[Ids]) -> list[int]:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from dsrlhf.data import thinking
+from dsrlhf.data import images, thinking
 from dsrlhf.data.conversations import KNOWN_TURN_KEYS, MAY_MASK, MAY_SAY, Conversation, Message
 from dsrlhf.data.template import BREAK, INSTRUCTION_ROLES, MARKER, SECOND_MARKER, Template, broken_up
 from dsrlhf.errors import InputError
@@ -166,7 +166,9 @@ def context_notes(
             if is_shown and not is_earlier and not shows_reply(text[start:], message):
                 raise _reasoning_left_out()
         else:
-            end = _end_of(text, message["content"], 0 if role in INSTRUCTION_ROLES else start)
+            # Rendering has counted its images.
+            pieces = images.MARKER.split(message["content"])[::2]
+            end = _end_of_all(text, pieces, 0 if role in INSTRUCTION_ROLES else start)
             is_shown = end is not None
             if end is not None and role not in INSTRUCTION_ROLES:
                 start = end
@@ -217,13 +219,16 @@ def _name_of(tool_or_call: object) -> str:
 
 
 def _shows_in_order(text: str, pieces: Iterable[str]) -> bool:
-    start = 0
+    return _end_of_all(text, pieces, 0) is not None
+
+
+def _end_of_all(text: str, pieces: Iterable[str], start: int) -> int | None:
     for piece in pieces:
         end = _end_of(text, piece, start)
         if end is None:
-            return False
+            return None
         start = end
-    return True
+    return start
 
 
 def _end_of(text: str, piece: str, start: int) -> int | None:

@@ -1,7 +1,7 @@
 """What holds for a row of data, whichever way it comes in.
 
 It is within limits of size and depth. Users' code gets its columns as they were before any conversion. It has no
-image, video or audio, without which its text would be trained on.
+video or audio, without which its text would be trained on.
 """
 
 import json
@@ -21,9 +21,11 @@ ORIGINAL = "dsrlhf_original/"  # before the column's name in the user's file
 # Rewards know these by the meaning that conversion gives them: the episode's turns, and where the truth is.
 _NEVER_KEPT = ("messages", "reward_model")
 
-_KINDS = {"image": "an image", "video": "a video", "audio": "audio"}
-MEDIA_COLUMNS = tuple(f"{kind}{ending}" for kind in _KINDS for ending in ("", "s"))
-TEXT_ONLY = "dsrlhf trains on text alone, and none of its commands takes such rows. Remove them."
+_KINDS = {"video": "a video", "audio": "audio"}
+IMAGE_COLUMNS = ("image", "images")
+_REFUSED_COLUMNS = tuple(f"{kind}{ending}" for kind in _KINDS for ending in ("", "s"))
+MEDIA_COLUMNS = (*IMAGE_COLUMNS, *_REFUSED_COLUMNS)
+NO_SUCH_MEDIA = "dsrlhf trains on text and images alone, and none of its commands takes such rows. Remove them."
 _NOTHING = ("", "[]", "none", "null", "nan")  # an empty cell, as tables are saved
 # An address, a list or a decoded image as Python prints it, or a file's name.
 _FILE = re.compile(
@@ -125,28 +127,32 @@ def as_in_file(values: Mapping[str, Any], columns: Collection[str] | None = None
 
 
 def medium_in(turn: Mapping[str, Any]) -> str | None:
-    """What a turn holds beside text, such as "an image": in its parts, or under a key of its own as in Ollama."""
+    """What a turn holds beside text and images, such as "a video": in its parts, or under a key of its own."""
     content = turn.get("content") or turn.get("value")
     parts = [part for part in (content if isinstance(content, list) else []) if isinstance(part, dict)]
     types = [str(part.get("type") or [key for key, value in part.items() if value]) for part in parts]
-    types += [key for key in MEDIA_COLUMNS if turn.get(key)]
+    types += [key for key in _REFUSED_COLUMNS if turn.get(key)]
     return next((name for kind, name in _KINDS.items() if any(kind in found for found in types)), None)
 
 
-def refuse_media_columns(values: Mapping[str, Any], model_sees_media: bool, claimed: Collection[str] = ()) -> None:
-    """For a text model, one may be a note such as a container's name, or be `claimed` by a reward or an environment."""
-    for column in MEDIA_COLUMNS:
-        cell = values.get(column)
-        if not cell or (isinstance(cell, str | float) and str(cell).strip().lower() in _NOTHING):
-            continue
-        if model_sees_media or not (column in claimed or _is_note(cell)):
+def refuse_video_and_audio(values: Mapping[str, Any], has_encoders: bool, claimed: Collection[str] = ()) -> None:
+    """For a text model, such a column may hold a note, or be `claimed` by a reward or an environment."""
+    for column in _REFUSED_COLUMNS:
+        if not is_empty(cell := values.get(column)) and (has_encoders or not (column in claimed or is_note(cell))):
             raise InputError(
-                f"`{column}` holds {_KINDS[column.removesuffix('s')]}. {TEXT_ONLY} "
+                f"`{column}` holds {_KINDS[column.removesuffix('s')]}. {NO_SUCH_MEDIA} "
                 "If the model need not see it, rename the column."
             )
 
 
-def _is_note(cell: Any) -> bool:
+def is_empty(cell: Any) -> bool:
+    if isinstance(cell, dict):
+        return not any(cell.values())
+    return not cell or (isinstance(cell, str | float) and str(cell).strip().lower() in _NOTHING)
+
+
+def is_note(cell: Any) -> bool:
+    """Such as a container's name, and no file."""
     if not isinstance(cell, str):
         return isinstance(cell, int | float)
     return not _FILE.search(cell.lower()) and (len(cell) <= _LONGEST_NAME or " " in cell)

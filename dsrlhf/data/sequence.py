@@ -17,7 +17,7 @@ from dsrlhf.data.prefixes import Ids, Segments, SharedPrefixes, on_device
 class Sequence:
     """What a model reads and trains on, flat from the sampler to the loss."""
 
-    ids: Ids  # [length]
+    ids: Ids  # [length]; negative for the tokens of an image, which they name. See images.py
     loss_mask: NDArray[np.bool_]  # [length]; true for the tokens that the model is to predict, never the first
     # By name, [loss tokens, ...]. An episode's sequences get `sampler_log_probs` and `policy_versions` as they are
     # sampled, and an update adds what its loss reads. Each follows its tokens to every rank and micro-batch.
@@ -32,7 +32,8 @@ class Sequence:
     def of(cls, ids: list[int] | Ids, loss_mask: list[bool] | NDArray[np.bool_] | None = None) -> Self:
         mask = np.zeros(len(ids), bool) if loss_mask is None else np.array(loss_mask, bool)
         mask[:1] = False  # nothing precedes it to predict it from
-        return cls(np.array(ids, np.int32), mask)
+        array = np.array(ids, np.int32)
+        return cls(array, mask & (array >= 0))  # nor is an image predicted
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -172,7 +172,10 @@ def count_rows(files: Sequence[Path]) -> int:
 
 
 def read_batches(
-    files: Sequence[Path], columns: Collection[str] | None = None, max_row_mib: float = MAX_ROW_MIB
+    files: Sequence[Path],
+    columns: Collection[str] | None = None,
+    max_row_mib: float = MAX_ROW_MIB,
+    most_rows: int | None = None,
 ) -> Iterator[Batch]:
     """Reads those of `columns` that each file has. Files that dsrlhf wrote have passed the row limits already."""
     for file in files:
@@ -184,7 +187,7 @@ def read_batches(
             name for name in names if columns is None or name in columns or name.removeprefix(ORIGINAL) in columns
         ]
         size = sum(table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups))
-        batch_rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * table.metadata.num_rows // max(size, 1)))
+        batch_rows = max(1, min(most_rows or _BATCH_ROWS, _BATCH_BYTES * table.metadata.num_rows // max(size, 1)))
         try:
             for data in table.iter_batches(batch_rows, columns=present, use_threads=False):
                 data.validate(full=True)
@@ -236,6 +239,12 @@ def write_rows(
     with pq.ParquetWriter(file, schema) as writer:
         for group in _groups(rows()):
             writer.write_table(pa.table([_cells(group, field) for field in schema], schema=schema))
+
+
+def as_record_batch(rows: list[Values]) -> pa.RecordBatch:
+    """From which `Batch.rows` gives them again."""
+    schema = pa.schema(_fields(lambda: ((row, 0) for row in rows), {}, ()))
+    return pa.record_batch([_cells(rows, field) for field in schema], schema=schema)
 
 
 def _groups(rows: SizedRows) -> Iterator[list[Values]]:

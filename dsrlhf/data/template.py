@@ -3,18 +3,21 @@
 import inspect
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache, cached_property
 from itertools import groupby, takewhile
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dsrlhf.config.sections import TEMPLATE_KWARGS
-from dsrlhf.data import thinking
+from dsrlhf.data import images, thinking
 from dsrlhf.data.conversations import TOOL_ROLES, Conversation, Message
 from dsrlhf.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    from dsrlhf.data.image_tokens import ImageFormat
 
 # For a model without a template.
 # No space follows "Assistant:" in the prompt, since most tokenizers attach it to the first word of the reply.
@@ -127,8 +130,10 @@ def calling_chat(calls: int = 1, with_result: bool = False) -> Conversation:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, variables: Mapping[str, Any]) -> None:
-        """A conversation's own variables win over `variables`."""
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any], image_format: Callable[[], "ImageFormat"]) -> None:
+        """A conversation's own variables win over `variables`. `image_format` raises if the model has none."""
+        self._image_format = image_format
+        self._prints_images = cache(self._probe_images)
         self._tokenizer = tokenizer
         self.variables = dict(variables)
         self.source = str(tokenizer.chat_template)
@@ -278,9 +283,58 @@ class Template:
             name = min(reserved)
             raise InputError(f"chat_template_kwargs.{name} is an argument of transformers', not a variable. Remove it.")
         messages = [_in_form(message, form) for message in conversation.messages] if form else conversation.messages
+        if keys := conversation.images:
+            messages = list(map(self._with_image_parts, broken_up(messages, self._image_format().spelled)))
         if self._needs_parts:
             messages = [_in_parts(message) for message in messages]
-        return self._apply(messages, conversation.tools, add_generation_prompt, variables)
+        text = self._apply(messages, conversation.tools, add_generation_prompt, variables)
+        return self._with_markers(text, keys) if keys else text
+
+    def _with_image_parts(self, message: Message) -> Message:
+        """Where the template prints no image in a turn of that role, it gets the text that it prints in the user's."""
+        content = message.get("content")
+        if not (isinstance(content, str) and images.keys_in(content)):
+            return message
+        if self._prints_images(message["role"]):
+            parts = [{"type": "image"} if "image" in part else part for part in images.as_parts(content)]
+            return message | {"content": parts}
+        before, after = self.around_an_image
+        return message | {
+            "content": images.MARKER.sub(lambda _: before + self._image_format().placeholder + after, content)
+        }
+
+    def _with_markers(self, text: str, keys: list[str]) -> str:
+        first, *later = text.split(self._image_format().placeholder)
+        if len(later) != len(keys):
+            raise InputError(
+                f"the chat template prints {len(later)} image(s), and it has {len(keys)}. Set model.chat_template to "
+                "one that prints each."
+            )
+        return first + "".join(images.marker(key) + rest for key, rest in zip(keys, later, strict=True))
+
+    def _image_between_markers(self, role: str) -> str:
+        """A chat whose last turn has that role. Empty if the template refuses it."""
+        parts = [
+            {"type": "text", "text": SECOND_MARKER},
+            {"type": "image"},
+            {"type": "text", "text": f"{SECOND_MARKER}."},
+        ]
+        *history, last = calling_chat(with_result=True).messages if role in TOOL_ROLES else [QUESTION]
+        turns = [*history, last | {"role": role, "content": parts}, *([QUESTION] if role in INSTRUCTION_ROLES else [])]
+        with suppress(InputError):
+            return self._render(Conversation(turns), True, self.call_form if history else None)
+        return ""
+
+    def _probe_images(self, role: str) -> bool:
+        text = self._image_between_markers(role)
+        return text.count(self._image_format().placeholder) == 1 and text.count(SECOND_MARKER) == 2
+
+    @cached_property
+    def around_an_image(self) -> tuple[str, str]:
+        """What it prints before and after a placeholder."""
+        between = self._image_between_markers("user").partition(SECOND_MARKER)[2].partition(SECOND_MARKER)[0]
+        before, found, after = between.partition(self._image_format().placeholder)
+        return (before, after) if found else ("", "")
 
     def _apply(
         self, messages: list[Message], tools: Any, add_generation_prompt: bool, variables: Mapping[str, Any]

@@ -27,10 +27,11 @@ from numpy.typing import NDArray
 
 from dsrlhf.data.examples import Dropped, Kept
 from dsrlhf.data.fingerprint import is_intact, seal
+from dsrlhf.data.image_tokens import has_images, spans_of
 from dsrlhf.data.prefixes import Ids
 from dsrlhf.data.rows import Values, naming_row
 from dsrlhf.data.sequence import Sequence
-from dsrlhf.data.tables import Batch
+from dsrlhf.data.tables import Batch, Row, as_record_batch
 from dsrlhf.errors import WARNING_SIGNALS, DsrlhfError
 from dsrlhf.files import replace_text, sync, writing
 
@@ -38,7 +39,7 @@ _MAX_WARNINGS = 20
 _FEWEST_LOST = 10  # rows
 
 T = TypeVar("T")
-Convert = Callable[[Values], Kept | Dropped]
+Convert = Callable[[Row], tuple[Kept | Dropped, Values]]  # with the row as it is to be kept
 DATA_SOURCE = "data_source"
 _INDEX = "index.json"
 
@@ -52,6 +53,8 @@ class Tally:
     kept: int = 0
     cut: int = 0  # kept rows that were truncated
     sequences: int = 0
+    images: int = 0  # in the kept rows
+    image_tokens: int = 0
     overlong: int = 0  # dropped rows that a higher length limit would keep
     dropped: dict[str, int] = field(default_factory=dict)  # rows, by reason
     noted: dict[str, int] = field(default_factory=dict)  # kept rows, by note
@@ -67,6 +70,11 @@ class Tally:
         if result.truncated:
             self.cut += 1
         self.sequences += len(result.sequences)
+        spans = {
+            span.key: span for tokens in result.sequences if has_images(tokens.ids) for span in spans_of(tokens.ids)
+        }
+        self.images += len(spans)
+        self.image_tokens += sum(end - start for start, end, _ in spans.values())
         for note in sorted(result.notes):
             self._note(note, 1, where)
 
@@ -76,6 +84,8 @@ class Tally:
         self.cut += later.cut
         self.overlong += later.overlong
         self.sequences += later.sequences
+        self.images += later.images
+        self.image_tokens += later.image_tokens
         for reason, count in later.dropped.items():
             self.dropped[reason] = self.dropped.get(reason, 0) + count
         for note, count in later.noted.items():
@@ -93,6 +103,8 @@ class Tally:
     @property
     def summary(self) -> str:
         parts = [f"{self.kept} of {self.rows} rows kept"]
+        if self.images:
+            parts[0] += f", with {self.images} image(s) of {self.image_tokens / self.images:.0f} tokens on average"
         parts += [f"{count} dropped: {reason}" for reason, count in self.dropped.items()]
         if self.cut:
             parts.append(f"{self.cut} truncated at the length limit")
@@ -153,9 +165,13 @@ def _tokenise(batch: Batch, convert: Convert, keeps_columns: bool) -> _Chunk:
     tally = Tally()
     kept: dict[int, Kept] = {}  # by index in the batch
     data_sources = []
+    rows: list[Values] = []
+    has_markers = False  # in place of images, which the cache must not hold
     for place, row in enumerate(batch.rows()):
         with naming_row(row.file, row.number):
-            result = convert(row.values)
+            result, values = convert(row)
+        rows.append(values)
+        has_markers |= values is not row.values
         tally.count(result, row.where)
         if isinstance(result, Kept):
             kept[place] = result
@@ -181,7 +197,7 @@ def _tokenise(batch: Batch, convert: Convert, keeps_columns: bool) -> _Chunk:
     }
     tables = [pa.record_batch(columns)]
     if keeps_columns:
-        tables.append(batch.data)
+        tables.append(as_record_batch(rows) if has_markers else batch.data)
     sink = pa.BufferOutputStream()
     for data in tables:
         with pa.ipc.new_stream(sink, data.schema) as stream:
@@ -276,6 +292,10 @@ class _MappedChunk:
     def lengths(self) -> NDArray[np.int32]:
         return np.diff(self._token_starts[self._sequence_starts])
 
+    @property
+    def images(self) -> set[str]:
+        return {span.key for span in spans_of(self._ids)}
+
     def overflow(self, row: int) -> Ids:
         return np.array(self._overflows[row].as_py(), np.int32)
 
@@ -338,6 +358,11 @@ class Examples(View[list[Sequence]]):
     def lengths(self) -> NDArray[np.int64]:
         """Each example's tokens, over all its sequences."""
         return self._by_example((self._chunk(number).lengths for number in range(len(self._chunks))), np.int64)
+
+    @property
+    def images(self) -> set[str]:
+        """The keys of all the kept rows' images."""
+        return set[str]().union(*(self._chunk(n).images for n in range(len(self._chunks)) if self.tally.images))
 
     def _by_example(self, by_chunk: Iterable[NDArray[Any]], dtype: type) -> NDArray[Any]:
         every = np.concatenate([np.zeros(0, dtype), *by_chunk])

@@ -19,10 +19,11 @@ from dsrlhf.config.sections import DataSettings, SFTDataSettings
 from dsrlhf.data import examples, thinking
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import VARIABLES, Conversation, Message, is_desirable, parse_conversation
-from dsrlhf.data.examples import Dropped, Kept, kept_from_start, too_long, too_long_a_prompt, within
+from dsrlhf.data.examples import Dropped, Kept, cuts_an_image, kept_from_start, too_long, too_long_a_prompt, within
+from dsrlhf.data.images import keys_in
 from dsrlhf.data.importing.verbatim import SIDES, has_own_prompt, with_prompt
 from dsrlhf.data.replies import PIECES
-from dsrlhf.data.rows import TEXT_ONLY, Values, medium_in, parse_json
+from dsrlhf.data.rows import NO_SUCH_MEDIA, Values, medium_in, parse_json
 from dsrlhf.data.sequence import Sequence
 from dsrlhf.data.template import MARKER
 from dsrlhf.errors import InputError, first_line
@@ -91,7 +92,7 @@ class _Row:
         if like is not None and type(like) is not type(cell):
             raise InputError(f"of `prompt` and `{column}`, one is text and one a list of turns. Make them alike.")
         if isinstance(cell, list) and (medium := next(filter(None, map(medium_in, cell)), None)):
-            raise InputError(f"a turn in `{column}` has {medium}. {TEXT_ONLY}")
+            raise InputError(f"a turn in `{column}` has {medium}. {NO_SUCH_MEDIA}")
         content: Content = cell
         return content
 
@@ -134,9 +135,16 @@ class _Row:
     def ids(self, content: Content, is_prompt: bool = False) -> list[int]:
         """The tokenizer adds BOS and the like to plain text. A template has placed them itself."""
         text = self.text(content, is_prompt)
+        if keys_in(text) and isinstance(content, list):
+            return self.chat.encoder.encode(text)
         return list(self.encoded(text, add_special_tokens=isinstance(content, str))["input_ids"])
 
     def encoded(self, text: str, **options: bool) -> Any:
+        if keys_in(text):
+            raise InputError(
+                "TRL takes images only in chats, and not with assistant_only_loss. Give `prompt` and `completion` as "
+                "lists of turns, or use data.convention=native."
+            )
         try:
             text.encode()
         except UnicodeError:
@@ -167,7 +175,7 @@ def sft_row(
     is_truncated = len(ids) > limit
     if not mask[:limit].any() and not (packing and ids):  # in a pack, TRL lets such a row take up room
         return Dropped(f"no trained token {within(limit)}", is_overlong=is_truncated)
-    if is_truncated and not truncate:
+    if is_truncated and (not truncate or cuts_an_image(limit, ids)):
         return too_long(limit)
     return Kept([row.sequence(ids, mask, limit)], is_truncated, row.notes)
 
@@ -280,7 +288,7 @@ def _integers(row: _Row, column: str, length: int | None = None) -> list[int]:
 
 def _with_assistant_mask(row: _Row, turns: list[Message]) -> tuple[list[int], Mask]:
     chat = row.chat
-    if not _MARKS_REPLIES.search(chat.template.source):
+    if not _MARKS_REPLIES.search(chat.template.source) or row.conversation(turns).images:
         ids, mask = _turn_by_turn(row, turns)
     else:
         conversation = row.conversation(turns)
@@ -378,7 +386,7 @@ def reward_row(values: Values, chat: ChatFormat, limit: int, truncate: bool) -> 
     prompt = row.content("prompt") if has_own_prompt(values) else None
     sides = [row.ids(row.joined(prompt, side)) for side in SIDES]
     is_truncated = max(map(len, sides)) > limit
-    if is_truncated and not truncate:
+    if is_truncated and (not truncate or cuts_an_image(limit, *sides)):
         return too_long(limit)
     for ids in sides:
         del ids[limit:]
@@ -408,7 +416,7 @@ def _replies(row: _Row, columns: tuple[str, ...], limit: int, truncate: bool) ->
     is_truncated = max(map(len, wholes)) > limit
     if start >= limit:
         return Dropped(f"no reply {within(limit)}", is_overlong=True), []
-    if is_truncated and not truncate:
+    if is_truncated and (not truncate or cuts_an_image(limit, *wholes)):
         return too_long(limit), []
     return Kept([row.sequence(ids, _from(start, ids), limit) for ids in wholes], is_truncated, row.notes), wholes[0]
 
@@ -428,7 +436,7 @@ def prompt_row(values: Values, chat: ChatFormat, limit: int, overlong: str, tool
     reply_start = thinking.opening_tag_at_end(row.text(prompt, is_prompt=True))
     if len(ids) <= limit:
         return Kept([row.sequence(ids, None, limit)], reply_start=reply_start)
-    if overlong in ("drop", "error"):
+    if overlong in ("drop", "error") or conversation.images:
         return too_long_a_prompt(limit)
     first = kept_from_start(overlong, limit)
     ids = ids[:first] + ids[len(ids) - (limit - first) :]

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from dsrlhf.algorithms.schedule import lr_factor
 from dsrlhf.config.model import ModelSettings
 from dsrlhf.config.sections import OptimSettings
+from dsrlhf.data.image_tokens import has_images
 from dsrlhf.data.sequence import PackedBatch, Sequence
 from dsrlhf.engine.activations import Activations
 from dsrlhf.engine.execution import choose_execution
@@ -40,6 +41,7 @@ from dsrlhf.engine.memory import forget_interrupted_pass, free_memory, move_from
 from dsrlhf.engine.micro_batches import Items
 from dsrlhf.engine.optimizer import Optimizer
 from dsrlhf.engine.setup import EngineSetup
+from dsrlhf.engine.tower import require_tower, start_tower
 from dsrlhf.errors import Diverged, DsrlhfError, is_out_of_memory
 from dsrlhf.models.experts import recording
 from dsrlhf.models.fallback import why_not
@@ -128,6 +130,9 @@ class Engine(Generic[N]):
         training = setup.model if optim else None
         fill_fresh_rows(network, setup.mesh)
         network.model.requires_grad_(optim is not None)
+        if training and training.train_vision:
+            require_tower(network, "model.train_vision is set")
+            network.trains_vision = True
         network.freeze_other_modalities()
         self.activations = Activations(network, setup, trains=bool(training))
         device = self.world.device
@@ -141,7 +146,7 @@ class Engine(Generic[N]):
             move_from_files(network.model, self.world.device, base.weights.values() if base else ())
         has_whole_blocks = setup.zero_stage < 3 or gather_by_block(network)
         if has_whole_blocks:
-            fuse_adapters(network.model)
+            fuse_adapters(nn.ModuleList(network.blocks.values()))
 
         trainable = [parameter for parameter in network.model.parameters() if parameter.requires_grad]
         self._optimizer = Optimizer(trainable, optim, setup) if optim else None
@@ -155,6 +160,8 @@ class Engine(Generic[N]):
             self._optimizer.wrapped_by(self._ds.optimizer)
         self.notes += choose_execution(network, setup, training, fused, has_whole_blocks, self._why_not)
         self.mesh = setup.mesh if network.sequence_group else setup.mesh.with_whole_sequences()
+        if network.trains_vision:
+            start_tower(network, setup, self._why_not)
         self._flop_counter = FlopCounter(network)
         self.flops = 0.0  # of all updates so far, over all ranks
         self.version = 0  # rises just before the weights change
@@ -197,6 +204,9 @@ class Engine(Generic[N]):
 
         An item is the indices of sequences that stay in one micro-batch, such as a preference pair.
         """
+        if not self.network.tower and any(has_images(tokens.ids) for tokens in batch):
+            self.release()
+            start_tower(self.network, self.setup, self._why_not)
         sized = self._items(batch, items)
 
         def pack(members: list[int]) -> tuple[PackedBatch, bool]:

@@ -15,8 +15,10 @@ from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.models import lora
 from dsrlhf.models.experts import Experts, fits
 from dsrlhf.models.lora_linear import FixedAdapter, adapters_beside
+from dsrlhf.models.multimodal import has_encoders
 from dsrlhf.models.network import Network, backbone_of, count_weights
 from dsrlhf.models.quantization import expert_weights, packing_of, set_weight, unpacked_shape
+from dsrlhf.models.vision import tower_modules
 
 _LINEAR = (nn.Linear, Conv1D)
 # Relative. Another device sums an adapter's product in another order, and now and then rounds the other way.
@@ -38,11 +40,13 @@ class FrozenBase:
         shared = 0
         total = count_weights(backbone_of(network.model).parameters())
         names = {module: lora.plain_name(f"{name}.")[:-1] for name, module in network.model.named_modules()}
+        of_tower = set(tower_modules(network.model).values() if has_encoders(network.model) else ())
         for name, layer, leaf, own in list(_frozen(network)):
             base = self.weights.get(name)
             if base is None or unpacked_shape(base) != unpacked_shape(own):
                 continue
-            candidates = _candidate_adapters(adapters, names[layer], layer, leaf)
+            # A frozen tower is run from a copy of its weights, which would lack an adapter beside them.
+            candidates = _candidate_adapters({} if layer in of_tower else adapters, names[layer], layer, leaf)
             with setup.mesh.full_tensors([base, own]):
                 matches = [adapter for adapter in candidates if self._reproduces(own, base, adapter, layer)]
             adapter = matches[0] if matches else None

@@ -92,6 +92,7 @@ class ChatEnv:
 
     def _add_to_prompt(self, text: str) -> None:
         chat = self._chat
+        chat.require_sight([{"content": text}])
         conversation = self.prompt.conversation
         for_template = _with_user_text(conversation, chat.spelled.as_text(text))
         rendered = chat.prompt(for_template)
@@ -110,6 +111,7 @@ class ChatEnv:
     def _observation(self, reply: ParsedReply, observation: list[Message]) -> Observation | End:
         """The context after those two, in the first form of them that the template prints."""
         chat = self._chat
+        chat.require_sight(observation)
         sampled_text = self._reply_start + reply.text
         as_sampled = sampled_turn(sampled_text)
         prints_calls = self._parser and self._parser.reads_template  # or it gets them as the text that was sampled

@@ -11,6 +11,7 @@ from typing import Any
 from dsrlhf.data import thinking
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Conversation, Message, sampled_turn
+from dsrlhf.data.image_tokens import without_images
 from dsrlhf.data.template import QUESTION
 from dsrlhf.envs.call_grammar import (
     AWKWARD,
@@ -137,7 +138,7 @@ class CallParser:
     ) -> tuple[Message, list[Call]]:
         try:
             parsed = self._chat.tokenizer.parse_response(
-                list(ids), self._response_template, prefix=list(context), tools=tools or None
+                list(ids), self._response_template, prefix=without_images(context), tools=tools or None
             )
         except Exception as error:  # a response template is a program, and may raise anything
             return sampled_turn(text), [Call("", problem=first_line(error))] if tools else []

@@ -9,6 +9,8 @@ if TYPE_CHECKING:  # workers import this file, and need no torch
     from dsrlhf.data.examples import Prompt
     from dsrlhf.sampling.sampler import Completion, FinishReason
 
+IMAGE = "\ufdd3"  # a Unicode noncharacter
+
 # "malformed": it cannot be read, names no tool or does not fit the tool's parameters. "rejected": the tool has refused
 # its arguments. "error": any other exception. "unavailable": a service that it needs cannot be reached.
 Outcome = Literal["ok", "malformed", "rejected", "error", "unavailable", "timeout", "crash"]
@@ -44,6 +46,8 @@ class CallResult:
     reward: float = 0.0
     done: bool = False
     snapshot: bytes | None = None  # of the instance at the episode's end, where a reward reads it
+    # Files, from a worker. Each has an `IMAGE` in the text, which the trainer turns into its marker.
+    images: tuple[bytes, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from typing import Any, Self
 import psutil
 
 from dsrlhf.config.env import EnvSettings, tools_kind
+from dsrlhf.data.images import opened
 from dsrlhf.envs.module_state import ModuleState, names_read_in_turns, reset_moves_on, returns_a_tuple
 from dsrlhf.envs.packing import Callables, unpack
 from dsrlhf.envs.protocol import Call, CallResult, Description, Outcome
@@ -26,7 +27,7 @@ from dsrlhf.envs.tools import (
     MCPServer,
     MCPSession,
     Tool,
-    as_text,
+    as_result,
     server_at,
     servers_in,
     without_loading_torch,
@@ -259,11 +260,12 @@ class Session:
         given |= {name: value for name, value in self._columns.items() if name in names or self._takes_all_columns}
         if "seed" in names and given.get("seed") is None:
             given["seed"] = self._seed
-        returned = await awaited(self.instance.reset(**copy.deepcopy(given)))
-        text = as_text(returned[0] if isinstance(returned, tuple) else returned)
+        returned = await awaited(self.instance.reset(**opened(copy.deepcopy(given), {})))
+        result = as_result(returned[0] if isinstance(returned, tuple) else returned)
+        text = result.text
         if len(text) > (most := max(_LONGEST_TASK, self._code.settings.max_observation_length)):
             return CallResult("error", f"Error: `reset` returned {len(text):,} characters, and the limit is {most:,}")
-        return CallResult("ok", f"\n\n{text}" if text and self._has_step else text)  # TRL adds it without a break
+        return replace(result, text=f"\n\n{text}" if text and self._has_step else text)  # TRL adds it without a break
 
     async def call(self, name: str, arguments: dict[str, Any]) -> CallResult:
         (tool,) = (tool for tool in self._tools if tool.name == name)
@@ -291,7 +293,7 @@ class Session:
                 "values. If it is a tool, annotate what it returns."
             )
         text, reward, *ends = returned[:4]
-        return CallResult("ok", as_text(text), float(reward or 0), done=any(ends))
+        return replace(as_result(text), reward=float(reward or 0), done=any(ends))
 
     async def snapshot(self) -> CallResult:
         return CallResult("ok", snapshot=take_snapshot(self.instance))

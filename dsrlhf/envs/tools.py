@@ -1,6 +1,7 @@
 """A tool as a worker calls it: a Python function, or one of an MCP server's, through the official client."""
 
 import asyncio
+import base64
 import importlib
 import inspect
 import json
@@ -9,14 +10,16 @@ import os
 import re
 import sys
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, MappingView
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 from urllib.parse import urlsplit
 
 from dsrlhf.config.env import MCP_KEY
-from dsrlhf.envs.protocol import CallResult
+from dsrlhf.data.image_rows import source_of
+from dsrlhf.data.images import as_png
+from dsrlhf.envs.protocol import IMAGE, CallResult
 from dsrlhf.errors import InputError, described, first_line
 from dsrlhf.redaction import remember_mcp_server
 from dsrlhf.workers.serving import awaited
@@ -74,7 +77,7 @@ class FunctionTool:
         returned = await awaited(self.function(**arguments))
         if isinstance(returned, AsyncIterator):
             returned = await awaited(_collected(returned))
-        return CallResult("ok", as_text(returned))
+        return as_result(returned)
 
 
 @dataclass(frozen=True)
@@ -189,7 +192,8 @@ class _MCPTool:
             is_malformed = getattr(error, "code", None) == _INVALID_PARAMETERS
             return CallResult("malformed" if is_malformed else "rejected", f"Error: {first_line(error)}")
         text = "\n".join(map(_text_of, returned.content)) or as_text(returned.structured_content)
-        return CallResult("rejected" if returned.is_error else "ok", text)
+        files = tuple(filter(None, map(_image_of, returned.content)))
+        return CallResult("rejected" if returned.is_error else "ok", text, images=files)
 
 
 def _is_outage(error: Exception) -> bool:
@@ -201,11 +205,19 @@ def _is_outage(error: Exception) -> bool:
     return error.code == _TIMED_OUT or _TRANSPORT_ERROR.fullmatch(first_line(error)) is not None
 
 
+def _image_of(part: Any) -> bytes | None:
+    if part.type == "resource" and str(part.resource.mime_type).startswith("image/") and hasattr(part.resource, "blob"):
+        return base64.b64decode(part.resource.blob)
+    return base64.b64decode(part.data) if part.type == "image" else None
+
+
 def _text_of(part: Any) -> str:
+    if _image_of(part):
+        return IMAGE
     if part.type == "resource_link":
         return f"{part.name}: {part.uri}"
     text = getattr(part.resource if part.type == "resource" else part, "text", None)
-    return f"[{part.type} left out]" if text is None else str(text)
+    return f"[{part.type} left out]" if text is None else str(text).replace(IMAGE, "")
 
 
 def without_loading_torch(describe: Callable[[], T]) -> T:
@@ -233,6 +245,47 @@ async def _collected(values: AsyncIterator[Any]) -> list[Any]:
     return [value async for value in values]
 
 
+def as_result(value: Any) -> CallResult:
+    """What users' code has returned. That may be one of Pillow's images, or a list of images, texts and typed parts.
+
+    A dict's images follow its text.
+    """
+    files: list[bytes] = []
+
+    def printed(part: Any) -> str:
+        image: Any = part.get("image") if isinstance(part, dict) else part
+        if _is_image(image):
+            files.append(as_png(image))
+        elif _is_typed_image(part):
+            files.append(cast(bytes, source_of(part)))
+        else:
+            text = part.get("text") if isinstance(part, dict) and part.get("type") == "text" else part
+            return as_text(text).replace(IMAGE, "")
+        return IMAGE
+
+    if isinstance(value, dict) and not _is_typed_image(value) and any(map(_is_image, value.values())):
+        others = {key: part for key, part in value.items() if not _is_image(part)}
+        value = [others or None, *filter(_is_image, value.values())]
+    has_parts = isinstance(value, list | tuple) and any(_is_image(part) or _is_typed_image(part) for part in value)
+    if not (has_parts or _is_image(value) or _is_typed_image(value)):
+        return CallResult("ok", as_text(value))
+    return CallResult("ok", "".join(map(printed, value if has_parts else [value])), images=tuple(files))
+
+
+def _is_image(value: Any) -> bool:
+    pillow = sys.modules.get("PIL.Image")
+    return bool(pillow and isinstance(value, pillow.Image))
+
+
+def _is_typed_image(part: Any) -> bool:
+    """A search result may be of the type "image" too, and have only an address."""
+    if not isinstance(part, dict) or part.get("type") not in ("image", "image_url"):
+        return False
+    with suppress(InputError):
+        return _is_image(part.get("image")) or isinstance(source_of(part), bytes)
+    return False
+
+
 def as_text(value: Any) -> str:
     value = _plain(value)
     if value is None:
@@ -242,6 +295,8 @@ def as_text(value: Any) -> str:
 
 def _plain(value: Any) -> Any:
     """The values of generators, sets, arrays and NumPy's numbers, which `json` does not take."""
+    if _is_image(value):
+        raise RuntimeError("an image must be returned by itself, in a list or in a dict, and not within those")
     if isinstance(value, Mapping):
         return {key if isinstance(key, str) else _key(key): _plain(part) for key, part in value.items()}
     if isinstance(value, set | frozenset):  # whose order differs from one process to the next

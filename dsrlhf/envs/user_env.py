@@ -11,10 +11,13 @@ from functools import partial
 from typing import Any
 
 from dsrlhf.config.env import EnvSettings
+from dsrlhf.data import images
+from dsrlhf.data.conversations import Conversation
+from dsrlhf.data.rows import IMAGE_COLUMNS
 from dsrlhf.envs import session
 from dsrlhf.envs.arguments import Arguments
 from dsrlhf.envs.packing import Callables, pack_env
-from dsrlhf.envs.protocol import Call, CallRecord, CallResult, Description, EpisodeLost, ParsedReply, Step
+from dsrlhf.envs.protocol import IMAGE, Call, CallRecord, CallResult, Description, EpisodeLost, ParsedReply, Step
 from dsrlhf.envs.verl_tools import VerlResult
 from dsrlhf.errors import InputError
 from dsrlhf.workers.pool import Pool
@@ -205,7 +208,7 @@ class UserEnv:
         """`earlier_reset` is that of the episode before it."""
         self._envs = envs
         self._settings = envs.settings
-        self._columns = columns
+        self._columns = {name: _for_worker(name, cell) for name, cell in columns.items()}
         self._seed = seed
         self._earlier_reset = earlier_reset
         self._has_state = bool(envs.settings.factory)  # which would be lost with its session
@@ -332,5 +335,29 @@ class UserEnv:
             if started.outcome != "ok":
                 self._session.end()
                 return replace(started, outcome="timeout" if started.outcome == "timeout" else "unavailable")
-        result: CallResult = self._session.ask(method, *arguments)
+        answer: Any = self._session.ask(method, *arguments)
+        if isinstance(answer, VerlResult):
+            answer = replace(answer, result=_with_markers(answer.result))
+        result: CallResult = _with_markers(answer) if isinstance(answer, CallResult) else answer
         return result
+
+
+def _for_worker(column: str, cell: Any) -> Any:
+    if column == "prompt" and isinstance(cell, list) and Conversation(cell).images:
+        return list(map(images.with_files, cell))
+    return images.as_files(cell) if column in IMAGE_COLUMNS else cell
+
+
+def _with_markers(result: CallResult) -> CallResult:
+    """Where a cut in the text has taken an image's place, they all come first."""
+    text = images.without_keys(result.text)  # no text calls up an image
+    if not result.images:
+        return replace(result, text=text)
+    try:
+        markers = [images.marker(images.add(file)) for file in result.images]
+    except InputError as error:
+        return CallResult("error", f"Error: {error}")
+    pieces = text.split(IMAGE)
+    if len(pieces) != len(markers) + 1:
+        pieces = [*[""] * len(markers), "".join(pieces)]
+    return replace(result, text="".join(map(str.__add__, pieces, [*markers, ""])), images=())

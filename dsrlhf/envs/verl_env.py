@@ -15,6 +15,7 @@ from typing import Any
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Conversation, Message, sampled_turn
 from dsrlhf.data.examples import Dropped, Kept, Prompt, Values, prompt_example, with_tools
+from dsrlhf.data.images import ImageFile, file_of
 from dsrlhf.data.rows import as_in_file, with_originals
 from dsrlhf.data.template import MARKER, QUESTION, SECOND_MARKER
 from dsrlhf.envs.parsing import CallParser, numbered_call_id
@@ -160,7 +161,8 @@ class VerlEnv:
         names = [tool["function"]["name"] for tool in self._tools or ()]
         state = {
             "messages": self.messages,
-            "prompt_ids": self._ids,
+            "image_data": [ImageFile(file_of(key)) for key in Conversation(self.messages).images],
+            "prompt_ids": self._chat.images.model_ids(self._ids).tolist() if self._chat.images else self._ids,
             "response_ids": completion.ids,
             "response_mask": self._response_mask,
             "response_logprobs": self._log_probs,
@@ -190,6 +192,7 @@ class VerlEnv:
     def _observation(self, records: list[CallRecord]) -> list[int]:
         """The tokens between the last reply and the next."""
         encoder = self._chat.encoder
+        self._chat.require_sight(map(_result_turn, records))
         stop, text = _after_calls(self._chat, self.prompt.conversation, records)
         if not stop or encoder.decode(self._ids[-1:]) != stop:
             return encoder.encode(text.lstrip("\n"), self._max_length, continues=True)

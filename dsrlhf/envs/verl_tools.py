@@ -16,8 +16,9 @@ from uuid import uuid4
 from pydantic import BaseModel
 
 from dsrlhf.config.env import EnvSettings
+from dsrlhf.data.images import opened
 from dsrlhf.envs.protocol import Call, CallResult
-from dsrlhf.envs.tools import FunctionTool, MCPServer, Tool, as_text, servers_in
+from dsrlhf.envs.tools import FunctionTool, MCPServer, Tool, as_result, servers_in
 from dsrlhf.errors import InputError
 from dsrlhf.redaction import redact, remember
 from dsrlhf.user_code import describe_error, import_file
@@ -49,6 +50,7 @@ class AgentData(SimpleNamespace):
     def catch_up(self, calls: list[Call], state: dict[str, Any], fields: dict[str, Any]) -> None:
         """With the trainer's part of the record. Its `fields` outlast a worker that a call has hung."""
         vars(self).update(state, tool_rewards=fields.pop("tool_rewards"), turn_scores=fields.pop("turn_scores", []))
+        self.image_data = opened(state["image_data"], {}) or None
         self.tool_calls = [
             SimpleNamespace(name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False)) for call in calls
         ]
@@ -82,10 +84,10 @@ class _VerlTool:
         return _printed(self.tool.tool_schema)
 
     async def call(self, arguments: dict[str, Any]) -> CallResult:
-        text, reward = await self.execute(arguments)
-        return CallResult("ok", text, float(reward or 0))
+        result, reward = await self.execute(arguments)
+        return replace(result, reward=float(reward or 0))
 
-    async def execute(self, arguments: Any) -> tuple[str, float | None]:
+    async def execute(self, arguments: Any) -> tuple[CallResult, float | None]:
         """As in verl, each call has an instance of its own."""
         own = self.agent_data.tools_kwargs.get(self.name) or {}
         created = await awaited(self.tool.create(create_kwargs=copy.deepcopy(own.get("create_kwargs") or {})))
@@ -95,7 +97,7 @@ class _VerlTool:
         finally:
             await awaited(self.tool.release(instance_id))
         response, reward, *_ = (*returned, None) if isinstance(returned, tuple) else (returned, None)
-        return _text_of(response), reward
+        return _result_of(response), reward
 
 
 class _VerlFunction(FunctionTool):
@@ -105,10 +107,10 @@ class _VerlFunction(FunctionTool):
     async def call(self, arguments: dict[str, Any]) -> CallResult:
         returned = await awaited(self.function(**arguments))
         if not isinstance(returned, tuple):
-            return CallResult("ok", _text_of(returned))
+            return _result_of(returned)
         if not 1 <= len(returned) <= 3:
             raise TypeError(f"a tool's tuple is (response, reward, metrics), and this one has {len(returned)} values")
-        return CallResult("ok", _text_of(returned[0]), float((*returned, 0)[1] or 0))
+        return replace(_result_of(returned[0]), reward=float((*returned, 0)[1] or 0))
 
 
 def _verl_schema(schema: Any) -> Any:
@@ -119,12 +121,18 @@ def _printed(schema: Any) -> dict[str, Any]:
     return dict(schema.model_dump(exclude_unset=True, exclude_none=True))
 
 
-def _text_of(response: Any) -> str:
-    if getattr(response, "image", None) or getattr(response, "video", None):
-        raise NotImplementedError("the tool returned an image or a video, and dsrlhf trains on text alone")
-    if hasattr(response, "text"):
-        return str(response.text or "")
-    return as_text(response) if isinstance(response, dict) else str(response)
+def _result_of(response: Any) -> CallResult:
+    """As in verl, the images come first."""
+    if getattr(response, "video", None):
+        raise NotImplementedError("the tool returned a video, and dsrlhf trains on text and images alone")
+    if pictures := [each for each in getattr(response, "image", None) or () if each is not None]:
+        result = as_result([*pictures, str(response.text or "")])
+        if len(result.images) < len(pictures):
+            raise NotImplementedError("the tool's `image` must be a list of Pillow's images")
+        return result
+    if isinstance(response, dict) or type(response).__module__.startswith("PIL."):
+        return as_result(response)
+    return CallResult("ok", str(response.text or "") if hasattr(response, "text") else str(response))
 
 
 def for_episode(tools: list[Tool], agent_data: AgentData) -> list[Tool]:
@@ -134,8 +142,7 @@ def for_episode(tools: list[Tool], agent_data: AgentData) -> list[Tool]:
 async def result_and_reward(tool: Tool, arguments: Any) -> tuple[CallResult, float | None]:
     """Only a BaseTool can give no reward at all."""
     if isinstance(tool, _VerlTool):
-        text, reward = await tool.execute(arguments)
-        return CallResult("ok", text), reward
+        return await tool.execute(arguments)
     result = await tool.call(arguments)
     return replace(result, reward=0.0), result.reward
 

@@ -108,7 +108,7 @@ def loaded_generator(
             source.name = model.name
             source.template_variables = model.base.template_variables
         rollout = rollout.model_copy(update={"max_new_tokens": limits.reply})
-        loader = GeneratorLoader(rollout, source, limits.total, setup)
+        loader = GeneratorLoader(rollout, source, limits.total, setup, has_images=True)
         engine = frozen_engine(setup, stack, console, partial(Policy, source))
         generator = loader.load(engine, scratch, stack.callback, console.say)
         yield generator, Envs(source.chat, generator.limits, user_envs)

@@ -3,14 +3,19 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
 
+from dsrlhf.config.adapter import why_blind
 from dsrlhf.config.eval import EvalCommandSettings, PairEvalSettings
 from dsrlhf.config.loading import fields, load_command_settings
 from dsrlhf.config.reward import ScoringSettings
+from dsrlhf.config.sections import typed
 from dsrlhf.config.syntax import Flat, read_yaml
+from dsrlhf.data import images
+from dsrlhf.data.image_rows import ImageRules
 from dsrlhf.data.importing.cells import Choices
 from dsrlhf.data.importing.conversion import Conversion
 from dsrlhf.data.importing.direct import stage_choices
@@ -92,7 +97,8 @@ def _of_policies(
             envs.takes_snapshots = reward_fns.reads_environments
         data = settings.data
         convention = "undecided" if may_not_suit and data.convention == "trl" else data.convention
-        task = load_task(settings.eval, reward_fns, data.chat_template_kwargs, envs, data.prompt_key, convention)
+        rules = ImageRules(cache(partial(why_blind, *names)), data.fetch_images)
+        task = load_task(settings.eval, reward_fns, data.chat_template_kwargs, rules, envs, data.prompt_key, convention)
         for note in task.notes:
             console.say(note)
         task.notes += notes
@@ -111,13 +117,15 @@ def _of_reward_models(
             f"{names[0]} is a reward model, which is judged on pairs. {min(keys)} does nothing there. Remove it."
         )
     given, notes = (given, []) if given.get("eval.files") else with_run_settings(names, given, trust_run)
-    prompt_key = given.pop("data.prompt_key", None)  # only the run can have set these two
+    prompt_key = given.pop("data.prompt_key", None)  # only the run can have set these three
     given.pop("data.convention", None)
+    fetches = typed(given.pop("data.fetch_images", False))
     choices = stage_choices("preference", {"prompt": prompt_key} if prompt_key else {})
     settings = load_command_settings(PairEvalSettings, "eval", given)
     sources = find_sources(settings.eval.files, "eval.files", "test", notes.append)
     with Conversion.of(sources, Reading(), choices, Path(gettempdir())) as data:
-        task = PairTask(data, ", ".join(map(shown, sources)), settings.eval.limit)
+        rules = ImageRules(cache(partial(why_blind, *names)), fetches)
+        task = PairTask(data, ", ".join(map(shown, sources)), settings.eval.limit, rules)
         task.notes += notes
         with _claimed(out, settings.eval.files):
             return judge_reward_models(names, task, settings, out, console, trust_remote_code)
@@ -135,6 +143,7 @@ def _claimed(out: Path, inputs: Sequence[str]) -> Iterator[None]:
             out.mkdir(parents=True, exist_ok=True)
             if _is_main_rank():
                 stack.callback(claim(out).release)
+        stack.enter_context(images.kept_in(out / images.FOLDER))
         yield
 
 

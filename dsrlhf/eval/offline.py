@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,15 +14,17 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dsrlhf.config.adapter import why_blind
 from dsrlhf.config.reward import ScoringSettings
 from dsrlhf.data.conversations import parse_conversation
 from dsrlhf.data.fingerprint import forget_work, lasting_part
+from dsrlhf.data.image_rows import ImageRules, places_images, with_images
 from dsrlhf.data.importing.cells import Cells, Choices, text_of, turns_of
 from dsrlhf.data.importing.conversion import Conversion
 from dsrlhf.data.importing.layouts import Layouts
 from dsrlhf.data.importing.readers import TITLE, Reading, read_records
-from dsrlhf.data.importing.sources import Source, shown
-from dsrlhf.data.rows import as_in_file, naming_row, refuse_media_columns
+from dsrlhf.data.importing.sources import Source, folder_of, shown
+from dsrlhf.data.rows import IMAGE_COLUMNS, MEDIA_COLUMNS, Values, as_in_file, naming_row
 from dsrlhf.data.tables import fields_of, format_of, is_encoded, write_rows
 from dsrlhf.errors import InputError
 from dsrlhf.files import Spool, sync, writing
@@ -145,18 +147,36 @@ class OfflineReward:
             with naming_row(name, number):
                 self.reward_fns.check_row(as_in_file(values))
 
-    def check_prompts(self, data: Conversion) -> None:
+    def check_prompts(self, data: Conversion, policy: str) -> None:
         """For a policy that is to answer them."""
         self.check_rows(data, range(len(data.rows)))
+        rules = ImageRules(cache(partial(why_blind, policy)))
         for name, number, values in (data.rows[row] for row in range(len(data.rows))):
             with naming_row(name, number):
-                refuse_media_columns(values, False, self.reward_fns.named_columns)
+                with_images(values, None, rules, self.reward_fns.named_columns)
+
+    def with_images(self, values: Values, folder: Path | None) -> Values:
+        """Without a model or a judge, images that the row does not place stay as the file has them."""
+        if all(part.is_program for part in self.parts) and not places_images(values):
+            return values
+        return with_images(values, folder, self._image_rules, self.reward_fns.named_columns)
+
+    @cached_property
+    def _image_rules(self) -> ImageRules:
+        readers = [part.value for part in self.parts if part.loads_weights and part.options.input != "response"]
+        return ImageRules(cache(partial(why_blind, *readers)))
 
     def margins(self, data: Conversion, rows: NDArray[np.intp]) -> NDArray[np.float64]:
         """For the pairs in `rows`: the score of `chosen` minus that of `rejected`."""
         if self.reward_fns.by_key or self.reward_fns.judge_prompts:
             self.check_rows(data, rows)
-        pairs = (data.rows[row][2] for row in rows)
+
+        def pair_at(row: int) -> Values:
+            name, number, values = data.rows[row]
+            with naming_row(name, number):
+                return self.with_images(values, None)
+
+        pairs = map(pair_at, rows)
         columns_among = self.reward_fns.columns_among
         samples = (sample for pair in pairs for sample in pair_samples(pair, columns_among(as_in_file(pair))))
         scores: list[float] = []
@@ -246,6 +266,7 @@ def _write(scored: Spool[dict[str, Any]], sources: Sequence[Source], partial: Pa
 
 def _entries(source: Source, reading: Reading, layouts: Layouts, scorer: OfflineReward) -> Iterator[Entry]:
     name = shown(source)
+    folder = folder_of(source)
     mapping = layouts.choices.mapping
     announced = {"response"}
     present: dict[str, None] = {}  # the columns of any row so far
@@ -271,10 +292,9 @@ def _entries(source: Source, reading: Reading, layouts: Layouts, scorer: Offline
                 columns["reward_model"] = columns["reward_model"] | {"ground_truth": cells["ground_truth"]}
             if "data_source" in mapping:
                 columns["data_source"] = cells["data_source"]
-            if any(part.kind in ("model", "judge") for part in scorer.parts):
-                refuse_media_columns(cells.values, False, scorer.reward_fns.named_columns)
             wanted = scorer.reward_fns.columns_among(columns)
-            sample = _sample(cells, {key: value for key, value in columns.items() if key in wanted})
+            place = partial(scorer.with_images, folder=folder)
+            sample = _sample(cells, {key: value for key, value in columns.items() if key in wanted}, place)
         except InputError as error:
             raise InputError(f"{name}, row {number}: {str(error).rstrip('.')}.") from None
         present |= dict.fromkeys(columns)
@@ -292,17 +312,20 @@ def _entries(source: Source, reading: Reading, layouts: Layouts, scorer: Offline
         scorer.reward_fns.check_columns(name, present)
 
 
-def _sample(cells: Cells, columns: dict[str, Any]) -> Sample:
-    values = (
+def _sample(cells: Cells, columns: dict[str, Any], with_images: Callable[[Values], Values]) -> Sample:
+    response = cells["response"]
+    has_turns = isinstance(response, list | dict)
+    values = with_images(
         {"prompt": cells.with_context(cells.prompt_turns(may_be_empty=True))}
+        | ({"response": turns_of(response, "response", "assistant")} if has_turns else {})
+        | {name: cells.values[name] for name in MEDIA_COLUMNS if name in cells.values}
         | cells.tools()
         | cells.template_variables()
     )
+    columns |= {name: values[name] for name in IMAGE_COLUMNS if name in columns and name in values}
     prompt = parse_conversation(values, "prompt", "user")
-    response = cells["response"]
-    if isinstance(response, list | dict):
-        given = {"turns": turns_of(response, "response", "assistant")}
-        turns = parse_conversation(given, "turns", "assistant").messages
+    if has_turns:
+        turns = parse_conversation(values, "response", "assistant").messages
         if turns[: len(prompt.messages)] == prompt.messages:  # the column holds the whole conversation
             turns = turns[len(prompt.messages) :]
     else:

@@ -14,9 +14,10 @@ from dsrlhf.config.adapter import changes_of
 from dsrlhf.config.eval import PairEvalSettings
 from dsrlhf.config.model_paths import weights_folder
 from dsrlhf.data.fingerprint import result_name
+from dsrlhf.data.image_rows import ImageRules, with_images
 from dsrlhf.data.importing.conversion import Conversion
 from dsrlhf.data.importing.prepare import describe, require_rows
-from dsrlhf.data.rows import Values, as_in_file, naming_row, refuse_media_columns
+from dsrlhf.data.rows import Values, as_in_file, naming_row
 from dsrlhf.eval.answers import evenly
 from dsrlhf.eval.offline import SAMPLES_AT_ONCE, chunks
 from dsrlhf.eval.summary import (
@@ -52,7 +53,7 @@ def is_reward_model(name: str, trust_remote_code: bool) -> bool:
 class PairTask:
     """Every row is checked here."""
 
-    def __init__(self, data: Conversion, name: str, limit: int | None) -> None:
+    def __init__(self, data: Conversion, name: str, limit: int | None, images: ImageRules) -> None:
         require_rows(data)
         self._data = data
         self.name = name
@@ -61,8 +62,7 @@ class PairTask:
         self.samples: list[Sample] = []  # each pair's chosen response, then its rejected one
         for file, number, values in self._pairs:
             with naming_row(file, number):
-                refuse_media_columns(values, False)
-                self.samples += pair_samples(values, ["prompt"])
+                self.samples += pair_samples(with_images(values, None, images), ["prompt"])
 
         # Pairs with one prompt are right or wrong together. Data without prompts has one for all, which says nothing.
         prompts = data.keys["prompt"]

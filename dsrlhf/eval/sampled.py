@@ -14,6 +14,7 @@ from pathlib import Path
 from dsrlhf.config.eval import SamplingSettings
 from dsrlhf.data.examples import Dropped, Prompt, prompt_example
 from dsrlhf.data.fingerprint import is_intact, result_name, seal
+from dsrlhf.data.image_rows import ImageRules, with_images
 from dsrlhf.data.importing.conversion import Conversion, Placed
 from dsrlhf.data.importing.readers import Unusable
 from dsrlhf.data.rows import as_in_file, naming_row
@@ -64,10 +65,13 @@ def scored_groups(prompts: Conversion, sampling: Sampling, scorer: OfflineReward
         stack.enter_context(generator.awake())
         stack.enter_context(console.progress("prompts", len(prompts.rows)))
 
+        rules = ImageRules(lambda: envs.chat.why_blind)
+
         def usable() -> Iterator[tuple[Placed, Prompt]]:
             for placed in map(prompts.rows.__getitem__, range(len(prompts.rows))):
                 name, number, values = placed
                 with naming_row(name, number):
+                    values = with_images(values, None, rules, scorer.reward_fns.named_columns)
                     example = prompt_example(values, envs.chat, limits.prompt)
                 if isinstance(example, Dropped):
                     prompts.reject(placed, Unusable(example.reason.partition(" (")[0]))

@@ -19,10 +19,11 @@ from dsrlhf.data.conversations import (
     require_offered,
     with_variable_columns,
 )
+from dsrlhf.data.image_rows import ImageRules, with_images
 from dsrlhf.data.importing import direct
 from dsrlhf.data.importing.sources import Source, find_sources, shown
 from dsrlhf.data.importing.verbatim import has_own_prompt
-from dsrlhf.data.rows import MEDIA_COLUMNS, ORIGINAL, Values, as_in_file, refuse_media_columns
+from dsrlhf.data.rows import MEDIA_COLUMNS, ORIGINAL, Values, as_in_file
 from dsrlhf.data.tables import Row, column_names, read_rows
 from dsrlhf.envs.user_env import UserEnvs
 from dsrlhf.errors import InputError
@@ -57,12 +58,14 @@ class _PromptTask:
         settings: EvalSettings,
         reward_fns: RewardFunctions,
         variables: Collection[str],
+        images: ImageRules,
         envs: UserEnvs | None = None,
         prompt_key: str | None = None,
         convention: str = "native",
     ) -> None:
         """Every row is checked here. The convention `undecided` is TRL's, where that changes nothing."""
         self._settings = settings
+        self._images = images
         self._reward_fns = reward_fns
         self._variables = variables
         self._takes_plain_text = convention != "native"
@@ -118,17 +121,22 @@ class _PromptTask:
     def _checked(self, number: int, row: Row, envs: UserEnvs | None) -> Sample:
         read = {"prompt", "data_source", *CONVERSATION_COLUMNS, *MEDIA_COLUMNS, *self._variables, *self._read_columns}
         values = {name: value for name, value in row.values.items() if name.removeprefix(ORIGINAL) in read}
-        columns = as_in_file(values, self._read_columns)
         try:
-            self._reward_fns.check_row(columns)
-            refuse_media_columns(values, False, self._claimed)
+            self._reward_fns.check_row(as_in_file(values, self._read_columns))
+            values = with_images(values, row.file.parent, self._images, self._claimed)
+            columns = as_in_file(values, self._read_columns)
             conversation = parse_conversation(with_variable_columns(values, self._variables), "prompt", "user")
             if envs and envs.tools and not envs.settings.verl_agent:  # verl ignores the column
                 require_offered(conversation.tools, envs.tools)
         except InputError as error:
             raise InputError(f"{self.name}, row {number}: {error}") from None
         in_file = as_in_file(row.values)
-        if self._takes_plain_text and isinstance(in_file.get("prompt"), str) and has_own_prompt(in_file):
+        if (
+            self._takes_plain_text
+            and isinstance(in_file.get("prompt"), str)
+            and has_own_prompt(in_file)
+            and not conversation.images
+        ):
             conversation = PlainPrompt([{"role": "user", "content": in_file["prompt"]}])
         return Sample(conversation, "", columns)
 
@@ -214,6 +222,7 @@ def load_task(
     settings: EvalSettings,
     reward_fns: RewardFunctions,
     variables: Collection[str],
+    images: ImageRules,
     envs: UserEnvs | None = None,
     prompt_key: str | None = None,
     convention: str = "native",
@@ -221,7 +230,7 @@ def load_task(
     """`variables` are the names in data.chat_template_kwargs."""
     if settings.mt_bench:
         return MTBench(settings)
-    return _PromptTask(settings, reward_fns, variables, envs, prompt_key, convention)
+    return _PromptTask(settings, reward_fns, variables, images, envs, prompt_key, convention)
 
 
 def score_answers(task: Task, answers: Sequence[Answer], scorers: Scorers) -> list[Answer]:

@@ -29,11 +29,20 @@ _MASK_ELEMENTS = 2**24  # in one call. torch copies a mask to floats, and keeps 
 _IGNORED = ("position_ids", "cache_position", "logits_to_keep", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
 
 
+@dataclass(frozen=True, eq=False)
+class ImageBlocks:
+    """Runs of tokens that all see each other, and what came before them."""
+
+    queries: Tensor  # [tokens of the runs]; their places in the row
+    segments: list[Segments]  # a sequence for each run, which ends with it
+
+
 @dataclass(frozen=True)
 class Window:
     """Stands in for a layer's mask. A token sees this many tokens, itself included; None means all before it."""
 
     size: int | None
+    blocks: ImageBlocks | None = None
 
     def __getitem__(self, parts: tuple[slice, ...]) -> "Window":
         """Gemma 4 cuts its masks to the queries that it needs."""
@@ -42,7 +51,7 @@ class Window:
         return self
 
 
-def packed_inputs(ids: Tensor, positions: Tensor) -> dict[str, Tensor]:
+def packed_inputs(ids: Tensor, positions: Tensor) -> dict[str, Any]:
     # Without a mask, transformers would search the positions for boundaries, and wait for a GPU to tell it.
     return {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
 
@@ -99,17 +108,27 @@ def attend(
         # Each head's attention sink is appended to its queries, so that it follows the head to another rank.
         query = torch.cat([query, (s_aux / scale).to(query.dtype).expand(len(query), -1)[..., None]], dim=2)
         kernel = partial(kernel, has_sinks=True)
-    counts = [sum(part.query_lengths) for part in segments]
 
     def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if len(segments) == 1:
-            return _with_their_keys(kernel, segments[0], query, key, value)
-        parts = zip(segments, query.split(counts), strict=True)
-        return torch.cat([_with_their_keys(kernel, part, queries, key, value) for part, queries in parts])
+        output = _in_calls(kernel, segments, query, key, value)
+        if not (blocks := window.blocks):
+            return output
+        both_ways = _in_calls(partial(kernel, both_ways=True), blocks.segments, query[blocks.queries], key, value)
+        return output.index_copy(0, blocks.queries, both_ways)
 
     if sequence_group:
-        return checked_output(sequence_group.attend(attention, query, key, value, sum(counts)), query, value)
+        tokens = sum(sum(part.query_lengths) for part in segments)
+        return checked_output(sequence_group.attend(attention, query, key, value, tokens), query, value)
     return checked_output(attention(query, key, value), query, value)
+
+
+def _in_calls(
+    kernel: Callable[..., Tensor], segments: list[Segments], query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    if len(segments) == 1:
+        return _with_their_keys(kernel, segments[0], query, key, value)
+    parts = zip(segments, query.split([sum(part.query_lengths) for part in segments]), strict=True)
+    return torch.cat([_with_their_keys(kernel, part, queries, key, value) for part, queries in parts])
 
 
 def _with_their_keys(
@@ -152,13 +171,18 @@ def _sequence_by_sequence(
     window: int | None,
     cap: float | None,
     has_sinks: bool = False,
+    both_ways: bool = False,
 ) -> Tensor:
     """Tensors are [tokens, heads, head size]. Neighbours of equal length share one call."""
     shapes = zip(segments.query_lengths, segments.key_lengths, strict=True)
     runs = [(len(list(same)), *shape) for shape, same in groupby(shapes)]
     queries = query.split([count * length for count, length, _ in runs])
     keys, values = (states.split([count * length for count, _, length in runs]) for states in (key, value))
-    kernel = _attend_with_sinks if has_sinks else _attend
+    kernel: Callable[..., Tensor] = _attend_with_sinks if has_sinks else _attend
+    if both_ways and has_sinks:
+        raise Unsupported("its attention has sinks, and looks both ways within an image")
+    if both_ways:
+        kernel = partial(_attend_by_mask, sees_first=False, both_ways=True)
     outputs = []
     for (count, _, _), *parts in zip(runs, queries, keys, values, strict=True):
         q, k, v = (part.unflatten(0, (count, -1)).transpose(1, 2) for part in parts)
@@ -197,10 +221,17 @@ def avoid_cudnn_attention() -> None:
 
 
 def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    scale: float,
+    window: int | None,
+    both_ways: bool = False,
 ) -> Tensor:
+    starts = segments.query_starts, segments.key_starts
     longest = max(segments.query_lengths), max(segments.key_lengths)
-    return flash_kernel(query, key, value, (segments.query_starts, segments.key_starts), longest, scale, window)
+    return flash_kernel(query, key, value, starts, longest, scale, window, both_ways=both_ways)
 
 
 def flash_kernel(
@@ -212,6 +243,7 @@ def flash_kernel(
     scale: float,
     window: int | None,
     key_lengths: Tensor | None = None,
+    both_ways: bool = False,
 ) -> Tensor:
     """One CUDA kernel, which puts a sequence's last query at its last key. Tensors are [tokens, heads, head size].
 
@@ -223,11 +255,11 @@ def flash_kernel(
         *starts,
         *longest,
         dropout_p=0.0,
-        is_causal=window is None,
+        is_causal=window is None and not both_ways,
         return_debug_mask=False,
         scale=scale,
         window_size_left=-1 if window is None else window - 1,
-        window_size_right=0,
+        window_size_right=longest[0] if both_ways else 0,
         seqused_k=key_lengths,
     )[0]
     return output
@@ -288,13 +320,20 @@ def _attend(
 
 
 def _attend_by_mask(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None, sees_first: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+    sees_first: bool,
+    both_ways: bool = False,
 ) -> Tensor:
     count, length = query.shape[2], key.shape[2]
     before = length - count
     repeats = query.shape[1] // key.shape[1]
     visible = torch.ones(count, length, dtype=torch.bool, device=query.device)
-    visible = visible.tril(before).triu(before + 1 - (window or length))
+    visible = (visible if both_ways else visible.tril(before)).triu(before + 1 - (window or length))
     if sees_first:
         visible[:, 0] = True
     if before < count:

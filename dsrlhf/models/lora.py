@@ -27,6 +27,7 @@ from dsrlhf.models.network import Network
 from dsrlhf.models.quantization import expert_weights, packing_of, stored_parameters
 from dsrlhf.models.source import set_tied
 from dsrlhf.models.token_rows import ROWS, rows_of, switch_token_rows
+from dsrlhf.models.vision import tower_modules
 
 _ADAPTER = "default"
 
@@ -44,6 +45,7 @@ def add_lora(
     modules = {
         name: module for prefix, block in network.blocks.items() for name, module in block.named_modules(prefix=prefix)
     }
+    modules |= tower_modules(network.model) if network.trains_vision else {}
     linear = _adaptable(modules)
     fused = [f"{name}.{leaf}" for name, module in modules.items() for leaf in expert_weights(module)]
     if adapter:
@@ -51,6 +53,11 @@ def add_lora(
     else:
         asked = target_names(settings, network.model.config.model_type)
         layers, weights = _targets(asked, linear, fused if settings.lora_experts else [], network)
+    if network.trains_vision and not tower_modules(network.model).keys() & set(layers):
+        if settings.train_vision != "auto":
+            culprit = f"{adapter.folder} has" if adapter else "model.lora_targets names"
+            raise InputError(f"{culprit} no layer of the tower, so model.train_vision does nothing. Change either.")
+        network.trains_vision = False
 
     config = LoraConfig(
         r=settings.lora_rank,

@@ -14,10 +14,10 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import GenerationConfig
-from transformers.utils import cached_file
 
 from dsrlhf.config.adapter import BASE_QUANTIZATION
-from dsrlhf.models.multimodal import PROCESSOR_FILES, is_multimodal
+from dsrlhf.models.multimodal import is_multimodal
+from dsrlhf.models.processor import save_processor
 from dsrlhf.models.scorer import SCORE_FILE
 from dsrlhf.models.source import ModelSource, has_scalar_head, stored_tensors
 from dsrlhf.models.token_rows import vocabulary_layers
@@ -105,6 +105,7 @@ def _with_older_names(config: Entries) -> Entries:
 
 def save_tokenizer(source: ModelSource, folder: Path) -> None:
     """Its template defaults to the variables that the model was trained with, and prints the tools that it saw."""
+    save_processor(source.processor_files, folder)
     tokenizer = source.chat.tokenizer
     own = template = tokenizer.chat_template
     if source.has_tools and isinstance(own, str):
@@ -191,9 +192,6 @@ def write_model(
     if is_whole and not source.stored_format:
         stream = _with_unloaded(stream, model, source)
     save_weights(stream, folder, metadata)
-    for name in PROCESSOR_FILES if is_multimodal(model.config) else ():
-        with suppress(OSError):  # few have them all
-            shutil.copyfile(cached_file(source.weights, name), folder / name)
 
 
 def _without_scalar_head(stream: Stream, folder: Path) -> Stream:

@@ -14,8 +14,6 @@ from transformers import (
     PreTrainedModel,
 )
 
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-
 
 def is_multimodal(config: Any) -> bool:
     return config.get_text_config() is not config
@@ -49,3 +47,22 @@ def decoder_of(model: Any) -> Any:
 
 def holds(outer: nn.Module, inner: nn.Module) -> bool:
     return any(module is inner for module in outer.modules())
+
+
+def wrapper_of(model: Any) -> Any:
+    """The model that holds both the encoders and the language model."""
+    return models_of_text(model)[-2]
+
+
+def has_encoders(model: Any) -> bool:
+    return is_multimodal(model.config) and len(models_of_text(model)) > 1
+
+
+def attention_implementation(model: Any) -> str:
+    """transformers has a public setter for this, but only a private attribute to read it from."""
+    return str(model.config.get_text_config()._attn_implementation)
+
+
+def set_attention(model: Any, name: str) -> None:
+    """For the language model alone. An image encoder may not have that implementation."""
+    (decoder_of(model) if is_multimodal(model.config) else model).set_attn_implementation(name)

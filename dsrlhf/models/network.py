@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from enum import Enum
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -16,10 +18,18 @@ from dsrlhf.models.experts import RouterLoss
 from dsrlhf.models.fallback import Unsupported
 from dsrlhf.models.lora_linear import FixedAdapter
 from dsrlhf.models.mixers import SeparateLayers, boundary_arguments
-from dsrlhf.models.multimodal import decoder_of, holds, is_multimodal, models_of_text
+from dsrlhf.models.multimodal import (
+    attention_implementation,
+    decoder_of,
+    holds,
+    is_multimodal,
+    models_of_text,
+    set_attention,
+)
 from dsrlhf.models.quantization import unpacked_shape
 from dsrlhf.models.sequence_parallel import SequenceGroup
 from dsrlhf.models.source import ModelSource
+from dsrlhf.models.vision import ImageInputs, Tower, tower_modules
 
 Part = slice | Tensor  # some of the positions that were asked for
 # Takes [positions, width], and which part those are. Returns [..., positions].
@@ -53,6 +63,8 @@ class Network:
         self.starting_adapter: dict[nn.Module, FixedAdapter] = {}
         self.sequence_group: SequenceGroup | None = None
         self.router_loss: RouterLoss | None = None
+        self.trains_vision = False
+        self.tower: Tower | None = None  # from the first image on
         # Some models hand this argument to their backbone without naming it.
         takes_cache = any("use_cache" in inspect.signature(m.forward).parameters for m in (model, self.backbone))
         self._no_cache = {"use_cache": False} if takes_cache else {}
@@ -68,6 +80,7 @@ class Network:
             return
         heads = [part.get_output_embeddings() for part in models_of_text(self.model)]
         heads += map(self.model.get_submodule, self.heads_to_train)
+        heads += tower_modules(self.model).values() if self.trains_vision else ()
         of_text = {weight for part in (decoder_of(self.model), *filter(None, heads)) for weight in part.parameters()}
         for weight in set(self.model.parameters()) - of_text:
             weight.requires_grad_(False)
@@ -89,22 +102,31 @@ class Network:
         router_loss = self.router_loss if self.router_loss and self.router_loss.terms is not None else None
         options: dict[str, Any] = self._no_cache | ({"output_router_logits": True} if router_loss else {})
         is_real: Tensor | slice = slice(None)  # of the tokens that the backbone computes
+        images = ImageInputs.of([tokens.ids for tokens in batch.sequences], self.tower) if self.tower else None
         if self.path is ForwardPath.PACKED:
             if self.tells_boundaries:
                 options |= boundary_arguments(batch)
             if self.separate_layers:
                 self.separate_layers.lay_out(batch)
-            ids, positions = batch.input_ids, batch.position_ids
-            if shared:
-                ids, positions = shared.distinct(ids), shared.distinct(positions)
-            if group:
-                ids, positions = group.my_slice(ids), group.my_slice(positions)
-            inputs = packed_inputs(ids[None], positions[None])
-            output = self.backbone(**inputs, **options, packed_batch=batch, sequence_group=group)
+
+            def computed(row: Tensor) -> Tensor:
+                row = shared.distinct(row) if shared else row
+                return (group.my_slice(row) if group else row)[None]
+
+            if images and images.both_ways:
+                places = shared.sources.cpu().numpy() if shared else np.arange(len(batch.input_ids))
+                by_sequence = np.split(places, np.cumsum(batch.lengths)[:-1])
+                images = images.with_blocks(by_sequence, by_sequence, len(places))
+            images = images and images.arranged(computed)
+            inputs = packed_inputs(images.ids if images else computed(batch.input_ids), computed(batch.position_ids))
+            inputs |= {"packed_batch": batch, "sequence_group": group}
         else:
             ids, mask = batch.padded(self.pad_id)
-            output = self.backbone(input_ids=ids, attention_mask=mask.long(), **options)
+            images = images and images.padded(mask)
+            inputs = {"input_ids": images.ids if images else ids, "attention_mask": mask.long()}
             is_real = mask.flatten()
+        with images.given_to(self.model) if images else nullcontext():
+            output = self.backbone(**inputs, **options)
         if router_loss and getattr(output, "router_logits", None):
             logits = [of_layer.flatten(0, -2)[is_real] for of_layer in output.router_logits]
             router_loss.record(list(map(shared.whole, logits)) if shared else logits, batch, group)
@@ -171,13 +193,3 @@ def find_blocks(model: Any) -> dict[str, nn.Module]:
                 blocks |= {f"{name}.{index}": member for index, member in enumerate(module)}
     prefixes = tuple(f"{name}." for name in blocks)
     return {name: block for name, block in blocks.items() if not name.startswith(prefixes)}
-
-
-def attention_implementation(model: Any) -> str:
-    """transformers has a public setter for this, but only a private attribute to read it from."""
-    return str(model.config.get_text_config()._attn_implementation)
-
-
-def set_attention(model: Any, name: str) -> None:
-    """For the language model alone. An image encoder may not have that implementation."""
-    (decoder_of(model) if is_multimodal(model.config) else model).set_attn_implementation(name)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dsrlhf.data.image_tokens import spans_of
+from dsrlhf.data.images import MARKER, open_image
 from dsrlhf.data.sequence import PackedBatch, Sequence
 from dsrlhf.errors import InputError
 from dsrlhf.models.experts import RouterLoss, recording
@@ -20,6 +22,7 @@ from dsrlhf.models.multimodal import decoder_of, is_multimodal
 from dsrlhf.models.network import ForwardPath, Network
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.sequence_parallel import SequenceGroup
+from dsrlhf.models.vision import for_model, probe_keys, probe_prompt
 
 # `fallback.why_not` on every rank, with the model's weights available.
 WhyNot = Callable[[Callable[[], object]], str | None]
@@ -134,6 +137,52 @@ def split_sequences(
     if reason:
         network.sequence_group = None
     return reason
+
+
+def check_images(network: Network, why_not: WhyNot, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why its tower and its path do not give what the processor and the model's own forward do for two images."""
+    if network.path is ForwardPath.OWN:
+        return "it needs its own forward pass"
+    chat = network.source.chat
+    keys = probe_keys()
+    text = probe_prompt(chat, keys)
+    ids = chat.encoder.encode(text)
+    form = chat.require_images()
+    processed = form.process(
+        MARKER.sub(lambda _: form.placeholder, text), list(map(open_image, keys)), return_tensors="pt"
+    )
+    if processed["input_ids"][0].tolist() != form.model_ids(ids).tolist():
+        return "its processor's tokens for an image depend on the text around it"
+    expected: list[Expected] = []
+
+    def own_states() -> Tensor:
+        states: list[Tensor] = []
+        with decoder_of(network.model).register_forward_hook(lambda _, __, output: states.append(output[0][0])):
+            network.model(**for_model(processed, device, dtype), use_cache=False)
+        return states[-1]
+
+    path = network.path
+    network.use(ForwardPath.OWN)
+    reason = why_not(lambda: expected.append(Expected.of(own_states, network.model, dtype)))
+    network.use(path)
+
+    # After a neighbour without an image, and one from which it borrows its first image.
+    first, second = spans_of(ids)
+    sequences = [Sequence.of(part) for part in (random_ids(network.source, 5), ids[: first.end + 1], ids)]
+    batch = PackedBatch.pack(sequences, [0, 1, 2], device)
+
+    def agrees() -> None:
+        hidden = network.hidden_states(batch)
+        if group := network.sequence_group:
+            hidden = group.read(
+                hidden, torch.arange(len(hidden) * group.size, device=device), lambda states, _: states.T
+            ).T
+        shared = network.as_computed(batch).shared
+        hidden = shared.whole(hidden) if shared else hidden[: len(batch.input_ids)]
+        parts = [first.end, second.end - first.end, len(ids) - second.end]
+        expected[0].require(hidden[-len(ids) :], "with images, its hidden states", parts)
+
+    return reason or why_not(agrees)
 
 
 def repeats_a_block(network: Network, why_not: WhyNot, device: torch.device) -> bool:

@@ -20,6 +20,8 @@ from dsrlhf.models.network import ForwardPath, Network, Part
 from dsrlhf.models.source import ModelSource, has_scalar_head
 from dsrlhf.models.token_rows import rows_of
 
+BANNED_LOGIT = -1e4  # minus infinity would make the entropy NaN
+
 
 class TokenLogProbs(NamedTuple):
     log_probs: Tensor  # [loss tokens]
@@ -98,6 +100,12 @@ class Policy(Network):
     def outputs_from(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
         return self._from_hidden(hidden, batch, 1.0, False).log_probs
 
+    def ban_placeholders(self, device: torch.device) -> None:
+        """As the samplers do. Such a token stands for a part of an image, and a policy has none to give it."""
+        if self.head is not None and (ids := self.source.placeholder_ids):
+            bias = torch.zeros(self.head.out_features).index_fill_(0, torch.tensor(ids), BANNED_LOGIT)
+            vars(self.head)["ban"] = bias.to(device, self.head.weight.dtype)
+
     def set_stop_tokens(self, stop_ids: list[int]) -> None:
         """Make the exported model stop where its template ends a turn."""
         self.model.generation_config.eos_token_id = stop_ids[0] if len(stop_ids) == 1 else (stop_ids or None)
@@ -105,8 +113,11 @@ class Policy(Network):
 
 def _head_forward(head: nn.Linear, hidden: Tensor, query: HeadQuery | None = None) -> Tensor:
     trained = rows_of(head)
+    ban = vars(head).get("ban")
+    bias = head.bias if ban is None else ban if head.bias is None else head.bias + ban
     if query is None:
-        return with_trained_rows(nn.Linear.forward(head, hidden), hidden, head.bias, trained)
+        logits = nn.Linear.forward(head, hidden)
+        return with_trained_rows(logits if ban is None else logits + ban, hidden, bias, trained)
     if query.truncation:
-        return chunked_kept_mass(hidden, head.weight, head.bias, query, trained)
-    return chunked_log_probs(hidden, head.weight, head.bias, query, trained)
+        return chunked_kept_mass(hidden, head.weight, bias, query, trained)
+    return chunked_log_probs(hidden, head.weight, bias, query, trained)

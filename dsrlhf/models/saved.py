@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification
 from transformers.core_model_loading import revert_weight_conversion
 
 from dsrlhf.config.adapter import CONFIG, START, Adapter, critic_base, is_adapter_folder, is_adapter_on_hub, kept_start
-from dsrlhf.config.model import RewardModelModelSettings
+from dsrlhf.config.model import PROCESSOR_KWARGS, RewardModelModelSettings
 from dsrlhf.config.model_paths import AT, FULL_WEIGHTS, pinned, run_of, weights_folder
 from dsrlhf.config.sections import TEMPLATE_KWARGS, as_list, typed
 from dsrlhf.config.syntax import Flat, read_yaml
@@ -132,6 +132,14 @@ def stored_settings(run: Path | None) -> Flat:
     return read_yaml(run / "config.yaml") if run and (run / "config.yaml").is_file() else {}
 
 
+def _below(stored: Flat, section: str) -> dict[str, Any]:
+    """Its settings, as a tree."""
+    names = {key.removeprefix(f"{section}.").partition(".")[0] for key in stored if key.startswith(f"{section}.")}
+    return {
+        name: stored.get(f"{section}.{name}") or _below(stored, f"{section}.{name}") or None for name in sorted(names)
+    }
+
+
 def _manifest_of(folder: Path) -> Path | None:
     """None unless the folder holds a checkpoint's weights."""
     file = folder.resolve().parent / "checkpoint.json"
@@ -166,6 +174,7 @@ def _base_of(folder: Path, trust_remote_code: bool, base: str | None) -> tuple[M
     if manifest:
         kept += ["chat_template", "add_tokens", "tokenizer"]
     given = {name: stored[f"model.{name}"] for name in kept if stored.get(f"model.{name}")}
+    given["processor_kwargs"] = _below(stored, PROCESSOR_KWARGS)
     settings = RewardModelModelSettings(path=path, trust_remote_code=trust_remote_code, **given)
     with_tokenizer = adapter if adapter and adapter.tokenizer else None
     if not (with_tokenizer or merged_start) and stored.get("model.adapter"):

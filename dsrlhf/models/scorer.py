@@ -248,7 +248,7 @@ def prepare_tokenizer(source: ModelSource) -> None:
     tokenizer = source.chat.tokenizer
     if tokenizer.chat_template == plain_template(tokenizer):
         tokenizer.chat_template = plain_template(tokenizer, for_scoring=True)
-        source.chat = ChatFormat(tokenizer, (), source.embedding_rows, source.template_variables)
+        source.chat = ChatFormat(tokenizer, (), source.embedding_rows, source.template_variables, source.image_format)
     tokenizer.padding_side = "right"  # left padding shifts absolute positions
 
     # The score is read at the last token that is not padding. A trained head must go on being read where it was.

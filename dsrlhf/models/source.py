@@ -29,13 +29,14 @@ from transformers import (
 from transformers.utils import cached_file, find_adapter_config_file
 
 from dsrlhf.config.adapter import CONFIG, Adapter
-from dsrlhf.config.model import ModelSettings
+from dsrlhf.config.model import PROCESSOR_KWARGS, ModelSettings
 from dsrlhf.config.model_paths import is_on_hub, snapshot
 from dsrlhf.config.syntax import is_jinja
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.fingerprint import model_fingerprint, sample_digest
-from dsrlhf.errors import InputError, first_line
-from dsrlhf.models import quantization
+from dsrlhf.data.image_tokens import ImageFormat
+from dsrlhf.errors import InputError, described, first_line
+from dsrlhf.models import processor, quantization
 from dsrlhf.models.multimodal import is_multimodal, names_a_wrapper, whole_class
 from dsrlhf.models.sharding import is_sharded
 from dsrlhf.models.token_rows import vocabulary_layers
@@ -79,6 +80,8 @@ class ModelSource:
         self.template_variables = dict(template_variables or {})
         self.eos_token: str | None = None  # in place of the tokenizer's; set it before `chat` is first used
         self.has_tools = False  # whether it is trained with any
+        self.has_images = False  # whether any may be shown to it
+        self.processor_changes: dict[str, Any] = {}  # model.processor_kwargs
         self.config_changes: dict[str, Any] = {}  # where its config.json is wrong, or a setting overrules it
         self.added_tokens: list[str] = []  # those of model.add_tokens
         self.fresh_rows: set[int] = set()  # of the embedding: the checkpoint has nothing for their tokens
@@ -115,6 +118,7 @@ class ModelSource:
     def apply(self, model: ModelSettings) -> None:
         """The settings that change the model itself. Call it before `chat` is first used."""
         self.language_model_only |= model.language_model_only
+        self.processor_changes = model.processor_kwargs
         if model.max_position_embeddings:
             self._set_context_length(model.max_position_embeddings)
         if model.add_tokens:
@@ -207,13 +211,50 @@ class ModelSource:
         template = self.chat_template
         if self.eos_token:
             tokenizer.eos_token = self.eos_token
+        image_format = self.image_format
         try:
             if template:
                 tokenizer.chat_template = template if is_jinja(template) else Path(template).read_text("utf-8-sig")
-            return ChatFormat(tokenizer, self._eos_ids(), self.embedding_rows, self.template_variables)
+            return ChatFormat(tokenizer, self._eos_ids(), self.embedding_rows, self.template_variables, image_format)
         except (InputError, UnicodeDecodeError) as error:
             culprit = f"model.chat_template={template:.200}" if template else self
             raise InputError(f"{culprit}: {error}") from None
+
+    @cached_property
+    def processor_files(self) -> processor.Files:
+        """With the user's changes. Empty for a model of text alone."""
+        is_whole = is_multimodal(self.config) and not self._loads_text_alone
+        files = processor.processor_files(self._tokenizer_path, self._folder) if is_whole else {}
+        if not self.processor_changes:
+            return files
+        if not files:
+            raise InputError(f"{self} has no processor for images. Remove {PROCESSOR_KWARGS}.")
+        return processor.changed(files, self.config, self.processor_changes)
+
+    @cached_property
+    def image_format(self) -> ImageFormat | str:
+        """Or a clause that says why it has none."""
+        if not (files := self.processor_files):
+            lacks_files = is_multimodal(self.config) and not self._loads_text_alone
+            return f"{self} {'has no preprocessor_config.json' if lacks_files else 'is loaded for text alone'}"
+        try:
+            return processor.load_format(files, self.config, self._tokenizer)
+        except Exception as error:  # a run on text must not fail for it
+            return f"the processor of {self} does not load: {described(error).removesuffix('.')}"
+
+    @property
+    def placeholder_ids(self) -> list[int]:
+        """Those that a sampler must not give."""
+        return (
+            [token for token in self.chat.images.placeholder_ids if token < self.embedding_rows]
+            if self.chat.images
+            else []
+        )
+
+    @property
+    def _loads_text_alone(self) -> bool:
+        is_text_export = any(name.endswith("ForCausalLM") for name in self.config.architectures or ())
+        return (self.language_model_only or is_text_export) and type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
 
     def _eos_ids(self) -> list[int]:
         eos = getattr(self.config.get_text_config(), "eos_token_id", None)

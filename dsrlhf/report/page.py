@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from dsrlhf.data.images import without_keys
 from dsrlhf.data.ownership import require_own
 from dsrlhf.errors import InputError, printable
 from dsrlhf.eval.summary import table
@@ -20,6 +21,7 @@ from dsrlhf.report.findings import ranked_problems
 from dsrlhf.report.outcome import outcome
 from dsrlhf.report.record import Record, find_records, is_overlapped
 from dsrlhf.report.samples import ENDINGS, before_and_after, suspects
+from dsrlhf.report.thumbnails import Thumbnails
 from dsrlhf.report.viewer import BlockStore, pack, viewer_script
 from dsrlhf.run.console import duration
 
@@ -69,12 +71,14 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
         runs[stages[-1].folder] | {"problems": ranked_problems(stages), "is_pipeline": len(stages) > 1}
         for stages in by_folder
     ]
+    evaluations = [record.evaluation.folder for record in records if record.evaluation]
     page = _template().render(
         names=names,
         overviews=overviews,
         sections=list(_sections(records, runs)),
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         blocks=blocks,
+        thumbnails=Thumbnails([*(record.folder for record in records), *evaluations]),
         script=viewer_script() if any(run["rollouts"] for run in runs.values()) else None,
         endings=ENDINGS,
         leading_findings=_LEADING_FINDINGS,
@@ -101,6 +105,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["unkeyed"] = without_keys
     return environment.get_template("page.html")
 
 

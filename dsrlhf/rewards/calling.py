@@ -10,6 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, Self
 
+from dsrlhf.data.images import opened
+from dsrlhf.data.rows import IMAGE_COLUMNS
 from dsrlhf.data.user_fingerprint import values_fingerprint
 from dsrlhf.errors import InputError
 from dsrlhf.user_code import describe_error, function_in, import_file, import_module, seed_libraries
@@ -17,6 +19,7 @@ from dsrlhf.workers.serving import Program, awaited
 
 Numbers = dict[str, float]  # of one response: its `score`, and any components
 LOGGERS = ("log_metric", "log_extra")  # TRL's
+WITH_TURNS = ("prompt", "prompts", "messages", "completions")  # the arguments that may hold them
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,7 @@ class FunctionProgram(Program):
         if seed is not None:
             seed_libraries(seed)
         log = _Log()
+        arguments |= opened({name: arguments[name] for name in (*IMAGE_COLUMNS, *WITH_TURNS) if name in arguments}, {})
         try:
             returned = await awaited(
                 self._functions[label](**arguments | {name: getattr(log, name) for name in loggers})

@@ -14,11 +14,14 @@ from typing import Any
 
 from dsrlhf.config.model_paths import check_model_folder
 from dsrlhf.config.reward import CALLABLE, Part, split_function
+from dsrlhf.data import images
+from dsrlhf.data.conversations import Conversation
 from dsrlhf.data.fingerprint import OF_PROCESS, UNKNOWN
+from dsrlhf.data.rows import IMAGE_COLUMNS
 from dsrlhf.data.user_fingerprint import callable_fingerprint, function_fingerprint
 from dsrlhf.errors import InputError
 from dsrlhf.node import cores_per_rank
-from dsrlhf.rewards.calling import LOGGERS, FunctionProgram, Loaded, Results, Signature
+from dsrlhf.rewards.calling import LOGGERS, WITH_TURNS, FunctionProgram, Loaded, Results, Signature
 from dsrlhf.rewards.reward import (
     BATCH_SECONDS,
     GROUND_TRUTH_COLUMNS,
@@ -121,6 +124,8 @@ class FunctionReward:
 
     def check_columns(self, file: object, present: Collection[str]) -> None:
         offered = {*present, *_TEXTS, "messages", *_TRL_EXTRAS}
+        if "image" in present:
+            offered.add("images")
         if "reward_model" in present:
             offered.add("ground_truth")
         offered.update(_VERL if self._per_sample else _TRL_SAMPLED if self._is_trls else _MISSING)
@@ -166,7 +171,7 @@ class FunctionReward:
     def _call_for_one(self, sample: Sample) -> tuple[dict[str, Any], str, int | None]:
         row = self._available(sample)
         arguments = {name: row.get(name) for name in self._given([sample], [row])}
-        arguments["solution_str"] = sample.episode_text or sample.response
+        arguments["solution_str"] = images.without_keys(sample.episode_text or sample.response)
         return self._completed(arguments, sample), sample.response, self._seed([sample.response])
 
     def _completed(self, arguments: dict[str, Any], sample: Sample) -> dict[str, Any]:
@@ -204,7 +209,20 @@ class FunctionReward:
                 arguments["completions"] = sample.completion
         if (truth := ground_truth(sample.columns)) is not None:
             arguments["ground_truth"] = truth
-        return arguments
+        return _with_image_files(arguments, sample) if sample.conversation.images else arguments
+
+
+def _with_image_files(arguments: dict[str, Any], sample: Sample) -> dict[str, Any]:
+    """Turns come in typed parts, as in TRL, and in plain text an image is its mark."""
+    given: dict[str, Any] = {"images": [images.marker(key) for key in sample.prompt.images]} | arguments
+    for name, value in given.items():
+        if name in IMAGE_COLUMNS:
+            given[name] = images.as_files(value)
+        elif name in WITH_TURNS and isinstance(value, list) and Conversation(value).images:
+            given[name] = [images.with_files(turn) if turn["role"] != "assistant" else turn for turn in value]
+        elif isinstance(value, str):
+            given[name] = images.without_keys(value)
+    return given
 
 
 def _handed_over(part: Part, function: Callable[..., Any] | None) -> FunctionReward:

@@ -16,13 +16,14 @@ import urllib3
 
 from dsrlhf.config.reward import JUDGE_KEY, Part
 from dsrlhf.connections import Connections
+from dsrlhf.data import images
 from dsrlhf.data.chat import as_text_for_a_server
 from dsrlhf.data.conversations import Conversation, Message
 from dsrlhf.data.fingerprint import model_fingerprint, unfinished_work
 from dsrlhf.data.ownership import require_own
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.world import World
-from dsrlhf.errors import DsrlhfError, JudgeUnavailable, first_line
+from dsrlhf.errors import DsrlhfError, InputError, JudgeUnavailable, first_line
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
 from dsrlhf.redaction import redact, redact_data
@@ -53,7 +54,7 @@ class Endpoint:
         options = self._part.options
         body: dict[str, object] = {
             "model": options.judge,
-            "messages": as_text_for_a_server(messages),
+            "messages": list(map(_with_image_urls, as_text_for_a_server(messages))),
             "max_completion_tokens": options.judge_max_tokens or 1024,
         }
         if options.judge_temperature is not None:
@@ -85,6 +86,16 @@ class Endpoint:
     def _error(self, problem: str, fix: str = "") -> JudgeUnavailable:
         kept = "The verdicts so far are cached, and the same command resumes from them."
         return JudgeUnavailable(f"The judge at {self._part.prefix}.judge_url={self._url} {problem}\n{fix or kept}")
+
+
+def _with_image_urls(turn: Message) -> Message:
+    if not images.keys_in(turn["content"]):
+        return turn
+    parts = [
+        {"type": "image_url", "image_url": {"url": images.url_of(part["image"])}} if "image" in part else part
+        for part in images.as_parts(turn["content"])
+    ]
+    return turn | {"content": parts}
 
 
 Prompts = Mapping[str, list[Message]]  # by their key in the cache
@@ -239,6 +250,11 @@ class LLMJudge:
         params = SamplingParams(self._options.judge_temperature or 0.0)
         requests = {}
         for key, messages in prompts.items():
+            if chat.why_blind and Conversation(messages).images:
+                raise InputError(
+                    f"The judge's prompt has an image, and {chat.why_blind}. Use a judge that reads images, or a "
+                    f"{self._prefix}.judge_prompt without the question."
+                )
             text = chat.prompt(Conversation(chat.spelled.as_text(messages))).text
             ids = chat.encoder.encode(text, most=generator.limits.prompt + 1)
             if len(ids) <= generator.limits.prompt:

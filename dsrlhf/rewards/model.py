@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsrlhf.data.image_tokens import spans_of
+from dsrlhf.data.images import keys_in
 from dsrlhf.data.sequence import Sequence
 from dsrlhf.engine.engine import Engine
 from dsrlhf.errors import DsrlhfError, InputError
@@ -13,6 +15,7 @@ from dsrlhf.models.scorer import Scorer, ScoreScale
 from dsrlhf.rewards.reward import Sample, Scores
 
 _MAX_CHARS_PER_TOKEN = 64  # an upper bound
+_TEXT_ALONE = "Use a reward model that reads images, or set its input=response."
 
 
 class ModelReward:
@@ -77,6 +80,8 @@ class ModelReward:
     def _encode(self, sample: Sample) -> tuple[list[int], bool]:
         """The token ids, and whether they were truncated."""
         limit = self._source.context_length
+        if self._reads == "pair" and sample.prompt.images:
+            raise InputError(f"{self._source} reads pairs of texts, and a prompt has an image. {_TEXT_ALONE}")
         if self._reads == "trl" and isinstance(prompt := sample.columns.get("prompt"), str):
             response = sample.completion if isinstance(sample.completion, str) else sample.response
             return self._fitted(prompt + response, limit)
@@ -102,6 +107,8 @@ class ModelReward:
 
     def _conversation(self, sample: Sample, limit: int | None) -> tuple[list[int], bool]:
         chat = self._source.chat
+        if chat.why_blind and sample.conversation.images:
+            raise InputError(f"A conversation has an image, and {chat.why_blind}. {_TEXT_ALONE}")
         try:
             turns = [turn if turn["role"] == "assistant" else chat.spelled.as_text(turn) for turn in sample.turns]
             text = chat.render(replace(sample, turns=turns).conversation)
@@ -112,11 +119,19 @@ class ModelReward:
     def _fitted(self, text: str, limit: int | None) -> tuple[list[int], bool]:
         chat = self._source.chat
         try:
-            ids = self._unpadded(chat.encoder.encode(text, most=limit and 2 * limit, from_end=True))
+            ids = self._unpadded(
+                chat.encoder.encode(text, most=None if keys_in(text) else limit and 2 * limit, from_end=True)
+            )
         except InputError as error:
             raise InputError(f"{self._source}: {error}") from None
         if limit is None or len(ids) <= limit:
             return ids, False
+        if spans := spans_of(ids):  # it then loses what follows its last image
+            if (room := limit - spans[-1].end) <= 0:
+                raise InputError(
+                    f"A conversation's images do not fit the {limit} tokens of {self._source}. Lower data.max_length."
+                )
+            return ids[: spans[-1].end] + ids[-room:], True
         # Too long a conversation loses the start of its prompt, but not its first token (BOS or CLS).
         return chat.encoder.encode(text, most=1) + ids[1 - limit :], True
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from dsrlhf.config.reward import Part
 from dsrlhf.data import thinking
 from dsrlhf.data.conversations import Conversation
+from dsrlhf.data.images import MARKER
 from dsrlhf.data.rows import parse_json
 from dsrlhf.errors import InputError
 from dsrlhf.files import writing
@@ -346,6 +347,8 @@ def judge_prompt(part: Part) -> JudgePrompt:
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, list) and value and all(isinstance(item, str) and MARKER.fullmatch(item) for item in value):
+        return "".join(value)  # a row's images
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
 
 

@@ -44,6 +44,8 @@ def load_roles(settings: PPOSettings, models: ModelLoader, reward_fns: RewardFun
 
     actor = models.policy(models.source.chat.stop_ids[:1], settings.actor.optim, "actor")
     reference = models.engine(partial(Policy, reference_source), role="reference") if settings.loads_reference else None
+    for policy in filter(None, (actor, reference)):
+        policy.network.ban_placeholders(actor.world.device)
     lender = actor if settings.model.lora_rank or not reference else reference
     base = FrozenBase(lender.network, lender.setup)
     reward_engine = partial(models.engine, role="reward", base=base)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from dsrlhf.algorithms.schedule import ramp
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Message
+from dsrlhf.data.image_tokens import without_images
 from dsrlhf.errors import InputError
 from dsrlhf.rewards.llm_judge import TRUNCATED
 from dsrlhf.rewards.reward import Reward, Sample, Scores, TrainerState, WeightedSum
@@ -142,7 +143,7 @@ def _completion(episode: Episode, chat: ChatFormat) -> str | list[Message]:
         return text
     if getattr(tokenizer, "response_template", None):
         with suppress(Exception):  # a response template is a program, and may raise anything
-            parsed = tokenizer.parse_response(ids, prefix=episode.prompt.tokens.ids.tolist())
+            parsed = tokenizer.parse_response(ids, prefix=without_images(episode.prompt.tokens.ids))
             content = (parsed.get("content") or "").removesuffix(tokenizer.eos_token or "")
             return [{"role": "assistant", **parsed, "content": content}]
     if len(reply := episode.messages[-1]) > 2:  # an environment has set its reasoning apart

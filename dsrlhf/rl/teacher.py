@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dsrlhf.config.ppo import TEACHER_KEY, PolicyTeacherSettings
+from dsrlhf.data.image_tokens import has_images
 from dsrlhf.data.sequence import Sequence
 from dsrlhf.engine.frozen_base import FrozenBase
 from dsrlhf.engine.world import World
@@ -21,6 +22,7 @@ from dsrlhf.models.source import ModelSource
 from dsrlhf.rl.types import Rollout
 from dsrlhf.run.model_loader import ModelLoader
 from dsrlhf.sampling.server import Client
+from dsrlhf.sampling.vllm_server import generate_after_images
 
 # For a token that the teacher rules out, or has no row for, as the student's embedding may be padded further.
 _LOWEST_LOG_PROB = -30.0
@@ -53,10 +55,12 @@ class Teacher:
 class ServedTeacher:
     """A `vllm serve`, which reads each sequence as a prompt. Each rank asks for its own share."""
 
-    def __init__(self, settings: PolicyTeacherSettings, max_length: int, world: World) -> None:
+    def __init__(self, settings: PolicyTeacherSettings, source: ModelSource, max_length: int, world: World) -> None:
         assert settings.url and settings.model
+        self._source = source
         self._world = world
         self._command = f"vllm serve {settings.model} --max-model-len {max_length + 1}"
+        self._command += " --enable-scale-out" if source.chat.images else ""
         self._client = Client(
             settings.url,
             "teacher",
@@ -96,10 +100,15 @@ class ServedTeacher:
 
     def _ask(self, tokens: Sequence) -> Tensor:
         ids = tokens.ids.tolist()
-        body = {"model": self._name, "prompt": ids, "max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}
+        sampling = {"max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}
         with self._client.parsing_response():
-            (choice,) = self._client.ask("/v1/completions", body).json["choices"]
-            found = choice["prompt_logprobs"]
+            if has_images(ids):
+                found = generate_after_images(self._client, self._source, ids, sampling, self._name)["prompt_logprobs"]
+            else:
+                (choice,) = self._client.ask("/v1/completions", {"model": self._name, "prompt": ids} | sampling).json[
+                    "choices"
+                ]
+                found = choice["prompt_logprobs"]
             return torch.tensor([float(found[at][str(ids[at])]["logprob"]) for at in np.flatnonzero(tokens.loss_mask)])
 
 
@@ -112,13 +121,14 @@ class TeacherLoader:
         self._saved = SavedModel.find(settings.model, models.settings.model.trust_remote_code)
         student = models.source
         teacher = self._saved.base
+        teacher.processor_changes = student.processor_changes  # it reads the student's tokens
         _require_same_vocabulary(student, teacher, settings.model)
         longest = student.length_limit(models.settings.data.max_length)
         if not models.long_enough(teacher):
             raise InputError(
                 f"teacher.model={settings.model} reads {teacher.context_length} tokens. Lower data.max_length to that."
             )
-        self._served = ServedTeacher(settings, longest, models.setup.world) if settings.url else None
+        self._served = ServedTeacher(settings, teacher, longest, models.setup.world) if settings.url else None
 
     def load(self, base: FrozenBase, temperature: float) -> Teacher:
         """It takes from `base` the weights that they have in common."""
@@ -128,9 +138,11 @@ class TeacherLoader:
         if self._served:
             return Teacher(self._served.log_probs, rows, settings)
         source = models.resolver.source("teacher.model", self._saved.name) if self._saved.changes else self._saved.base
+        source.processor_changes = models.source.processor_changes
         # Borrowing weights of another precision would change the teacher's.
         lender = base if settings.quantization == models.settings.model.quantization else None
         engine = models.engine(partial(Policy, source), role="teacher", base=lender)
+        engine.network.ban_placeholders(engine.world.device)
 
         def read(sequences: list[Sequence]) -> Tensor:
             return engine.infer(sequences, lambda batch: engine.network.log_probs(batch, temperature).log_probs)

@@ -55,9 +55,10 @@ class Episode:
 
     @property
     def ids_after_prompt(self) -> list[int]:
-        """The replies and the observations between them."""
-        ids: list[int] = self.sequences[-1].ids[len(self.prompt.tokens) :].tolist()
-        return ids
+        """The replies and the observations between them, but for images."""
+        ids = self.sequences[-1].ids[len(self.prompt.tokens) :]
+        after: list[int] = ids[ids >= 0].tolist()
+        return after
 
     @property
     def calls(self) -> list[CallRecord]:

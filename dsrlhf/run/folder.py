@@ -44,7 +44,18 @@ _EXPORTED = re.compile(
     r"|special_tokens_map\.json|added_tokens\.json|vocab\.\w+|merges\.txt|[^/]+\.(model|tiktoken)"
     r"|chat_template\.jinja|additional_chat_templates/.+)"
 )
-_CONTENTS = ("checkpoints", *_LOGS, START, CRITIC_START, "prepared", "rollouts", "validation", "eval", *_EXPORTS)
+_CONTENTS = (
+    "checkpoints",
+    *_LOGS,
+    START,
+    CRITIC_START,
+    "prepared",
+    "rollouts",
+    "validation",
+    "eval",
+    "images",
+    *_EXPORTS,
+)
 _SCRATCH = (".cache/train", ".cache/val", ".versions", ".sampler", ".merged", ".initial", _UNVALIDATED)
 _OWN = (*_CONTENTS, "status.json", TRACKING, "tensorboard", *_SCRATCH)  # all that a run may replace or move
 _IMPORT = ".dsrlhf-import"

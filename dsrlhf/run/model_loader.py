@@ -24,6 +24,7 @@ from dsrlhf.run.console import Console
 from dsrlhf.run.resolver import ModelResolver
 
 N = TypeVar("N", bound=Network)
+_IMAGE_SIZES = ((40, 30), (640, 480), (1500, 2000))  # at which two processors are compared
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,23 @@ class ModelLoader:
     def same_tokens(self, source: ModelSource) -> bool:
         """Whether every id that the trained model can produce means the same to this one."""
         same_vocabulary = source.chat.tokenizer.get_vocab() == self.source.chat.tokenizer.get_vocab()
-        return same_vocabulary and source.embedding_rows >= self.source.embedding_rows
+        return (
+            same_vocabulary and self._same_image_tokens(source) and source.embedding_rows >= self.source.embedding_rows
+        )
+
+    def _same_image_tokens(self, source: ModelSource) -> bool:
+        ours, theirs = self.source.chat.images, source.chat.images
+        if not (ours and self.source.has_images):
+            return True
+        return bool(theirs and all(ours.expansion_at(size) == theirs.expansion_at(size) for size in _IMAGE_SIZES))
 
     def long_enough(self, source: ModelSource) -> bool:
         longest = self.source.length_limit(self.settings.data.max_length)
         return source.length_limit(longest) == longest
 
     def require_same_tokens(self, source: ModelSource) -> None:
+        if not self._same_image_tokens(source):
+            raise InputError(f"{source} does not give an image the tokens that the policy does. Unset it.")
         if not self.same_tokens(source):
             raise InputError(f"{source} has another vocabulary than the policy, whose tokens it must read. Unset it.")
         if not self.long_enough(source):
@@ -98,7 +109,10 @@ class ModelLoader:
         budget = settings.token_budget(role, self.setup.world.device.type)
         size = settings.micro_batch_size(role)
         setup = self.setup.for_role(role, settings.engine)
-        setup = replace(setup, token_budget=budget, micro_batch_size=size, model=settings.model_of(role))
+        model = settings.model_of(role)
+        if model.train_vision == "auto" and not self.source.has_images:
+            model = model.model_copy(update={"train_vision": False})
+        setup = replace(setup, token_budget=budget, micro_batch_size=size, model=model)
         setup = replace(setup, quantizes=settings.quantizes(role))
         engine = Engine(setup, load, optim, base, targets)
         self.at_end(engine.close)

@@ -9,6 +9,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from enum import Enum
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from dsrlhf.config.model import ModelSettings
 from dsrlhf.config.rollout import RolloutSettings
+from dsrlhf.data.image_tokens import has_images
 from dsrlhf.data.sequence import Sequence
 from dsrlhf.engine.memory import free_bytes, free_memory
 from dsrlhf.engine.setup import EngineSetup
@@ -25,8 +27,10 @@ from dsrlhf.errors import DsrlhfError, InputError, is_out_of_memory
 from dsrlhf.memory.role import KEPT_BESIDE_TRAINING, SamplerMemory
 from dsrlhf.memory.shape import shape_of_model
 from dsrlhf.models.fallback import Expected, random_ids, reasons_against, why_not
-from dsrlhf.models.network import ForwardPath, set_attention
+from dsrlhf.models.multimodal import has_encoders, set_attention
+from dsrlhf.models.network import ForwardPath
 from dsrlhf.models.policy import Policy
+from dsrlhf.models.vision import FrozenTower, own_inputs, probe_keys, probe_prompt, tower_weights
 from dsrlhf.sampling.continuous_batch import BatchLimits, ContinuousBatch, Job
 from dsrlhf.sampling.decoders import CudaGraph, Decoder, OwnDecoder, PackedDecoder, UncachedDecoder
 from dsrlhf.sampling.kv_cache import CACHED, FlashNextToken, KeptRows, NextToken
@@ -37,6 +41,7 @@ from dsrlhf.sampling.sampler import Completion, NamedTensors, Request, Sampler, 
 # are the most padded. The last tokens come from a replayed graph.
 _PROMPT_LENGTHS = sorted([*range(5, 13)] * 3, reverse=True)
 _RESPONSE_LENGTHS = [1] * 12 + [3] * 3 + [6] * 9
+_TOKENS_AFTER_AN_IMAGE = 24  # in that check
 _HEADROOM = 2  # the length that a batch allows later requests, as a multiple of its first ones' longest
 
 
@@ -81,6 +86,9 @@ class BuiltinSampler(Sampler):
         self._ruled_out = {mode: _rules_out(mode, policy, settings) for mode in modes}  # fastest first
         self.mode = modes[0]
         self._is_checked = False
+        self._trains_vision = policy.trains_vision
+        self._tower: FrozenTower | None = None  # from the first image on
+        self._has_checked_images = False
         self._kept = KeptRows()
         self._most_kept = math.inf  # bytes
 
@@ -93,7 +101,7 @@ class BuiltinSampler(Sampler):
         return self._memory.should_merge(model, free_bytes(self._device))
 
     def load_tensors(self, named_tensors: NamedTensors) -> None:
-        self._kept.limit(0)
+        self.sleep()
         self._copy.load(named_tensors)
         if not self._is_checked:
             self._choose_mode()
@@ -105,6 +113,8 @@ class BuiltinSampler(Sampler):
     def sleep(self) -> None:
         self._kept.limit(0)
         self._copy.unload()
+        if self._trains_vision:
+            self._tower = None
 
     def generate(self, requests: list[Request]) -> list[Completion]:
         done = dict(self._answers(requests, None, len(requests)))
@@ -140,6 +150,7 @@ class BuiltinSampler(Sampler):
                     left[index := next(numbers)] = request
                     job = job_of(index)
                     is_open &= limits.allow(job) and self._kind(job) == self._kind(first)
+                    is_open &= bool(self._tower) or not has_images(request.prompt)
                     admitted += [job] if is_open else []
                 return admitted
 
@@ -147,6 +158,8 @@ class BuiltinSampler(Sampler):
 
         while left:
             jobs = list(map(job_of, left))
+            if not self._tower and any(has_images(job.request.prompt) for job in jobs):
+                self._start_tower()
             limits = self._limits_for(jobs, at_once if arrivals else len(jobs), is_open=bool(arrivals))
             try:
                 for batch in self._batches(jobs, limits.rows):
@@ -163,17 +176,47 @@ class BuiltinSampler(Sampler):
     @torch.inference_mode()
     def log_probs_alone(self, tokens: Sequence, temperature: float) -> NDArray[np.float32]:
         """Of its actions, by a forward pass of its own. So their rounding depends on no other sequence."""
-        ids = torch.as_tensor(tokens.ids, dtype=torch.long, device=self._device)
+        return self._own_log_probs(tokens, temperature).numpy()
+
+    def _own_log_probs(self, tokens: Sequence, temperature: float) -> Tensor:
+        inputs = own_inputs(self._source.chat, tokens.ids, self._device, self._setup.dtype)
         actions = torch.as_tensor(np.flatnonzero(tokens.loss_mask), device=self._device)
         self._use_attention(own=True)
         try:
             if "logits_to_keep" in inspect.signature(self._model.forward).parameters:
-                logits = self._model(input_ids=ids[None], use_cache=False, logits_to_keep=actions - 1).logits[0]
+                logits = self._model(**inputs, use_cache=False, logits_to_keep=actions - 1).logits[0]
             else:
-                logits = self._model(input_ids=ids[None], use_cache=False).logits[0, actions - 1]
+                logits = self._model(**inputs, use_cache=False).logits[0, actions - 1]
         finally:
             self._use_attention()
-        return (logits.float() / temperature).log_softmax(-1).gather(1, ids[actions, None])[:, 0].cpu().numpy()
+        return self._log_probs_of(logits.float() / temperature, inputs["input_ids"][0, actions])
+
+    def _log_probs_of(self, logits: Tensor, ids: Tensor) -> Tensor:
+        logits[:, self._source.placeholder_ids] = -torch.inf
+        return logits.log_softmax(-1).gather(1, ids[:, None])[:, 0].cpu()
+
+    def _start_tower(self) -> None:
+        source = self._source
+        if source.chat.why_blind or not has_encoders(self._model):
+            raise InputError(f"A prompt has an image, and {source.chat.why_blind}. Use a model that reads images.")
+        weights = {name: weight.detach() for name, weight in tower_weights(self._model).items()}
+        make = FrozenTower if self._trains_vision else FrozenTower.shared
+        self._tower = make(self._model, source.chat, self._own_attention, weights)
+        if not self._has_checked_images and (reason := why_not(self._check_images)):
+            self._tower = None
+            raise InputError(f"The built-in sampler cannot decode {source} after an image: {reason}. Use vLLM.")
+        self._has_checked_images = True
+
+    @torch.no_grad()
+    def _check_images(self) -> None:
+        chat = self._source.chat
+        prompt = chat.encoder.encode(probe_prompt(chat, probe_keys()[:1]))
+        jobs = [Job(0, Request(tuple(prompt), (0,), 1.0), _TOKENS_AFTER_AN_IMAGE)]
+        ((_, done),) = self._decode(jobs, BatchLimits.of(jobs, 1), stop_ids=[])
+        tokens = Sequence.of(prompt + done.ids, [False] * len(prompt) + [True] * len(done.ids))
+        own = partial(self._own_log_probs, tokens, 1.0)
+        expected = Expected.of(own, self._model, self._setup.dtype, are_log_probs=True)
+        expected.require(torch.tensor(done.log_probs), "its log-probs and a plain forward pass's")
 
     def _limits_for(self, jobs: list[Job], at_once: int, is_open: bool) -> BatchLimits:
         """As many rows as the free memory holds at full length. What is left may keep episodes between turns."""
@@ -229,13 +272,16 @@ class BuiltinSampler(Sampler):
         decoder: Decoder
         if self.mode.packs:
             next_token = FlashNextToken if self.mode is DecodeMode.FLASH else NextToken
-            decoder = PackedDecoder(self._model, self._setup.tokens_per_micro_batch, next_token, self._kept)
+            decoder = PackedDecoder(
+                self._model, self._setup.tokens_per_micro_batch, next_token, self._kept, self._tower
+            )
         elif self.mode is DecodeMode.UNCACHED:
-            decoder = UncachedDecoder(self._model)
+            decoder = UncachedDecoder(self._model, self._tower)
         else:
-            decoder = OwnDecoder(self._model, pads=self.mode is DecodeMode.PADDED)
+            decoder = OwnDecoder(self._model, self.mode is DecodeMode.PADDED, self._tower)
         record = CudaGraph if self.mode.is_graphed else None
-        batch = ContinuousBatch(jobs, limits, decoder, record, self._source.chat, stop_ids, self._device)
+        chat, banned = self._source.chat, self._source.placeholder_ids
+        batch = ContinuousBatch(jobs, limits, decoder, record, chat, stop_ids, banned, self._device)
         yield from batch.run(arrivals)
 
     def _choose_mode(self) -> None:
@@ -275,7 +321,7 @@ class BuiltinSampler(Sampler):
 
         def own_log_probs() -> Tensor:
             logits = self._model(input_ids=padded, use_cache=False).logits[rows, positions - 1]
-            return logits.float().log_softmax(-1).gather(1, padded[rows, positions, None])[:, 0].cpu()
+            return self._log_probs_of(logits.float(), padded[rows, positions])
 
         self._use_attention(own=True)
         expected = Expected.of(own_log_probs, self._model, self._setup.dtype, are_log_probs=True)

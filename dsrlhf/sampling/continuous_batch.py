@@ -60,8 +60,10 @@ class Slots:
         for field in fields(self):
             getattr(self, field.name)[rows] = getattr(new, field.name)
 
-    def sample(self, logits: Tensor, top_k: int, top_p: float, stop_ids: Tensor) -> None:
+    def sample(self, logits: Tensor, top_k: int, top_p: float, stop_ids: Tensor, banned: Tensor | None = None) -> None:
         """A token for each row, from [rows, vocabulary]. Its log-prob is among all tokens."""
+        if banned is not None:
+            logits = logits.index_fill(1, banned, -torch.inf)
         column = self.counts[:, None]
         greedy = self.temperatures == 0
         log_probs = (logits / self.temperatures.masked_fill(greedy, 1)[:, None]).log_softmax(-1)  # in fp32
@@ -144,6 +146,7 @@ class ContinuousBatch:
         record: Callable[[Step], Step] | None,
         chat: ChatFormat,
         stop_ids: Sequence[int],
+        banned_ids: Sequence[int],
         device: torch.device,
     ) -> None:
         """The jobs have one top-k and top-p. `record` makes of a step a faster one, for tensors that stay in place."""
@@ -159,7 +162,8 @@ class ContinuousBatch:
         self._capacity = 0
         first = jobs[0].request
         stops = torch.tensor(list(stop_ids), dtype=torch.long, device=device)
-        self._sample = partial(Slots.sample, top_k=first.top_k, top_p=first.top_p, stop_ids=stops)
+        banned = torch.tensor(banned_ids, device=device) if banned_ids else None
+        self._sample = partial(Slots.sample, top_k=first.top_k, top_p=first.top_p, stop_ids=stops, banned=banned)
 
     def run(self, arrivals: Callable[[], list[Job]] = list) -> Iterator[tuple[int, Completion]]:
         """Each job's index and response, as they end. It asks for further jobs whenever the host looks."""

@@ -3,6 +3,7 @@
 import inspect
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from dsrlhf.data.prefixes import Ids, Places, Segments, chunks_within, common_length, on_device
 from dsrlhf.models.attention import packed_inputs
 from dsrlhf.models.fallback import Unsupported
+from dsrlhf.models.vision import ImageInputs, Tower, next_position
 from dsrlhf.sampling.kv_cache import KeptRow, KeptRows, KVCache, NextToken, Prefill
 from dsrlhf.sampling.sampler import Request
 
@@ -92,8 +94,12 @@ class _Prompt(NamedTuple):
 class PackedDecoder(Decoder):
     """For models that suit packed sequences. It computes no padding, and no prefix that the cache has."""
 
-    def __init__(self, model: Any, budget: int, next_token: type[NextToken], kept: KeptRows) -> None:
+    def __init__(
+        self, model: Any, budget: int, next_token: type[NextToken], kept: KeptRows, tower: Tower | None
+    ) -> None:
         self._model = model
+        self._tower = tower
+        self._offsets: Tensor | None = None  # [most rows]; of each one's positions, as an image may take fewer
         self._budget = budget
         self._next_token = next_token
         self._kept = kept
@@ -102,6 +108,8 @@ class PackedDecoder(Decoder):
 
     def reserve(self, rows: int, capacity: int, most_rows: int) -> None:
         self._cache.reserve(rows, capacity, most_rows)
+        if self._tower and self._offsets is None:
+            self._offsets = torch.zeros(most_rows, dtype=torch.long, device=self._model.device)
 
     def prefill(self, requests: Mapping[int, Request]) -> Tensor:
         prompts = self._with_known_prefixes(requests)
@@ -116,6 +124,10 @@ class PackedDecoder(Decoder):
         if (is_borrowed := sources != targets).any():
             device = self._model.device
             self._cache.copy_places(on_device(sources[is_borrowed], device), on_device(targets[is_borrowed], device))
+        if self._tower and self._offsets is not None:
+            self._offsets[list(requests)] = self._offsets.new_tensor(
+                [next_position(request.prompt, self._tower) - len(request.prompt) for request in requests.values()]
+            )
         self._running |= {prompt.row: prompt.ids for prompt in prompts}
         by_row = {prompt.row: logits[prompt.places[-1]] for prompt in prompts}
         return torch.stack([by_row[row] for row in requests])
@@ -165,7 +177,23 @@ class PackedDecoder(Decoder):
         rows, positions = places // self._cache.capacity, places % self._cache.capacity
         segments = Segments.in_calls(counts, [prompt.places for prompt in prompts], self._budget, device)
         attention = Prefill(self._cache, rows, positions, segments)
-        return self._forward(ids[None], positions[None], attention, on_device(np.cumsum(counts) - 1, device))[0]
+        images = self._images(prompts)
+        wanted = on_device(np.cumsum(counts) - 1, device)
+        with images.given_to(self._model) if images else nullcontext():
+            return self._forward(images.ids if images else ids[None], positions[None], attention, wanted)[0]
+
+    def _images(self, prompts: list[_Prompt]) -> ImageInputs | None:
+        """For their tokens that are computed."""
+        images = ImageInputs.of([prompt.ids for prompt in prompts], self._tower) if self._tower else None
+        if images is None:
+            return None
+        is_computed = np.concatenate([np.arange(len(prompt.ids)) >= prompt.known for prompt in prompts])
+        if images.both_ways:
+            queries = np.where(is_computed, is_computed.cumsum() - 1, -1)
+            by_prompt = np.split(queries, np.cumsum([len(prompt.ids) for prompt in prompts])[:-1])
+            images = images.with_blocks(by_prompt, [prompt.places for prompt in prompts], self._budget)
+        computed = on_device(np.flatnonzero(is_computed), self._model.device)
+        return images.arranged(lambda values: values[computed][None])
 
     def finish(self, row: int, request: Request, ids: list[int]) -> None:
         prompt = self._running.pop(row)
@@ -177,10 +205,14 @@ class PackedDecoder(Decoder):
         moved = [place for place, row in enumerate(rows) if place != row]
         self._cache.copy_rows([rows[place] for place in moved], moved, span)
         self._cache.rows = len(rows)
+        if self._offsets is not None:
+            self._offsets[: len(rows)] = self._offsets[rows]
         self._running = {place: self._running[row] for place, row in enumerate(rows)}
 
     def step(self, tokens: Tensor, positions: Tensor, span: int) -> Tensor:
         attention = self._next_token(self._cache, positions, span)
+        if self._offsets is not None:
+            positions = positions + self._offsets[: len(positions)]
         return self._forward(tokens[:, None], positions[:, None], attention, 1)[:, 0]
 
     def _forward(self, ids: Tensor, positions: Tensor, attention: Prefill | NextToken, wanted: Tensor | int) -> Tensor:
@@ -197,8 +229,9 @@ class OwnDecoder(Decoder):
     Without `pads`, the prompts must be of one length.
     """
 
-    def __init__(self, model: Any, pads: bool) -> None:
+    def __init__(self, model: Any, pads: bool, tower: Tower | None) -> None:
         self._model = model
+        self._tower = tower
         self._pads = pads
         self._cache: Any = None
         self._accepted = inspect.signature(model.forward).parameters
@@ -211,7 +244,13 @@ class OwnDecoder(Decoder):
         width = max(map(len, places))
         tensor = partial(torch.tensor, device=self._model.device)
         self._mask = tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in places])
-        logits = self._forward(tensor([(0,) * (width - len(prompt)) + prompt for prompt in places]))
+        self._offsets = tensor([0] * len(places))  # of each row's positions, as an image may take fewer
+        ids = tensor([(0,) * (width - len(prompt)) + prompt for prompt in places])
+        images = _padded_images(list(places), self._mask, self._tower)
+        with images.given_to(self._model) if images else nullcontext():
+            logits = self._forward(images.ids if images else ids)
+        if self._tower:
+            self._offsets = tensor([next_position(prompt, self._tower) - len(prompt) for prompt in places])
         rows = [places[prompt] for prompt in prompts]
         self.keep(rows, width)
         return logits[rows]
@@ -219,7 +258,7 @@ class OwnDecoder(Decoder):
     def keep(self, rows: list[int], span: int) -> None:
         if rows != list(range(len(self._mask))):
             self._cache.reorder_cache(torch.tensor(rows, device=self._mask.device))
-            self._mask = self._mask[rows]
+            self._mask, self._offsets = self._mask[rows], self._offsets[rows]
 
     def step(self, tokens: Tensor, positions: Tensor, span: int) -> Tensor:
         self._mask = nn.functional.pad(self._mask, (0, 1), value=1)
@@ -227,8 +266,8 @@ class OwnDecoder(Decoder):
 
     def _forward(self, ids: Tensor) -> Tensor:
         optional: dict[str, Any] = {"logits_to_keep": 1}
-        if self._pads:
-            positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        if self._pads or self._tower:
+            positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :] + self._offsets[:, None]
             optional |= {"attention_mask": self._mask, "position_ids": positions}
         arguments = {name: value for name, value in optional.items() if name in self._accepted}
         output = self._model(input_ids=ids, use_cache=True, **{self._cache_name: self._cache}, **arguments)
@@ -241,8 +280,9 @@ class OwnDecoder(Decoder):
 class UncachedDecoder(Decoder):
     """For a model whose cache does not give what its plain forward pass does. The prompts must be of one length."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, tower: Tower | None) -> None:
         self._model = model
+        self._tower = tower
         usual = {"logits_to_keep": 1, "use_cache": False}
         self._options = {
             name: value for name, value in usual.items() if name in inspect.signature(model.forward).parameters
@@ -260,4 +300,11 @@ class UncachedDecoder(Decoder):
         return self._last_logits()
 
     def _last_logits(self) -> Tensor:
-        return self._model(input_ids=self._ids, **self._options).logits[:, -1]
+        images = _padded_images(self._ids.tolist(), torch.ones_like(self._ids), self._tower) if self._tower else None
+        with images.given_to(self._model) if images else nullcontext():
+            return self._model(input_ids=images.ids if images else self._ids, **self._options).logits[:, -1]
+
+
+def _padded_images(sequences: list[Any], mask: Tensor, tower: Tower | None) -> ImageInputs | None:
+    images = ImageInputs.of(sequences, tower) if tower else None
+    return images and images.padded(mask.bool())

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dsrlhf.algorithms.advantages import masked_mean
 from dsrlhf.config.rollout import RolloutSettings
+from dsrlhf.data.image_tokens import without_images
 from dsrlhf.data.sequence import Sequence
 from dsrlhf.engine.engine import Engine
 from dsrlhf.errors import DsrlhfError
@@ -97,7 +98,7 @@ class Probe:
     def on(cls, prompt: Sequence, max_length: int, check_gap: GapCheck) -> "Probe":
         """The end of a real prompt, repeated if it is short."""
         length = min(ENOUGH_TOKENS + 1, max_length - 1)
-        return cls(Sequence.of(np.resize(prompt.ids[-length:], length), [True] * length), check_gap)
+        return cls(Sequence.of(np.resize(without_images(prompt.ids)[-length:], length), [True] * length), check_gap)
 
     def expected(self, actor: Engine[Policy]) -> Tensor:
         """Collective. [places, vocabulary], under the actor's weights as they are now."""

@@ -91,8 +91,13 @@ class Generator:
 
 
 class GeneratorLoader:
-    def __init__(self, rollout: RolloutSettings, source: ModelSource, max_length: int, setup: EngineSetup) -> None:
-        """Collective. It needs no weights, so a server that cannot serve the run is refused before any are loaded."""
+    def __init__(
+        self, rollout: RolloutSettings, source: ModelSource, max_length: int, setup: EngineSetup, has_images: bool
+    ) -> None:
+        """Collective. It needs no weights, so a server that cannot serve the run is refused before any are loaded.
+
+        `has_images` is whether a prompt may have any.
+        """
         self._on_gpu = setup.world.device.type == "cuda"
         self._choose = partial(choose_sampler, rollout, self._on_gpu, bool(importlib.util.find_spec("vllm")))
         model = setup.model
@@ -101,7 +106,8 @@ class GeneratorLoader:
             shape = shape_of(source.key, source.path, True, source.trust_remote_code)
             if sends_adapter(rollout, model, shape, self._on_gpu and setup.dtype.itemsize > 2, source.adapter):
                 adapter_rank = model.lora_rank
-        self._options = SamplerSetup(rollout, source.length_limit(max_length), adapter_rank)
+        has_images = has_images and bool(source.chat.images)
+        self._options = SamplerSetup(rollout, source.length_limit(max_length), adapter_rank, has_images)
         self._servers = []
         if rollout.name in SERVERS:
             self._servers = [_SERVER_KINDS[rollout.name](url, source, self._options) for url in rollout.url]

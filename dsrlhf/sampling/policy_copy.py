@@ -17,7 +17,7 @@ from dsrlhf.models import lora
 from dsrlhf.models.experts import LORA_MATRIX, Experts
 from dsrlhf.models.fused_layers import FusedLayers
 from dsrlhf.models.lora_linear import FixedAdapter
-from dsrlhf.models.network import set_attention
+from dsrlhf.models.multimodal import set_attention
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.quantization import packed_parameter, packing_of, set_weight, stored_parameters
 

@@ -12,10 +12,13 @@ from torch import Tensor
 from dsrlhf.config.rollout import RolloutSettings
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.engine.world import World
+from dsrlhf.errors import InputError
+from dsrlhf.models.source import ModelSource
 
 FinishReason = Literal["stop", "length"]
 NamedTensors = Iterable[tuple[str, Tensor]]
 Seed = tuple[int, ...]
+_LOWEST_BIAS = -100.0  # that vLLM takes
 
 
 @dataclass(frozen=True)
@@ -133,16 +136,18 @@ class SamplerSetup:
     rollout: RolloutSettings
     max_length: int  # of a prompt with its response
     adapter_rank: int  # of the adapter that each sync sends; 0 where it sends all weights
+    has_images: bool = False  # whether a prompt may have any
 
 
-def vllm_sampling(request: Request, max_new_tokens: int, stop_ids: Sequence[int]) -> dict[str, Any]:
+def vllm_sampling(request: Request, max_new_tokens: int, source: ModelSource) -> dict[str, Any]:
     """For vLLM, in the process or as a server. A field that is left out could come from the checkpoint."""
     return {
         "max_tokens": request.limit(max_new_tokens),
         "temperature": request.temperature,
         "seed": request.integer_seed,
         "logprobs": 0,  # of the sampled token, and no other
-        "stop_token_ids": list(stop_ids),
+        "stop_token_ids": source.chat.stop_ids,
+        "logit_bias": dict.fromkeys(source.placeholder_ids, _LOWEST_BIAS) or None,
         "ignore_eos": True,  # no stop tokens but those
         "stop": list(request.stop),
         "skip_special_tokens": False,  # a stop string may hold one
@@ -152,6 +157,16 @@ def vllm_sampling(request: Request, max_new_tokens: int, stop_ids: Sequence[int]
         "min_p": 0.0,
         **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
     }
+
+
+def require_same_prompt(theirs: Sequence[int], prompt: Sequence[int], source: ModelSource, fix: str) -> None:
+    """vLLM takes one placeholder for each image, and expands it with a processor of its own."""
+    ours = source.chat.require_images().model_ids(prompt).tolist()
+    if list(theirs) != ours:
+        raise InputError(
+            f"vLLM makes other tokens of a prompt with images than the processor of {source} does: {len(theirs)} "
+            f"against {len(ours)}. {fix}"
+        )
 
 
 def _holds_stop(chat: ChatFormat, ids: Sequence[int], stop: Sequence[str]) -> bool:

@@ -8,6 +8,8 @@ import shlex
 from pathlib import Path
 
 from dsrlhf.config.rollout import API_KEY, SGLANG_ADMIN_KEY
+from dsrlhf.data.image_tokens import has_images
+from dsrlhf.errors import InputError
 from dsrlhf.models.source import ModelSource
 from dsrlhf.sampling.sampler import Completion, Request, SamplerSetup
 from dsrlhf.sampling.server import Client
@@ -55,6 +57,8 @@ class SGLangServer:
         self._admin.ask(f"/flush_cache?timeout={self._settings.timeout_seconds / 2:g}", {})  # it waits to be idle
 
     def complete(self, request: Request, adapter: str | None) -> Completion:
+        if has_images(request.prompt):
+            raise InputError("A prompt has an image, and rollout.name=sglang takes none. Use vllm-server.")
         sampling = {
             "max_new_tokens": request.limit(self._settings.max_new_tokens),
             "temperature": request.temperature,

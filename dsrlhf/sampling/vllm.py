@@ -7,9 +7,10 @@ import os
 import re
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, get_args
@@ -18,6 +19,8 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from dsrlhf.config.rollout import ENGINE_KWARGS
+from dsrlhf.data.image_tokens import has_images, spans_of
+from dsrlhf.data.images import open_image
 from dsrlhf.engine.launch import is_one_node
 from dsrlhf.engine.memory import free_memory
 from dsrlhf.engine.setup import EngineSetup
@@ -32,6 +35,7 @@ from dsrlhf.sampling.sampler import (
     Request,
     Sampler,
     SamplerSetup,
+    require_same_prompt,
     vllm_sampling,
 )
 
@@ -48,6 +52,7 @@ class VLLMSampler(Sampler):
         self.is_collective = options.rollout.tensor_model_parallel_size > 1
         level = options.rollout.sleep_level
         self._sleep_level = level if level is not None else 1 if options.adapter_rank else 2
+        self._has_images = options.has_images
         self._adapter: Any = None
         self._asleep = False
         _prepare_environment(setup.world.device)
@@ -98,6 +103,8 @@ class VLLMSampler(Sampler):
         yield
         if not self._llm.reset_prefix_cache():
             raise DsrlhfError("vLLM would not clear its prefix cache, which holds the results of the old weights.")
+        if self._has_images:
+            self._llm.llm_engine.reset_encoder_cache()  # the tower may have trained, or slept
         self._wake("kv_cache")
         self._asleep = False
 
@@ -120,23 +127,36 @@ class VLLMSampler(Sampler):
 
         # The ranks of a tensor-parallel group must be given the same requests, in the same order.
         size = self._settings.tensor_model_parallel_size
-        stop_ids = self._source.chat.stop_ids
         group, place = divmod(self._world.rank, size)
         shares = self._world.gather(requests)[group * size : (group + 1) * size] if size > 1 else [requests]
         together = [request for share in shares for request in share]
         if not together:
             return []
         limit = self._settings.max_new_tokens
+        pictures = cache(open_image)
         outputs = self._llm.generate(
-            [{"prompt_token_ids": list(request.prompt)} for request in together],
-            [SamplingParams(**vllm_sampling(r, limit, stop_ids), detokenize=bool(r.stop)) for r in together],
+            [self._prompt(request, pictures) for request in together],
+            [SamplingParams(**vllm_sampling(r, limit, self._source), detokenize=bool(r.stop)) for r in together],
             lora_request=self._adapter,
             use_tqdm=False,
         )
+        for request, output in zip(together, outputs, strict=True):
+            if has_images(request.prompt):
+                require_same_prompt(output.prompt_token_ids, request.prompt, self._source, "Use rollout.name=builtin.")
         start = sum(map(len, shares[:place]))
         return [
             _completion(request, output.outputs[0]) for request, output in zip(requests, outputs[start:], strict=False)
         ]
+
+    def _prompt(self, request: Request, pictures: Callable[[str], Any]) -> dict[str, Any]:
+        if not has_images(request.prompt):
+            return {"prompt_token_ids": list(request.prompt)}
+        keys = [span.key for span in spans_of(request.prompt)]
+        return {
+            "prompt_token_ids": self._source.chat.require_images().unexpanded(request.prompt),
+            "multi_modal_data": {"image": list(map(pictures, keys))},
+            "multi_modal_uuids": {"image": keys},  # or it hashes the pixels, for each request
+        }
 
     def sleep(self) -> None:
         if self._sleep_level and not self._asleep:
@@ -180,7 +200,7 @@ def _engine_arguments(policy: Policy, setup: EngineSetup, options: SamplerSetup)
         "dtype": setup.dtype,
         "hf_overrides": source.overrides,
         "trust_remote_code": source.trust_remote_code,
-        "skip_tokenizer_init": not rollout.stop,  # it looks for stop strings in text
+        "skip_tokenizer_init": not (rollout.stop or options.has_images),  # for stop strings, and its processor
         "generation_config": "vllm",  # not the checkpoint's
         "logprobs_mode": "processed_logprobs",  # the default leaves the temperature out
         "distributed_executor_backend": "external_launcher",
@@ -196,7 +216,9 @@ def _engine_arguments(policy: Policy, setup: EngineSetup, options: SamplerSetup)
         # Its own all-reduce shares buffers between processes, and exits without a word if they are expandable.
         "disable_custom_all_reduce": _has_expandable_segments(),
     }
-    if is_multimodal(source.config):
+    if options.has_images:
+        arguments |= {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_kwargs": source.processor_changes}
+    elif is_multimodal(source.config):
         arguments["language_model_only"] = True  # it then builds no encoder, and keeps no room for images
     if timeout := setup.world.timeout:
         seconds = math.ceil(timeout.total_seconds())

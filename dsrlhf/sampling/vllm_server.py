@@ -3,11 +3,15 @@
 import json
 import shlex
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
+from dsrlhf.data.image_tokens import has_images, spans_of
+from dsrlhf.data.images import url_of
 from dsrlhf.models.source import ModelSource
-from dsrlhf.sampling.sampler import Completion, Request, SamplerSetup, vllm_sampling
+from dsrlhf.sampling.sampler import Completion, Request, SamplerSetup, require_same_prompt, vllm_sampling
 from dsrlhf.sampling.server import Client
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that --max-lora-rank takes
@@ -28,6 +32,11 @@ class VLLMServer:
             command += f" --hf-overrides {shlex.quote(json.dumps(source.overrides))}"
         if source.is_resized or source.stored_format:
             command += " --load-format dummy"
+        self._has_images = options.has_images
+        if options.has_images:
+            command += " --enable-scale-out"
+        if options.has_images and source.processor_changes:
+            command += f" --mm-processor-kwargs {shlex.quote(json.dumps(source.processor_changes))}"
         if self._rank:
             room = next((rank for rank in _LORA_RANKS if rank >= self._rank), self._rank)
             command = f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 {command} --enable-lora --max-lora-rank {room}"
@@ -81,6 +90,8 @@ class VLLMServer:
         self.client.tell("/v1/unload_lora_adapter", {"lora_name": name})
 
     def clear_cache(self) -> None:
+        if self._has_images:
+            self.client.ask("/reset_encoder_cache", {})  # the tower may have trained
         for attempt in range(self._settings.retries + 1):
             time.sleep(attempt)
             if self.client.ask("/reset_prefix_cache", {}).json["success"]:
@@ -88,18 +99,34 @@ class VLLMServer:
         raise self.client.error("would not clear its prefix cache.", "No other client may use it during a run.")
 
     def complete(self, request: Request, adapter: str | None) -> Completion:
-        body = (
-            vllm_sampling(request, self._settings.max_new_tokens, self._source.chat.stop_ids)
-            | {
-                "model": adapter,  # None is the base model
-                "prompt": request.prompt,
-                "stop": request.stop[: self._most_stop_strings],  # the generator cuts the response at the others
-                "return_token_ids": True,
-                "return_tokens_as_token_ids": True,
-            }
-        )
-        (choice,) = self.client.ask("/v1/completions", body).json["choices"]
+        sampling = vllm_sampling(request, self._settings.max_new_tokens, self._source)
+        sampling["stop"] = request.stop[: self._most_stop_strings]  # the generator cuts the response at the others
+        if has_images(request.prompt):
+            (choice,) = generate_after_images(self.client, self._source, request.prompt, sampling, adapter)["choices"]
+            log_probs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        else:
+            body: dict[str, Any] = {"model": adapter, "prompt": request.prompt}  # None is the base model
+            body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+            (choice,) = self.client.ask("/v1/completions", sampling | body).json["choices"]
+            log_probs = choice["logprobs"]["token_logprobs"]
         if (reason := choice["finish_reason"]) not in ("stop", "length"):
             raise self.client.error(f"cut a response short: {reason}.", "See its log.")
-        log_probs = choice["logprobs"]["token_logprobs"]
         return Completion(choice["token_ids"], log_probs, reason, renormalised=request.truncates)
+
+
+def generate_after_images(
+    client: Client, source: ModelSource, ids: Sequence[int], sampling: dict[str, Any], model: str | None
+) -> Any:
+    """By the one route that takes both token ids and images."""
+    keys = [span.key for span in spans_of(ids)]
+    body = {
+        "model": model,
+        "token_ids": source.chat.require_images().unexpanded(ids),
+        "content_parts": [{"type": "image_url", "url": url_of(key), "uuid": key} for key in keys],
+        "sampling_params": sampling,
+        "return_token_ids": True,
+    }
+    answer = client.ask("/inference/v1/generate", body).json
+    fix = f"Start it with --mm-processor-kwargs {shlex.quote(json.dumps(source.processor_changes))}."
+    require_same_prompt(answer["prompt_token_ids"], ids, source, fix)
+    return answer

@@ -11,28 +11,31 @@ from uuid import uuid4
 import numpy as np
 
 from dsrlhf.config.stages import StageSettings
-from dsrlhf.data import trl_rows
+from dsrlhf.data import images, trl_rows
 from dsrlhf.data.batching import BatchOrder, Mixture, Packs, Permutation, shuffled
 from dsrlhf.data.branching import after_branches
 from dsrlhf.data.conversations import CONVERSATION_COLUMNS, SFT_LOSS_COLUMNS, with_variable_columns
 from dsrlhf.data.examples import Dropped, Kept
 from dsrlhf.data.fingerprint import contents_digest, result_name
+from dsrlhf.data.image_rows import ImageRules, with_images
 from dsrlhf.data.importing import direct
 from dsrlhf.data.importing.sources import Source, shown
 from dsrlhf.data.row_sources import RowSources
-from dsrlhf.data.rows import MEDIA_COLUMNS, Values, as_in_file, refuse_media_columns
-from dsrlhf.data.tables import REQUIRED_COLUMNS, column_names, count_rows, read_batches
+from dsrlhf.data.rows import IMAGE_COLUMNS, MEDIA_COLUMNS, Values, as_in_file
+from dsrlhf.data.tables import REQUIRED_COLUMNS, Row, column_names, count_rows, read_batches
 from dsrlhf.data.token_cache import DATA_SOURCE, Examples, Share, read_index, write_index, write_share
 from dsrlhf.engine.world import World
 from dsrlhf.errors import InputError
 from dsrlhf.files import remove_folder, writing
-from dsrlhf.models.multimodal import is_multimodal
 from dsrlhf.models.source import ModelSource
 from dsrlhf.node import cores_per_rank
+from dsrlhf.run.checkpoint_files import saved_steps
+from dsrlhf.run.rerun import ELSEWHERE
 from dsrlhf.run.run import Run
 from dsrlhf.train.preflight import Inputs
 
 _ROWS_A_PROCESS = 2048  # fewer do not pay for starting one
+_IMAGE_ROWS = 128  # the same for rows with images, which take far longer. They are also a batch
 _ENTRY = re.compile(r"[0-9a-f]{24}|\.[0-9a-f]{24}-[0-9a-f]{8}")  # whole, or as a killed run has left it
 
 
@@ -55,6 +58,10 @@ class StageData:
     @property
     def _follows_trl(self) -> bool:
         return self.settings.data.convention == "trl"
+
+    @property
+    def image_rules(self) -> ImageRules:
+        return ImageRules(lambda: self.source.chat.why_blind, self.settings.data.fetch_images)
 
     def files(self, key: str) -> list[Path]:
         """A data setting's Parquet files."""
@@ -107,6 +114,7 @@ class StageData:
         examples, was_cached = self._tokenised(key, make, columns, options)
 
         tally = examples.tally
+        self.source.has_images |= bool(tally.images)
         if not examples:
             sources = ", ".join(map(shown, self.inputs.files[key]))
             raise InputError(f"{key}: {tally.summary}. Nothing is left of {sources}.")
@@ -143,17 +151,20 @@ class StageData:
         reward_fns = self.inputs.reward_fns.of(parts)
         variables = settings.data.variable_columns
         refuses_overlong = getattr(settings.data, "overlong", None) == "error"
-        sees_media = is_multimodal(self.source.config)
         # An environment that takes every column has not asked for the images.
         claimed = reward_fns.named_columns.union(() if present <= set(columns) else columns) & set(MEDIA_COLUMNS)
 
-        def convert(values: Values) -> Kept | Dropped:
-            reward_fns.check_row(as_in_file(values))
-            refuse_media_columns(values, sees_media, claimed)
+        image_columns = dict.fromkeys(present & set(IMAGE_COLUMNS))
+
+        def convert(row: Row) -> tuple[Kept | Dropped, Values]:
+            reward_fns.check_row(as_in_file(row.values))
+            given = image_columns | row.values  # so that a row whose image is missing does not pass for text
+            placed = with_images(given, row.file.parent, self.image_rules, claimed)
+            values = row.values if placed is given else placed
             made = make(with_variable_columns(values, variables), chat, **options)
             if refuses_overlong and isinstance(made, Dropped):
                 made.refuse_if_overlong()
-            return made
+            return made, values
 
         always = (*REQUIRED_COLUMNS[settings.data_kind], *CONVERSATION_COLUMNS, DATA_SOURCE, *MEDIA_COLUMNS)
         loss_columns = SFT_LOSS_COLUMNS if settings.data_kind == "sft" else ()
@@ -162,19 +173,47 @@ class StageData:
             read |= trl_rows.columns_read(settings.data)
         keeps_columns = settings.data_kind == "prompt"  # rewards and environments read them again
 
+        most_rows = _IMAGE_ROWS if image_columns and chat.images else None
+
         def write(file: Path) -> Share:
-            processes = min(cores_per_rank(), count_rows(files) // world.size // _ROWS_A_PROCESS)
-            batches = islice(read_batches(files, read), world.rank, None, world.size)
+            processes = min(cores_per_rank(), count_rows(files) // world.size // (most_rows or _ROWS_A_PROCESS))
+            batches = islice(read_batches(files, read, most_rows=most_rows), world.rank, None, world.size)
             return write_share(file, batches, convert, keeps_columns, processes)
 
         # All else that decides what `convert` gives.
         rules = [(part.value, part.options.sources) for part in parts if part.kind == "rule"]
         rules += [(judge, sorted(prompt.columns)) for judge, prompt in reward_fns.judge_prompts.items()]
-        identity = [make.__name__, options, refuses_overlong, chat.identity, rules, sees_media, sorted(claimed)]
+        identity = [make.__name__, options, refuses_overlong, chat.identity, rules, sorted(claimed)]
         name = world.on_main(lambda: result_name(contents_digest(files), sorted(read), keeps_columns, identity))
+        own = self.run.folder.path / ".cache" / _short(key) / name
         shared = settings.data.cache_dir
-        cache = Path(shared) if shared else self.run.folder.path / ".cache" / _short(key)
-        return _cached(cache / name, write, world, is_shared=bool(shared))
+        examples, was_cached = _cached(Path(shared, name) if shared else own, write, world, is_shared=bool(shared))
+        if was_cached and examples.tally.images:
+            # Its name does not cover the images' files, and another run's folder holds them.
+            if shared and world.on_main(own.exists):
+                examples, _ = _cached(own, write, world, is_shared=False)
+            if lost := self._lost_images(examples):
+                self._require_unchanged(key, lost)
+                world.on_main(partial(remove_folder, own))
+                return _cached(own, write, world, is_shared=False)
+        return examples, was_cached
+
+    def _lost_images(self, examples: Examples) -> list[str]:
+        """Collective. Those whose file is gone or has changed."""
+        keys = sorted(examples.images)
+        return [
+            key
+            for key, is_intact in zip(keys, self.run.world.map(images.is_intact, keys), strict=True)
+            if not is_intact
+        ]
+
+    def _require_unchanged(self, key: str, lost: list[str]) -> None:
+        """A run that has trained must go on with the same images."""
+        folder = self.run.folder.path
+        links = (images.path_in(folder / images.FOLDER, each) for each in lost)
+        changed = self.run.world.on_main(lambda: next((link.resolve() for link in links if link.exists()), None))
+        if changed and self.run.world.on_main(lambda: any(saved_steps(folder))):
+            raise InputError(f"{key}: the image {changed} has changed since this run began. Restore it. {ELSEWHERE}")
 
     def _limited(self, key: str, examples: Examples) -> Examples:
         data = self.settings.data

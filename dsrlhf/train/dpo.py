@@ -98,7 +98,8 @@ def _log_probs(policy: Policy, batch: PackedBatch) -> Tensor:
 
 def _with_loss_tokens(pair: list[Sequence], on_chosen_prompt: bool) -> list[Sequence]:
     chosen, rejected = pair
-    masks = (np.arange(len(chosen)) > 0 if on_chosen_prompt else chosen.loss_mask, rejected.loss_mask)
+    whole = Sequence.of(chosen.ids, np.ones(len(chosen), bool))
+    masks = ((whole if on_chosen_prompt else chosen).loss_mask, rejected.loss_mask)
     return [
         Sequence(side.ids, mask, {"in_reply": side.loss_mask[mask]}) for side, mask in zip(pair, masks, strict=True)
     ]

@@ -17,6 +17,7 @@ from dsrlhf.algorithms.losses import kto_loss, sequence_sums
 from dsrlhf.config.preference import KTOAlgorithmSettings
 from dsrlhf.config.stages import KTOSettings
 from dsrlhf.data.examples import kto_example
+from dsrlhf.data.image_tokens import is_within_an_image
 from dsrlhf.data.sequence import PackedBatch, Sequence
 from dsrlhf.data.token_cache import Examples, View
 from dsrlhf.engine.engine import LossOutput
@@ -142,6 +143,8 @@ def _joined(examples: Examples, limit: int, prompt_row: int, reply_row: int) -> 
     prompt, reply = slice(own.loss_mask.argmax()), slice(other.loss_mask.argmax(), None)
     ids = np.concatenate([own.ids[prompt], other.ids[reply], overflow])
     loss_mask = np.concatenate([own.loss_mask[prompt], other.loss_mask[reply], np.ones(len(overflow), bool)])
+    while is_within_an_image(ids, limit):
+        limit -= 1
     return Sequence.of(ids[:limit], loss_mask[:limit])
 
 

@@ -62,7 +62,10 @@ def train(settings: PPOSettings, stage: Stage) -> None:
     models = stage.models
     envs = _start_envs(settings, stage)
     prompts = _load_prompts(settings, stage, envs)
-    generator_loader = GeneratorLoader(settings.rollout, stage.source, settings.data.max_length, stage.setup)
+    has_images = stage.source.has_images or bool(envs.user) or bool(settings.eval_parts())
+    generator_loader = GeneratorLoader(
+        settings.rollout, stage.source, settings.data.max_length, stage.setup, has_images
+    )
     roles = load_roles(settings, models, stage.inputs.reward_fns)
     generator = generator_loader.load(roles.actor, settings.output_dir, models.at_end, run.console.say)
     scoring = _scoring(settings, roles, envs, prompts)

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -13,12 +14,14 @@ from dsrlhf.config.adapter import (
     plain_model,
     settings_of_checkpoint,
     settle_adapter,
+    why_blind,
 )
 from dsrlhf.config.env import EnvSettings
 from dsrlhf.config.model_paths import check_model_folder, is_unfinished, weights_folder
 from dsrlhf.config.sections import as_list
 from dsrlhf.config.stages import PolicySettings, PPOSettings, StageSettings
 from dsrlhf.data.fingerprint import contents_digest, fingerprint, model_fingerprint
+from dsrlhf.data.image_rows import ImageRules
 from dsrlhf.data.importing.direct import check_source, choices_of, is_ready
 from dsrlhf.data.importing.sources import Source, Split, find_sources, sources_fingerprint
 from dsrlhf.data.ownership import require_own
@@ -53,8 +56,12 @@ def check_inputs(
     settings: StageSettings,
     still_to_come: Collection[str] = (),
     callables: Callables | None = None,
+    first_model: str = "",
 ) -> Inputs:
-    """`still_to_come` are the models and files that a pipeline will write first. The result lacks those files."""
+    """`still_to_come` are the models and files that a pipeline will write first. The result lacks those files.
+
+    `first_model` is the one that the pipeline starts from.
+    """
     notes: list[str] = []
 
     def find(patterns: Sequence[str], key: str, split: Split) -> list[list[Source]]:
@@ -74,7 +81,9 @@ def check_inputs(
         else:
             data = settings.data
             own = reward_fns.of(settings.eval_parts())
-            task = load_task(settings.eval, own, data.chat_template_kwargs, convention=data.convention)
+            like = first_model if settings.model.path in still_to_come else settings.model.path
+            images = ImageRules(cache(partial(why_blind, like)), data.fetch_images)
+            task = load_task(settings.eval, own, data.chat_template_kwargs, images, convention=data.convention)
     to_convert = {
         key for key, found in entries.items() if not _are_ready(key, list(chain(*found)), settings, reward_fns)
     }
@@ -139,7 +148,10 @@ def _check_extras(settings: StageSettings) -> None:
 def check_pipeline(stages: Sequence[StageSettings], files_to_come: Sequence[str] = ()) -> list[Inputs]:
     """A wrong path in the last stage should not surface only after the first has trained."""
     finals = [str(settings.output_dir / "final") for settings in stages]
-    checked = [check_inputs(settings, [*finals[:index], *files_to_come]) for index, settings in enumerate(stages)]
+    checked = [
+        check_inputs(settings, [*finals[:index], *files_to_come], first_model=stages[0].model.path)
+        for index, settings in enumerate(stages)
+    ]
     if any(settings.trainer.report for settings in stages):
         require_own([stages[0].output_dir.parent / "report.html"], ELSEWHERE)
     for index, settings in enumerate(stages):

@@ -44,7 +44,7 @@ def stored_log_probs(settings: PreferenceSettings, stage: Stage, *sets: abc.Sequ
     """[sequences] for each set. The reference is loaded only for those that the run folder lacks, and then unloaded."""
     source = stage.models.reference_source(settings.other_reference)
     weights = stage.run.folder.inputs["ref.model.path" if settings.other_reference else "model.path"]
-    changes = [source.config_changes, source.added_tokens, source.language_model_only]
+    changes = [source.config_changes, source.added_tokens, source.language_model_only, source.processor_changes]
     identity = result_name(weights, changes, stage.setup.dtype, settings.quantizes("reference"))
     tables = [torch.empty(len(sequences)) for sequences in sets]
     with stage.briefly() as brief:

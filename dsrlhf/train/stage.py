@@ -12,6 +12,7 @@ import torch
 from dsrlhf.callbacks import Callback
 from dsrlhf.config.adapter import START, Adapter, changes_of
 from dsrlhf.config.stages import DPOSettings, KTOSettings, PPOSettings, RewardModelSettings, StageSettings
+from dsrlhf.data import images
 from dsrlhf.data.fingerprint import is_intact, seal
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.launch import skip_process_group_shutdown, start
@@ -80,7 +81,7 @@ class Stage:
         source = checkpoint.base if checkpoint else ModelSource.of_settings(model, variables, inputs.adapter)
         if model.router_aux_loss_coef:
             require_router(source)
-        with run, ExitStack() as engines, naming_lost_ranks():
+        with run, images.kept_in(folder.path / images.FOLDER), ExitStack() as engines, naming_lost_ranks():
             engines.callback(inputs.reward_fns.close)
             if settings.trainer.report:
                 run.after_status = partial(report_on, folder.path, run.console)

@@ -18,7 +18,9 @@ from dsrlhf.config.reward import Part, RewardOptions
 from dsrlhf.config.stages import RewardModelSettings
 from dsrlhf.data.conversations import CONVERSATION_COLUMNS
 from dsrlhf.data.fingerprint import UNKNOWN, contents_digest, is_intact, result_name, seal, unfinished_work
+from dsrlhf.data.image_rows import with_images
 from dsrlhf.data.importing.layouts import score_of
+from dsrlhf.data.rows import IMAGE_COLUMNS, naming_row
 from dsrlhf.data.tables import REQUIRED_COLUMNS, column_names, count_rows, read_rows, write_table
 from dsrlhf.engine.memory import free_memory
 from dsrlhf.errors import InputError
@@ -137,10 +139,11 @@ class _TeacherScores:
 
     def _samples(self, key: str) -> Iterator[Sample]:
         columns = self._stage.inputs.reward_fns.columns_among(self._stage.data.column_names(key))
-        for row in read_rows(
-            self._stage.data.files(key), {*REQUIRED_COLUMNS["preference"], *CONVERSATION_COLUMNS, *columns}
-        ):
-            yield from pair_samples(row.values, columns)
+        read = {*REQUIRED_COLUMNS["preference"], *CONVERSATION_COLUMNS, *IMAGE_COLUMNS, *columns}
+        for row in read_rows(self._stage.data.files(key), read):
+            with naming_row(row.file, row.number):
+                values = with_images(row.values, row.file.parent, self._stage.data.image_rules, columns)
+            yield from pair_samples(values, columns)
 
     def _score(self, samples: list[Sample]) -> list[float]:
         stage = self._stage

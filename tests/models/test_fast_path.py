@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dsrlhf.data.sequence import PackedBatch, Sequence
 from dsrlhf.models import attention, fused_layers, log_probs
 from dsrlhf.models.checkpointing import CheckpointedBlocks
-from dsrlhf.models.network import ForwardPath, attention_implementation
+from dsrlhf.models.multimodal import attention_implementation
+from dsrlhf.models.network import ForwardPath
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
 from tests.helpers import tiny

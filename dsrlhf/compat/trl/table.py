@@ -20,7 +20,7 @@ WRITTEN_FOR = {
 _MACHINERY = Idle("Accelerate, DDP, FSDP and their launchers: DeepSpeed runs in their place")
 _OUTPUT = Idle("Logging, evaluation's batches and the layout of checkpoints: the run folder has its own")
 _HUB = Idle("Uploads: nothing is sent to the hub")
-_UNREAD = Idle("TRL's script does not read it, or it concerns only padding or images")
+_UNREAD = Idle("TRL's script does not read it, or it concerns only padding or how images are batched")
 
 
 def _each(rule: Rule, names: str) -> Table:

@@ -57,6 +57,8 @@ def ppo_settings(verl: CommandValues, hardware: Hardware) -> Flat:
     settings = common.model_settings(verl, f"{A}model", verl[f"{A}model.path"], prompt_length + response_length)
     if verl.is_on("data.trust_remote_code", "reward_model.model.trust_remote_code"):
         settings["model.trust_remote_code"] = True
+    if verl.is_on(f"{A}actor.freeze_vision_tower"):
+        settings["model.train_vision"] = False
     has_lora = bool(settings.get("model.lora_rank") or settings.get("model.adapter"))
     settings |= _reference(verl, settings)
     settings |= common.data_settings(verl) | _prompts(verl, prompt_length, response_length)

@@ -40,7 +40,7 @@ NAMED_TEACHERS = "distillation.teacher_models.*.model_path"
 _MACHINERY = Idle("Ray, FSDP, Megatron and their like: DeepSpeed runs in their place")
 _OUTPUT = Idle("Logging, profiling and the layout of checkpoints: the run folder has its own")
 _CHANCE = Idle("The order of random draws")
-_IMAGES = Idle("Images, video and audio, which text does not use")
+_IMAGES = Idle("The model's processor prepares each image, and video and audio are refused")
 _UNREAD = Idle("verl itself overwrites it, or does not read it")
 
 _AS_IS = Alias()
@@ -297,7 +297,7 @@ _ACTOR: Table = {
     **_idle(_CHANCE, "shuffle data_loader_seed"),
     **_idle(MEMORY, "use_prefix_grouper"),
     **_idle(_OUTPUT, "calculate_entropy"),
-    **_idle(_IMAGES, "freeze_vision_tower"),
+    "freeze_vision_tower": Mapped("model.train_vision", False),
 }
 
 _CRITIC: Table = {
@@ -535,7 +535,9 @@ PPO: Table = {
             **_idle(_CHANCE, "validation_shuffle"),
             **_idle(_MACHINERY, "return_raw_chat return_raw_input_ids return_full_prompt"),
             **_idle(MEMORY, "dataloader_num_workers filter_overlong_prompts_workers"),
-            **_idle(_IMAGES, "image_* video_key audio_key mm_processor_kwargs* return_multi_modal_inputs"),
+            "image_key": Lacking("another column for images; rename it to `images`", ("images", "image")),
+            "mm_processor_kwargs*": Lacking("that key; set model.processor_kwargs.NAME", ({},)),
+            **_idle(_IMAGES, "image_patch_size video_key audio_key return_multi_modal_inputs"),
         },
     ),
     f"{A}model.lora.merge": Mapped("rollout.merge_lora", False),

@@ -22,8 +22,9 @@ from dsrlhf.data.conversations import (
     Message,
     is_trained,
 )
+from dsrlhf.data.image_rows import PLACE, flattened
 from dsrlhf.data.importing.readers import READ_TURN_KEYS, Unusable, plain_name
-from dsrlhf.data.rows import ORIGINAL, TEXT_ONLY, Values, medium_in, parse_json, require_shallow
+from dsrlhf.data.rows import IMAGE_COLUMNS, NO_SUCH_MEDIA, ORIGINAL, Values, medium_in, parse_json, require_shallow
 from dsrlhf.errors import InputError
 
 # A list or an object as Python or NumPy prints it.
@@ -158,15 +159,16 @@ def _message(turn: Any, column: str) -> Message:
     if speaker == "function_call":
         calls, content = content, None
     if medium := medium_in(turn):
-        raise InputError(f"a turn in `{column}` has {medium}. {TEXT_ONLY}")
+        raise InputError(f"a turn in `{column}` has {medium}. {NO_SUCH_MEDIA}")
+    content, images = flattened(turn, content)
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise Unusable(f"a turn of {column} is not text", f"{content!r:.80}")
-        content = "".join(part["text"] for part in content)
-    elif isinstance(content, dict) and _ROLES[speaker] == "tool":
+        raise Unusable(f"a turn of {column} is not text", f"{content!r:.80}")
+    if isinstance(content, dict) and _ROLES[speaker] == "tool":
         content = json.dumps(content, ensure_ascii=False)
     text = "" if calls and content is None else text_of(content, f"content in {column}")
     message: Message = {"role": _ROLES[speaker], "content": text}
+    if images:  # they join the row's once its layout is known
+        message["images"] = [PLACE if cell is None else cell for cell in images]
     if calls:
         calls = structured(calls, "tool_calls")
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
@@ -406,6 +408,7 @@ class Cells:
         turns = turns_of(self[source], source, "user")
         if (more := self.optional("input")) is not None:
             turns[-1]["content"] = f"{turns[-1]['content']}\n\n{text_of(more, 'input')}".lstrip("\n")
-        if not (may_be_empty or any(turn["content"].strip() for turn in turns)):
+        has_image = any(self.values.get(column) for column in IMAGE_COLUMNS)
+        if not (may_be_empty or has_image or any(turn["content"].strip() for turn in turns)):
             raise Unusable("empty prompt")
         return turns

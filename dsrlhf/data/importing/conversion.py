@@ -19,10 +19,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsrlhf.data.conversations import VARIABLES, Message
+from dsrlhf.data.image_rows import gathered, identity_of
 from dsrlhf.data.importing.cells import Cells, Choices, text_of, unread_turn_keys
 from dsrlhf.data.importing.layouts import Layouts, rated_pairs
 from dsrlhf.data.importing.readers import ONLY_RESPONSE, TIE, Reading, Record, Unusable, plain_name, read_records
-from dsrlhf.data.importing.sources import Source, shown
+from dsrlhf.data.importing.sources import Source, folder_of, shown
 from dsrlhf.data.rows import ORIGINAL, TooDeep, Values, with_originals, without_originals
 from dsrlhf.data.tables import REQUIRED_COLUMNS
 from dsrlhf.errors import InputError
@@ -72,8 +73,9 @@ class Keys:
         if self._kind == "sft":
             prompt = prompt[:1]
         normalised = (" ".join(turn["content"].casefold().split()) for turn in prompt)
-        whole = _digest(turns, row.get("tools"), row.get("reward_model"), row.get(VARIABLES))
-        digests = {"prompt": _digest((), *normalised), "row": whole}
+        pictures = identity_of(row)
+        whole = _digest(turns, row.get("tools"), row.get("reward_model"), row.get(VARIABLES), *pictures)
+        digests = {"prompt": _digest((), *normalised, *pictures), "row": whole}
         stats = {}
         if self._kind == "preference":
             chosen, rejected = _digest(row["chosen"]), _digest(row["rejected"])
@@ -199,6 +201,7 @@ class Conversion:
 
     def _read_source(self, source: Source) -> None:
         name = shown(source)
+        folder = folder_of(source)
         head, records = open_source(source, self._reading, self.layouts)
         is_gsm8k = self._uses_gsm8k_preset(head)
         if is_gsm8k:
@@ -212,7 +215,10 @@ class Conversion:
                     raise problem
                 cells = self.layouts.cells(values)
                 index += 1
-                rows = [_gsm8k_row(cells, self.kind, name, index)] if is_gsm8k else self._converted(cells, name, number)
+                if is_gsm8k:
+                    rows = [_gsm8k_row(cells, self.kind, name, index)]
+                else:
+                    rows = self._converted(cells, name, number, folder)
                 for_code = self._for_users_code(values, cells, is_gsm8k)
                 for row in rows:
                     self._add((name, number, with_originals(row, for_code)))
@@ -245,9 +251,9 @@ class Conversion:
         replaced &= {"prompt", "data_source", "ground_truth"}
         return {name: value for name, value in values.items() if name.removeprefix(ORIGINAL) not in replaced}
 
-    def _converted(self, cells: Cells, name: str, number: int) -> list[Values]:
+    def _converted(self, cells: Cells, name: str, number: int, folder: Path | None) -> list[Values]:
         try:
-            return self.layouts.convert(cells)
+            return [gathered(row, folder) for row in self.layouts.convert(cells)]
         except (Unusable, TooDeep):
             raise
         except InputError as error:
@@ -278,7 +284,7 @@ class Conversion:
             self.notes["There is no prompt, so it is left empty. To give one, use --prompt TEXT"] = None
         if self.kind == "preference" and "chosen" not in row:
             _digest(row["response"])  # raises on broken Unicode now, while the error can be tied to this row
-            self._rated_keys.append(_digest(row["prompt"], row.get("tools")))
+            self._rated_keys.append(_digest(row["prompt"], row.get("tools"), *identity_of(row)))
             spool = self._rated
         else:
             self.keys.add(row)

@@ -23,8 +23,9 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook
 
 from dsrlhf.data.conversations import KNOWN_TURN_KEYS
+from dsrlhf.data.image_rows import undecoded
 from dsrlhf.data.importing.sources import Source, hub_data_set, is_url, local_copy, shown
-from dsrlhf.data.rows import MAX_DEPTH, MAX_ROW_MIB, TooDeep, parse_json, too_large, without_padding
+from dsrlhf.data.rows import IMAGE_COLUMNS, MAX_DEPTH, MAX_ROW_MIB, TooDeep, parse_json, too_large, without_padding
 from dsrlhf.data.tables import Batch, format_of, is_own, read_batches
 from dsrlhf.errors import InputError, first_line
 
@@ -34,7 +35,7 @@ else:
     from backports import zstd
 
 _DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
-READ_TURN_KEYS = KNOWN_TURN_KEYS | {"from", "value", "function_call"}  # with ShareGPT's, and OpenAI's older one
+READ_TURN_KEYS = KNOWN_TURN_KEYS | {"from", "value", "function_call", *IMAGE_COLUMNS}  # ShareGPT's, OpenAI's, Ollama's
 
 TIE = "a tie"
 IDENTICAL = "the two responses are identical"
@@ -123,7 +124,7 @@ def read_records(source: Source, reading: Reading, is_known: IsKnown) -> Iterato
     name = shown(source)
     if isinstance(source, str) and not is_url(source):
         _refuse_table_options(reading, name)
-        rows = hub_data_set(source)
+        rows = undecoded(hub_data_set(source))
         features = rows.features
         yield from ((number, without_padding(row, features), None) for number, row in enumerate(rows, start=1))
         return

@@ -277,3 +277,11 @@ def _split_of(name: str) -> Split | None:
 def _listed(names: list[str]) -> str:
     more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
     return ", ".join(names[:_MAX_LISTED]) + more
+
+
+def folder_of(source: Source) -> Path | None:
+    """From which its rows' relative paths start."""
+    if isinstance(source, Path):
+        return source.parent
+    parts = _DATA_SET.fullmatch(source)
+    return Path(parts["name"]) if parts and not is_url(source) and Path(parts["name"]).is_dir() else None

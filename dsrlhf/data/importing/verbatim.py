@@ -6,9 +6,10 @@ from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from dsrlhf.data.image_rows import gathered
 from dsrlhf.data.importing.cells import Choices
 from dsrlhf.data.importing.readers import Reading, partition_columns, read_records
-from dsrlhf.data.importing.sources import Source, shown
+from dsrlhf.data.importing.sources import Source, folder_of, shown
 from dsrlhf.data.rows import Values, naming_row
 from dsrlhf.data.tables import column_names, write_rows
 from dsrlhf.errors import InputError
@@ -64,6 +65,7 @@ def copy(sources: Sequence[Source], choices: Choices, file: Path) -> list[str]:
 
 
 def _rows(source: Source, choices: Choices) -> Iterator[Values]:
+    folder = folder_of(source)
     for number, values, problem in read_records(source, Reading(), choices.is_known):
         with naming_row(shown(source), number):
             if problem:
@@ -75,7 +77,7 @@ def _rows(source: Source, choices: Choices) -> Iterator[Values]:
                     "Rename the columns, or convert the file with `dsrlhf data prepare`."
                 )
             is_pair = choices.kind == "feedback" and _is_pair(values)
-            row = with_prompt(values) if is_pair else values
+            row = gathered(with_prompt(values) if is_pair else values, folder)
         yield row
 
 
