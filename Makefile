@@ -12,7 +12,7 @@ CPU_TORCH := torch==2.13.0+cpu
 DSRLHF := $(if $(GPUS),$(BIN)/deepspeed --num_gpus $(GPUS) --module dsrlhf,$(BIN)/dsrlhf)
 PIPELINE = $(DSRLHF) pipeline --recipe "$(RECIPE)" --out "$(OUT)"
 
-.PHONY: setup setup-vllm setup-simulated bytecode demo agent-demo data sft rm ppo pipeline templates architectures test-peers test test-all test-kills test-vllm test-simulated test-gpu rounding peers bench ifeval bench-gpu lint docs constraints constraints-gpu
+.PHONY: setup setup-vllm setup-simulated bytecode demo agent-demo vision-demo data sft rm ppo pipeline templates architectures test-peers test test-all test-kills test-vllm test-simulated test-gpu rounding peers bench ifeval bench-gpu lint docs constraints constraints-gpu
 
 setup: $(INSTALLED)
 
@@ -33,6 +33,9 @@ demo: $(INSTALLED)
 
 agent-demo: $(INSTALLED)
 	$(DSRLHF) pipeline --recipe agent-demo --out outputs/agent-demo $(ARGS)
+
+vision-demo: $(INSTALLED)
+	$(DSRLHF) pipeline --recipe vision-demo --out outputs/vision-demo $(ARGS)
 
 data: $(INSTALLED)
 	$(BIN)/python data/make_demo_data.py

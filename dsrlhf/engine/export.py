@@ -102,7 +102,7 @@ def _gathered_groups(
 def _group_of(name: str) -> str:
     """An encoder's numbered layer goes whole, as a checkpoint may store several of its weights as one."""
     numbered = re.match(r".+?\.\d+\.", name)
-    return numbered[0] if numbered else name.rpartition(".")[0]
+    return numbered[0] if numbered else re.sub(r"\.(base_layer|lora_\w+)\..*|\.\w+$", "", name)
 
 
 def export(engine: Engine[Any], folder: Path, merged: bool = True) -> None:

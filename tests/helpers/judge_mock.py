@@ -12,13 +12,14 @@ from tests.helpers.loopback import QuietHandler, on_loopback
 @contextmanager
 def judging(decide):
     """`decide` takes the prompt's text. It returns a reply, (status, headers, body), or "drop" to hang up."""
-    judge, lock = SimpleNamespace(decide=decide, asked=[], keys=set(), times=[]), threading.Lock()
+    judge, lock = SimpleNamespace(decide=decide, asked=[], bodies=[], keys=set(), times=[]), threading.Lock()
 
     class Handler(QuietHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             with lock:
-                judge.asked.append(text := "\n".join(message["content"] for message in body["messages"]))
+                judge.bodies.append(body)
+                judge.asked.append(text := "\n".join(str(message["content"]) for message in body["messages"]))
                 judge.keys.add(self.headers["Authorization"])
                 judge.times.append(time.monotonic())
                 reply = judge.decide(text) if self.path == "/v1/chat/completions" else (404, {}, "no such route")
