@@ -44,3 +44,10 @@ def floor_flops(config: Any, lora_rank: int, work: Work, passes: Passes) -> floa
         + passes.policy_updates * (update + 2 * head)
         + passes.scorer_updates * update
     )
+
+
+def tower_flops(config: Any) -> float:
+    """Of one image through a frozen vision transformer."""
+    width, patches = config.hidden_size, (config.image_size // config.patch_size) ** 2
+    weights = 4 * width**2 + 2 * width * config.intermediate_size
+    return float(config.num_hidden_layers * patches * (2 * weights + 4 * width * patches))

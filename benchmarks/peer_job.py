@@ -6,13 +6,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import pyarrow.parquet as pq
 from harness import metrics_of, peak_gib, quietly
 from workloads import TURNS
 
 HERE = Path(__file__).parent
 NEWEST_TRL, LAST_TRL_WITH_PPO = "1.21.0", "1.12.0"
-# GRPO under a reward function and without a KL term, which is TRL's default, on a policy that never stops by itself.
-WORKLOADS = ("long-prompt", "equal-groups", "episodes", "long-tail")
+# GRPO under a reward function and without a KL term, which is TRL's default. Those on text never stop by themselves.
+WORKLOADS = ("long-prompt", "equal-groups", "episodes", "long-tail", "images")
 _PARTS_OF_A_LONG_REPLY, _STEPS_WITH_A_TAIL = 4, 9
 
 
@@ -93,6 +94,9 @@ class Job:
             "actor.use_kl_loss": False,
             "reward.function": f"{code}:{'half_equal' if self.case == 'equal-groups' else 'differing'}",
         }
+        if self.case == "images":
+            rows = pq.read_metadata(Path(self.folder, "images.parquet")).num_rows
+            settings |= {"model.path": Path(self.folder, "seeing"), "data.train_batch_size": rows // self.steps}
         if self.case == "episodes":
             settings |= {"env.factory": f"{code}:Rooms", "env.max_turns": TURNS}
         if self.case == "long-tail":  # enough steps for several long replies to pass through, the last one's included

@@ -4,6 +4,7 @@ import json
 import resource
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,20 @@ import trl
 import workloads
 from datasets import Dataset
 from peft import LoraConfig, inject_adapter_in_model
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    TrainerCallback,
+)
 
 job = json.loads(sys.argv[1])
 folder, steps, dtype = Path(job["folder"]), job["steps"], {"fp32": torch.float32, "bf16": torch.bfloat16}[job["dtype"]]
 rows = pq.read_table(folder / f"{job['case']}.parquet").to_pylist()
 own_model = {"sft": "policy", "train-rm": "rm/final", "ppo": "policy", "grpo": "policy"}.get(job["case"], "endless")
+if job["case"] == "images":
+    own_model, rows = "seeing", rows[: len(rows) // steps]  # a step's
 tokenizer = AutoTokenizer.from_pretrained(folder / own_model)
 ends: list[float] = []
 on_gpu = torch.cuda.is_available()
@@ -146,7 +155,22 @@ def workload() -> Any:
     )
 
 
-trainer = {"sft": sft, "train-rm": reward_model, "ppo": ppo, "grpo": grpo}.get(job["case"], workload)()
+def images() -> Any:
+    """With adapters on the language model alone, so that its tower is frozen too."""
+
+    def reward(completions: list[Any], **_: Any) -> list[float]:
+        return workloads.differing([completion[0]["content"] for completion in completions])
+
+    sampling = {"num_generations": job["group"], "max_completion_length": job["new_tokens"]}
+    options = trl.GRPOConfig(**common, **sampling, max_steps=steps, beta=0.0, pad_to_multiple_of=None)
+    data = Dataset.from_parquet(str(folder / "images.parquet"), cache_dir=str(folder / "cache"))
+    model = AutoModelForImageTextToText.from_pretrained(folder / "seeing", dtype=dtype)
+    adapters = replace(lora(), exclude_modules=r".*(vision_model|connector).*")
+    return trl.GRPOTrainer(model, reward, options, train_dataset=data, peft_config=adapters)
+
+
+cases = {"sft": sft, "train-rm": reward_model, "ppo": ppo, "grpo": grpo, "images": images}
+trainer = cases.get(job["case"], workload)()
 trainer.add_callback(Clock())
 trainer.train()
 figure = {"sft": "loss", "train-rm": "loss", "ppo": "objective/scores"}.get(job["case"], "reward")

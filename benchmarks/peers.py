@@ -1,11 +1,12 @@
 """dsrlhf and TRL in alternation, on the same tokens, weights, precision, LoRA rank and gradient checkpointing.
 
-Every step takes the same batch. A run's first step warms up and is not timed. It exits with 1 if a target is missed.
+Every step takes the same batch, but new images. A run's first step warms up and is not timed. A missed target exits 1.
 A job's floor is the time of the matrix products that no correct method can avoid, at the machine's best rate.
 """
 
 import argparse
 import json
+import runpy
 import sys
 import time
 from collections.abc import Sequence
@@ -19,11 +20,12 @@ from typing import Any, NamedTuple
 
 import pyarrow.parquet as pq
 import torch
-from floor import Passes, Work, floor_flops
+from datasets import Dataset
+from floor import Passes, Work, floor_flops, tower_flops
 from gpu_checks import MISSED
 from harness import SHAPES, random_rows, row_of, train_reward_model, write_pretrained, write_random_model
-from peer_job import WORKLOADS, Job, Result
-from transformers import AutoConfig, AutoTokenizer
+from peer_job import HERE, WORKLOADS, Job, Result
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from workloads import LONG_PROMPT, TAIL_EVERY, TAIL_FACTOR
 
 from dsrlhf.data.tables import write_table
@@ -55,6 +57,7 @@ CASES = {
     "equal-groups": Case("Half of the groups equal", 4 * BATCHES, None, 2, _GRPO._replace(policy_updates=0.5), group=4),
     "episodes": Case("Episodes of 8 turns", BATCHES, 4, 1, _GRPO, group=4, new_tokens=WORDS // 2),
     "long-tail": Case("A long tail", 4 * BATCHES, None, 2, _GRPO, group=4, new_tokens=TAIL_FACTOR * WORDS // 2),
+    "images": Case("GRPO with images", 2 * BATCHES, 3, 1, _GRPO, group=8),
 }
 
 
@@ -76,6 +79,8 @@ def write_inputs(options: argparse.Namespace, folder: Path, dtype: str) -> None:
         write_pretrained(options.model, folder / "endless", never_stops=True)
         rows = gsm8k_rows(options.data, count)
     for name, case in CASES.items():
+        if name == "images":
+            continue
         own = rows[: case.rows]
         if name == "long-prompt":
             tokenizer = AutoTokenizer.from_pretrained(folder / "policy")
@@ -87,6 +92,17 @@ def write_inputs(options: argparse.Namespace, folder: Path, dtype: str) -> None:
         train_reward_model(folder, {"data.train_files": folder / "grpo.parquet", "engine.dtype": dtype})
 
 
+def write_images(model: str, folder: Path, count: int) -> None:
+    """A model that takes an image as one tile, and as many drawn pictures."""
+    AutoModelForImageTextToText.from_pretrained(model).save_pretrained(folder / "seeing")
+    AutoProcessor.from_pretrained(model, do_image_splitting=False).save_pretrained(folder / "seeing")
+    drawn = runpy.run_path(str(HERE.parent / "data/vision-demo/counting.py"))["rows"](count, "benchmark")
+    prompt = [{"role": "user", "content": "Describe this picture in detail."}]
+    Dataset.from_list([{"prompt": prompt, "image": row["image"]} for row in drawn]).to_parquet(
+        folder / "images.parquet"
+    )
+
+
 def with_long_prompt(rows: list[dict[str, Any]], tokenizer: Any) -> dict[str, Any]:
     """Worked examples, up to that length with the template."""
     examples = " ".join(message["content"] for row in rows * 8 for message in row["messages"])
@@ -94,8 +110,17 @@ def with_long_prompt(rows: list[dict[str, Any]], tokenizer: Any) -> dict[str, An
     return row_of(tokenizer.decode(tokenizer(examples)["input_ids"][: LONG_PROMPT - around]), "", "")
 
 
+def flops_with_images(job: Job, step: dict[str, float]) -> float:
+    case, config = CASES[job.case], AutoConfig.from_pretrained(Path(job.folder, "seeing"))
+    tokens, sampled = step["perf/total_num_tokens"], step["response_length/mean"] * case.rows * case.group
+    work = Work([round((tokens - sampled) / case.rows / case.group)] * case.rows, case.group, tokens, sampled)
+    return floor_flops(config.text_config, job.rank, work, case.passes) + case.rows * tower_flops(config.vision_config)
+
+
 def floor_seconds(job: Job, step: dict[str, float], rate: float) -> float:
     folder, case = Path(job.folder), CASES[job.case]
+    if job.case == "images":
+        return flops_with_images(job, step) / (rate * 1e12)
     tokenizer = AutoTokenizer.from_pretrained(folder / "policy")
     rows = pq.read_table(folder / f"{job.case}.parquet").to_pylist()
     prompts = [len(tokenizer.apply_chat_template(row["prompt"])["input_ids"]) for row in rows]
@@ -155,6 +180,7 @@ def main() -> str | None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--image-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--shape", choices=SHAPES, help="a random model and random text, in place of those two")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=2, choices=range(2, 100), metavar="N")
@@ -166,14 +192,21 @@ def main() -> str | None:
     )
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for dsrlhf")
     options, met = parser.parse_args(), True
-    if bool(options.data) == bool(options.shape):
+    if options.shape:  # those are models of text
+        options.cases = [name for name in options.cases if name != "images"]
+    has_text = options.cases != ["images"]
+    if has_text and bool(options.data) == bool(options.shape):
         parser.error("name GSM8K's train.jsonl (make bench DATA=FILE), or choose a --shape.")
     rate, dtype = max((matrix_rate(torch.float32), "fp32"), (matrix_rate(torch.bfloat16), "bf16"))
     device = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
-    print(f"{options.shape or options.model}, {dtype}, {device}, matrix products at {1000 * rate:.0f} GFLOP/s")
+    model = (options.shape or options.model) if has_text else options.image_model
+    print(f"{model}, {dtype}, {device}, matrix products at {1000 * rate:.0f} GFLOP/s")
     more = dict(word.split("=", 1) for word in options.set) | {"engine.peak_tflops": rate}
     with TemporaryDirectory() as scratch:
-        write_inputs(options, Path(scratch), dtype)
+        if has_text:
+            write_inputs(options, Path(scratch), dtype)
+        if "images" in options.cases:
+            write_images(options.image_model, Path(scratch), CASES["images"].rows * options.steps)
         for name in options.cases:
             case, rounds = CASES[name], []
             # TRL takes the whole batch only if its micro-batch divides it.

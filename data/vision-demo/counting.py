@@ -36,11 +36,12 @@ def training() -> list[dict[str, Any]]:
 
 
 def held_out() -> Iterator[dict[str, Any]]:
-    """Each question twice: with its own picture, and with another question's."""
+    """Each question twice: with its own picture, and with another's, which by design has its answer once in five."""
     own = rows(200, "held out")
-    others = random.Random("shuffled").sample(own, len(own))
     yield from (row | {"data_source": "pictures"} for row in own)
-    yield from (row | {"image": other["image"], "data_source": "shuffled"} for row, other in zip(own, others, strict=True))
+    for index, row in enumerate(own):
+        other = own[(index // MOST - 1) * MOST + (index + index // MOST) % MOST]
+        yield row | {"image": other["image"], "data_source": "shuffled"}
 
 
 def right(responses: list[str], ground_truth: list[str]) -> list[float]:

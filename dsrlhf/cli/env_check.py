@@ -114,7 +114,7 @@ def _questions(
     claimed = inputs.reward_fns.named_columns.union(user_envs.description.columns or ())
     for index, row in enumerate(read_rows(files)):
         if index in chosen:
-            with naming_row(row.file, row.number):
+            with naming_row(*row.origin):
                 values = with_images(row.values, row.file.parent, rules, claimed)
             values = with_variable_columns(values, settings.data.variable_columns)
             conversation = parse_conversation(values, "prompt", "user")

@@ -4,9 +4,11 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -62,10 +64,11 @@ class Row:
     values: Values
     file: Path
     number: int  # from 1
+    origin: tuple[object, int]  # for messages: the file and row that it was converted from, or else those above
 
     @property
     def where(self) -> str:
-        return f"{self.file}, row {self.number}"
+        return "{}, row {}".format(*self.origin)
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class Batch:
     data: pa.RecordBatch
     file: Path
     first_number: int  # from 1
+    origins: Sequence[tuple[str, int]] = ()
 
     def rows(self) -> Iterator[Row]:
         encoded = [field for field in self.data.schema if is_encoded(field)]
@@ -93,7 +97,8 @@ class Batch:
                 values |= {f.name: _decoded_cell(values[f.name], f) for f in encoded if f.name in values}
             except (ValueError, TypeError, ArithmeticError, TooDeep) as error:
                 raise InputError(f"{self.file}, row {number} has JSON text that cannot be read: {error}") from None
-            yield Row(values, self.file, number)
+            origin = self.origins[number - self.first_number] if self.origins else (self.file, number)
+            yield Row(values, self.file, number, origin)
 
     def require_within_limits(self, max_row_mib: float) -> None:
         for field in self.data.schema:
@@ -189,15 +194,31 @@ def read_batches(
         size = sum(table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups))
         batch_rows = max(1, min(most_rows or _BATCH_ROWS, _BATCH_BYTES * table.metadata.num_rows // max(size, 1)))
         try:
+            origins = _read_origins(file)
             for data in table.iter_batches(batch_rows, columns=present, use_threads=False):
                 data.validate(full=True)
-                batch = Batch(data, file, number)
+                batch = Batch(data, file, number, list(islice(origins, len(data))))
                 if not is_checked:
                     batch.require_within_limits(max_row_mib)
                 yield batch
                 number += len(data)
         except (OSError, pa.ArrowException, ValueError) as error:
             raise InputError(f"{file} is damaged: {first_line(error)}. Write or copy it again.") from None
+
+
+def write_origins(file: Path, origins: Iterable[tuple[str, int]]) -> None:
+    """Beside a file that was converted for one command: for each row, the user's file and the row there."""
+    with _origins_of(file).open("w") as stream:
+        stream.writelines(json.dumps(origin) + "\n" for origin in origins)
+
+
+def _read_origins(file: Path) -> Iterator[tuple[str, int]]:
+    with suppress(FileNotFoundError), _origins_of(file).open() as stream:
+        yield from map(json.loads, stream)
+
+
+def _origins_of(file: Path) -> Path:
+    return file.with_name(f".{file.name}.origins")
 
 
 def read_rows(files: Sequence[Path], columns: Collection[str] | None = None) -> Iterator[Row]:

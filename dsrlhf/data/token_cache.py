@@ -168,7 +168,7 @@ def _tokenise(batch: Batch, convert: Convert, keeps_columns: bool) -> _Chunk:
     rows: list[Values] = []
     has_markers = False  # in place of images, which the cache must not hold
     for place, row in enumerate(batch.rows()):
-        with naming_row(row.file, row.number):
+        with naming_row(*row.origin):
             result, values = convert(row)
         rows.append(values)
         has_markers |= values is not row.values

@@ -79,7 +79,7 @@ class _PromptTask:
         if not rows:
             raise InputError(f"eval.files: {self.name} has no rows.")
         rows = evenly(rows, settings.limit)
-        self._samples = {number: self._checked(number, row, envs) for number, row in rows}
+        self._samples = {number: self._checked(row, envs) for number, row in rows}
         if plain := sum(isinstance(sample.prompt, PlainPrompt) for sample in self._samples.values()):
             if convention == "undecided":
                 raise InputError(
@@ -118,7 +118,7 @@ class _PromptTask:
                     self._claimed |= of_env
             return list(read_rows(files))
 
-    def _checked(self, number: int, row: Row, envs: UserEnvs | None) -> Sample:
+    def _checked(self, row: Row, envs: UserEnvs | None) -> Sample:
         read = {"prompt", "data_source", *CONVERSATION_COLUMNS, *MEDIA_COLUMNS, *self._variables, *self._read_columns}
         values = {name: value for name, value in row.values.items() if name.removeprefix(ORIGINAL) in read}
         try:
@@ -129,7 +129,7 @@ class _PromptTask:
             if envs and envs.tools and not envs.settings.verl_agent:  # verl ignores the column
                 require_offered(conversation.tools, envs.tools)
         except InputError as error:
-            raise InputError(f"{self.name}, row {number}: {error}") from None
+            raise InputError(f"{row.where}: {error}") from None
         in_file = as_in_file(row.values)
         if (
             self._takes_plain_text

@@ -232,13 +232,14 @@ class FrozenTower(Tower):
     def __init__(self, model: Any, chat: ChatFormat, own_attention: str, weights: Mapping[str, Tensor]) -> None:
         wrapper = wrapper_of(model)
         device = next(iter(weights.values())).device
-        nothing = torch.empty(0, dtype=model.get_input_embeddings().weight.dtype, device=device)
+        zero = torch.zeros((), dtype=model.get_input_embeddings().weight.dtype, device=device)
         with init_empty_weights(include_buffers=False):
             own = type(wrapper)(copy.deepcopy(wrapper.config)).eval()
         set_attention(own, own_attention)
-        for name, _ in list(own.named_parameters(remove_duplicate=False)):
+        for name, empty in list(own.named_parameters(remove_duplicate=False)):
             layer, _, leaf = name.rpartition(".")
-            setattr(own.get_submodule(layer), leaf, nn.Parameter(weights.get(name, nothing), requires_grad=False))
+            weight = weights.get(name, zero.expand(empty.shape))  # the language model's take no memory
+            setattr(own.get_submodule(layer), leaf, nn.Parameter(weight, requires_grad=False))
         for name, buffer in wrapper.named_buffers(remove_duplicate=False):
             layer, _, leaf = name.rpartition(".")
             if not name.startswith(_decoder_prefix(wrapper)):

@@ -50,7 +50,9 @@ class Evaluator:
         self._can_rescore = not reward_fns.reads_sampling
         if envs.user:  # only it knows which columns it reads
             variables = settings.data.chat_template_kwargs
-            self._task = load_task(options, reward_fns, variables, stage.data.image_rules, envs.user, convention=settings.data.convention)
+            self._task = load_task(
+                options, reward_fns, variables, stage.data.image_rules, envs.user, convention=settings.data.convention
+            )
             envs.user.takes_snapshots |= reward_fns.reads_environments
         assembly = Assembly(parts, stage.inputs.reward_fns, stage.models.resolver.source, settings.output_dir)
         reward = assembly.start(

@@ -141,7 +141,7 @@ class _TeacherScores:
         columns = self._stage.inputs.reward_fns.columns_among(self._stage.data.column_names(key))
         read = {*REQUIRED_COLUMNS["preference"], *CONVERSATION_COLUMNS, *IMAGE_COLUMNS, *columns}
         for row in read_rows(self._stage.data.files(key), read):
-            with naming_row(row.file, row.number):
+            with naming_row(*row.origin):
                 values = with_images(row.values, row.file.parent, self._stage.data.image_rules, columns)
             yield from pair_samples(values, columns)
 

@@ -20,7 +20,12 @@ def model_of(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("family", "ranks", "changes"),
-    [*((family, 1, {}) for family in FAMILIES), ("qwen2_5_vl", 1, TRAINED), ("gemma3", 2, TRAINED), ("qwen3_vl", 2, {})],
+    [
+        *((family, 1, {}) for family in FAMILIES),
+        ("qwen2_5_vl", 1, TRAINED),
+        ("gemma3", 2, TRAINED),
+        ("qwen3_vl", 2, {}),
+    ],
     ids=str,
 )
 def test_sft_is_packed_and_has_the_plain_loss(family, ranks, changes, model_of, sft, tmp_path):
@@ -39,7 +44,9 @@ def test_sft_is_packed_and_has_the_plain_loss(family, ranks, changes, model_of, 
         assert found["train/grad_norm"] == pytest.approx(plain.Trained(model).step(loss), rel=0.05)
 
 
-@pytest.mark.parametrize(("family", "changes"), [*((family, {}) for family in FAMILIES), ("qwen3_vl", TRAINED)], ids=str)
+@pytest.mark.parametrize(
+    ("family", "changes"), [*((family, {}) for family in FAMILIES), ("qwen3_vl", TRAINED)], ids=str
+)
 def test_ppo_samples_what_it_trains(family, changes, model_of, ppo, reward_function, tmp_path):
     rows = tiny.write(tmp_path / "prompts.parquet", pictures.stored(pictures.PROMPTS))
     settings = ppo | reward_function("def reward(responses): return [sum(map(ord, text)) % 7 for text in responses]")

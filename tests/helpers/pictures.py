@@ -3,10 +3,12 @@
 import inspect
 import io
 import json
+import math
 import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -15,7 +17,7 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 from transformers.utils import is_torchvision_available
 
 from benchmarks import tiny_architectures
-from tests.helpers import tiny
+from tests.helpers import plain, running, tiny
 
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "llava", "idefics3"]  # the last is SmolVLM's
 VOCABULARY = 448
@@ -93,11 +95,11 @@ def _processor(kind, image_processor, tokenizer, **settings):
     return lenient(**parts, **settings)
 
 
-def save(model_type, folder, seed=0):
+def save(model_type, folder, seed=0, **sizes):
     folder = Path(folder)
     changes, of_images, own = next((v for k, v in _CHANGES.items() if model_type in k.split()), ({}, {}, {}))
     config = tiny_architectures.tiny_config(model_type)
-    settings = _merged(config.to_dict(), {"text_config": {"vocab_size": VOCABULARY}})
+    settings = _merged(_merged(config.to_dict(), {"text_config": {"vocab_size": VOCABULARY}}), sizes)
     if vision := settings.get("vision_config"):
         vision |= {name: size for name, size in (("image_size", _SIDE), ("patch_size", _PATCH)) if name in vision}
         vision |= {"out_hidden_size": settings["text_config"]["hidden_size"]} if "out_hidden_size" in vision else {}
@@ -108,9 +110,9 @@ def save(model_type, folder, seed=0):
     backends = IMAGE_PROCESSOR_MAPPING[type(config)]
     image_kind = backends.get("torchvision" if is_torchvision_available() else "pil")
     defaults = image_kind().to_dict()
-    sizes = {name: dict.fromkeys(defaults[name], _SIDE) for name in ("size", "crop_size") if defaults.get(name)}
-    sizes |= {"patch_size": _PATCH} if isinstance(defaults.get("patch_size"), int) else {}
-    image_processor = image_kind(**sizes | of_images)
+    shape = {name: dict.fromkeys(defaults[name], _SIDE) for name in ("size", "crop_size") if defaults.get(name)}
+    shape |= {"patch_size": _PATCH} if isinstance(defaults.get("patch_size"), int) else {}
+    image_processor = image_kind(**shape | of_images)
     kind = transformers.PROCESSOR_MAPPING[type(config)]
     own = ({"patch_size": _PATCH} if "patch_size" in inspect.signature(kind).parameters else {}) | own
     processor = _processor(kind, image_processor, _tokenizer_for(kind), **own)
@@ -226,3 +228,27 @@ def sft_loss(model, processor, rows=CHATS):
         reply_log_probs(model, processor, row["messages"][:-1], row["messages"][-1], row["images"]) for row in rows
     ]
     return -torch.cat(every).mean()
+
+
+def assert_one_step_is_plain(path, out, trains_vision):
+    model = load(path)
+    tower = set(model.base_model.parameters()) - set(model.get_decoder().parameters())
+    for weight in () if trains_vision else tower:
+        weight.requires_grad_(False)
+    expected = plain.Trained(model)
+    loss = sft_loss(model, processor_of(path))
+    (found,) = running.metrics(out)
+    assert found["train/loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert found["train/grad_norm"] == pytest.approx(expected.step(loss), rel=1e-4)
+
+    exported = load(out / "final").state_dict()
+    for part in (tower, set(model.parameters()) - tower):
+        reached = {
+            name: weight for name, weight in model.named_parameters() if weight in part and weight.grad is not None
+        }
+        error = math.hypot(*((exported[name] - weight).norm().item() for name, weight in reached.items()))
+        change = math.hypot(*((expected.start[name] - weight).norm().item() for name, weight in reached.items()))
+        assert error <= 1e-3 * change
+        assert bool(change) == (trains_vision or part is not tower)
+    frozen = (name for name, weight in model.named_parameters() if not weight.requires_grad)
+    assert all(exported[name].equal(expected.start[name]) for name in frozen)

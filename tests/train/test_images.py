@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import math
 import re
 from functools import cache
 from unittest.mock import patch
@@ -19,7 +18,7 @@ from transformers import AutoTokenizer
 from dsrlhf.cli.main import main
 from dsrlhf.errors import printable
 from dsrlhf.models import vision
-from tests.helpers import agents, evaluating, faults, layouts, pictures, plain, running, tiny
+from tests.helpers import agents, evaluating, faults, layouts, pictures, running, tiny
 from tests.helpers.judge_mock import judging
 from tests.helpers.pictures import FAMILIES, PAIRS, PROMPTS
 
@@ -51,7 +50,9 @@ def reward_model(model_of, data, tmp_path_factory):
     out = tmp_path_factory.mktemp("reward") / "run"
     settings = {"model.path": model_of("qwen3_vl"), "data.train_files": data["pairs"], "data.val_files": data["pairs"]}
     settings |= {"model.lora_rank": 4, "optim.lr": 0.01, "trainer.max_steps": 2, "engine.dtype": "fp32"}
-    running.run("train-rm", settings | {"trainer.output_dir": out, "trainer.logger": "console", "trainer.report": False})
+    running.run(
+        "train-rm", settings | {"trainer.output_dir": out, "trainer.logger": "console", "trainer.report": False}
+    )
     return out / "final"
 
 
@@ -71,7 +72,9 @@ def assert_sampled_as_plain(path, episodes, images_of=lambda episode: PROMPTS[ep
     model, processor = pictures.load(path), pictures.processor_of(path)
     for episode in episodes:
         (sequence,) = episode.sequences
-        turns = [turn | {"content": re.sub("\ufdd2<image:\\w+>", "<image>", turn["content"])} for turn in episode.messages]
+        turns = [
+            turn | {"content": re.sub("\ufdd2<image:\\w+>", "<image>", turn["content"])} for turn in episode.messages
+        ]
         inputs = pictures.inputs_of(processor, turns[:-1], images_of(episode), is_prompt=True)
         reply = sequence.ids[inputs["input_ids"].shape[1] :].tolist()
         wanted = pictures.log_probs(model, inputs, reply, placeholders(model, processor))
@@ -100,7 +103,9 @@ def test_rows_keep_their_positions_while_slots_are_refilled(family, rl, model_of
 
 def test_a_reward_model_learns_from_images_and_its_export_scores_them(reward_model):
     score = scorer_of(reward_model)
-    margins = [score(r["prompt"] + r["chosen"], r["images"]) - score(r["prompt"] + r["rejected"], r["images"]) for r in PAIRS]
+    margins = [
+        score(r["prompt"] + r["chosen"], r["images"]) - score(r["prompt"] + r["rejected"], r["images"]) for r in PAIRS
+    ]
     wanted = -torch.nn.functional.logsigmoid(torch.tensor(margins)).mean().item()
     assert running.metrics(reward_model.parent)[-1]["val/loss"] == pytest.approx(wanted, rel=1e-3)
 
@@ -108,9 +113,9 @@ def test_a_reward_model_learns_from_images_and_its_export_scores_them(reward_mod
 def test_ppo_with_a_reward_model_and_a_critic_runs_the_tower_once_for_an_image(rl, reward_model, model_of, out):
     ran, run = [], vision.Tower._run
     settings = rl | {"reward.function": "null", "reward.model": reward_model, "rollout.n": 4}
-    with patch.object(vision.Tower, "_run", lambda tower, keys: ran.extend(keys) or run(tower, keys)):
-        with patch.dict(vision._TOWERS, clear=True):
-            output = running.run("ppo", settings | {"teacher.model": model_of("qwen3_vl"), "model.lora_rank": 0})
+    counted = patch.object(vision.Tower, "_run", lambda tower, keys: ran.extend(keys) or run(tower, keys))
+    with counted, patch.dict(vision._TOWERS, clear=True):
+        output = running.run("ppo", settings | {"teacher.model": model_of("qwen3_vl"), "model.lora_rank": 0})
     assert "the critic starts from the actor" not in output
     assert len(ran) == len(set(ran)) == 3 + len(vision.probe_keys())
     score = scorer_of(reward_model)
@@ -141,7 +146,9 @@ def test_dpo_gives_the_margins_of_plain_transformers(changes, sft, model_of, dat
     def margins(model):
         def of_side(row, side):
             ids = processor.tokenizer.encode(f"{row[side][0]['content']}<|im_end|>{closing}")
-            return pictures.log_probs(model, pictures.inputs_of(processor, row["prompt"], row["images"], True), ids).sum()
+            return pictures.log_probs(
+                model, pictures.inputs_of(processor, row["prompt"], row["images"], True), ids
+            ).sum()
 
         return torch.stack([of_side(row, "chosen") - of_side(row, "rejected") for row in PAIRS])
 
@@ -195,13 +202,17 @@ def test_peft_loads_the_adapter_as_it_was_trained(changes, sft, model_of, data, 
     running.run("sft", sft | files | changes | {"optim.lr": 0.01, "trainer.max_steps": 2})
     names = load_file(out / "adapter/adapter_model.safetensors")
     assert any("vision_model" in name for name in names) == any("connector" in name for name in names) == bool(changes)
-    loss = pictures.sft_loss(PeftModel.from_pretrained(pictures.load(path), out / "adapter"), pictures.processor_of(path))
+    loss = pictures.sft_loss(
+        PeftModel.from_pretrained(pictures.load(path), out / "adapter"), pictures.processor_of(path)
+    )
     assert running.metrics(out)[-1]["val/loss"] == pytest.approx(loss.item(), rel=1e-4)
 
 
 def test_exports_keep_the_processors_settings(sft, model_of, data, out, tmp_path):
     files = {"model.path": model_of("qwen2_5_vl"), "data.train_files": data["chats"], "data.val_files": data["chats"]}
-    assert "of 4 tokens" in running.run("sft", sft | files | {"model.processor_kwargs.max_pixels": 17 * 17 + 100})
+    assert "image(s) of 3 tokens" in running.run(
+        "sft", sft | files | {"model.processor_kwargs.max_pixels": 17 * 17 + 100}
+    )
     assert running.invoke("export", out / "checkpoints/global_step_1", "--out", tmp_path / "export").exit_code == 0
     for folder in (out / "final", tmp_path / "export"):
         loss = pictures.sft_loss(pictures.load(folder), pictures.processor_of(folder))
@@ -252,7 +263,7 @@ def brightness(images):
 def test_a_reward_function_gets_pillows_images(source, rl, reward_function, out):
     helpers = (
         "import numpy\nlevel = lambda images: sum(numpy.asarray(image).mean() for image in images)\n"
-        "shown = lambda turns: [p['image'] for t in turns if isinstance(t['content'], list) for p in t['content'] if 'image' in p]\n"
+        "shown = lambda turns: [p['image'] for t in turns for p in t['content'] if 'image' in p]\n"
     )
     running.run("ppo", rl | reward_function(helpers + source))
     assert [row["score"] for row in running.responses(out)] == pytest.approx([brightness(r["images"]) for r in PROMPTS])
@@ -281,7 +292,9 @@ def test_a_local_judge_reads_the_images(rl, model_of):
 @pytest.mark.parametrize("key", ["reward.model", "reward.judge", "critic.model.path", "ref.model.path"])
 def test_a_model_of_text_is_not_given_a_prompt_without_its_image(key, rl, files):
     other = files.reward if key == "reward.model" else files.policy
-    assert "image" in running.refusal("ppo", rl | {key: other, "reward.judge_max_tokens": 4 if "judge" in key else "null"})
+    assert "image" in running.refusal(
+        "ppo", rl | {key: other, "reward.judge_max_tokens": 4 if "judge" in key else "null"}
+    )
 
 
 LOOKING = """
@@ -348,7 +361,9 @@ def test_sampled_pairs_keep_their_images(model_of, data, sft, tmp_path):
     with evaluating.scripted(lambda path, question: "yes"):
         result = running.invoke("data", "best", data["prompts"], *words, "--max-new-tokens", 8, "--out", made)
     assert result.exit_code == 0, result.output
-    assert "5 rows kept, with 5 image(s)" in running.run("sft", sft | {"model.path": model_of("llava"), "data.train_files": made})
+    assert "5 rows kept, with 5 image(s)" in running.run(
+        "sft", sft | {"model.path": model_of("llava"), "data.train_files": made}
+    )
 
 
 def test_chat_takes_an_image(model_of, tmp_path):
@@ -367,7 +382,11 @@ def test_plan_and_inspect_count_the_images(model_of, data):
     assert "first 5 rows have 5 image(s), of 16 tokens on average. Those of one row take up to 32" in planned
     shown = running.invoke("data", "inspect", data["chats"], "--model", path).output
     start = len(AutoTokenizer.from_pretrained(path).encode("<|im_start|>user\n"))
-    assert re.search(rf"user\n(<image:\w+>)the cat sat.*\1 is 40 x 24 pixels, and takes tokens {start + 1} to {start + 16}", shown, re.S)
+    assert re.search(
+        rf"user\n(<image:\w+>)the cat sat.*\1 is 40 x 24 pixels, and takes tokens {start + 1} to {start + 16}",
+        shown,
+        re.S,
+    )
 
 
 def test_a_resumed_run_ends_on_the_same_weights(rl, out, tmp_path):
@@ -387,7 +406,10 @@ def test_ppo_under_zero_3_on_two_ranks_is_that_on_one(rl, reward_model, tmp_path
     for name, settings in cases.items():
         running.run("ppo", settings | {"trainer.output_dir": tmp_path / f"{name}-1"})
     more = layouts.sharded(tmp_path) | {"engine.micro_batch_size": 1}
-    jobs = [running.arguments("ppo", own | more | {"trainer.output_dir": tmp_path / f"{name}-2"}) for name, own in cases.items()]
+    jobs = [
+        running.arguments("ppo", own | more | {"trainer.output_dir": tmp_path / f"{name}-2"})
+        for name, own in cases.items()
+    ]
     running.on_ranks(2, [{"command": job} for job in jobs], tmp_path)
     for name in cases:
         one, two = (running.metrics(tmp_path / f"{name}-{ranks}")[-1] for ranks in (1, 2))

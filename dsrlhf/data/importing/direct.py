@@ -19,9 +19,9 @@ from dsrlhf.data.importing.prepare import Output, describe, examine, report, req
 from dsrlhf.data.importing.readers import NOTHING_TO_LEARN, Reading, partition_columns, plain_name
 from dsrlhf.data.importing.sources import Source, shown
 from dsrlhf.data.rows import MEDIA_COLUMNS, Values
-from dsrlhf.data.tables import REQUIRED_COLUMNS, TURN_COLUMNS, column_names, format_of, is_own, read_rows
+from dsrlhf.data.tables import REQUIRED_COLUMNS, TURN_COLUMNS, column_names, format_of, is_own, read_rows, write_origins
 from dsrlhf.errors import InputError
-from dsrlhf.files import replace_text
+from dsrlhf.files import replace_text, writing
 
 _CONTEXT = {"system", "system_prompt", "history"}  # columns that a conversion merges into the prompt
 _KNOWN = {*_CONTEXT, *CONVERSATION_COLUMNS, *SFT_LOSS_COLUMNS, *MEDIA_COLUMNS, "margin"}
@@ -121,6 +121,7 @@ def convert(sources: Sequence[Source], choices: Choices, file: Path) -> list[str
     with Conversion.of(sources, Reading(), choices, file.parent) as data:
         _require_most_rows(data)
         lines = report(data, examine(data), Output(file))
+        _note_origins(data, file)
     return [line.replace("(--drop", "(dsrlhf data prepare --drop") for line in lines]
 
 
@@ -129,9 +130,15 @@ def convert_briefly(sources: Sequence[Source], choices: Choices, file: Path) -> 
     with Conversion.of(sources, Reading(), choices, file.parent) as data:
         _require_most_rows(data)
         write_chosen(data, np.ones(len(data.rows), bool), file)
+        _note_origins(data, file)
         if not data.rejected:
             return list(data.notes)
         return [*data.notes, f"{describe(data)[0]}. The first is {data.first_reject()}."]
+
+
+def _note_origins(data: Conversion, file: Path) -> None:
+    with writing(file):
+        write_origins(file, (data.rows[row][:2] for row in range(len(data.rows))))
 
 
 def convert_once(sources: Sequence[Source], choices: Choices, file: Path, contents: str) -> list[str]:
