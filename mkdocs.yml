@@ -32,6 +32,7 @@ nav:
       - rewards.md
       - rl.md
       - agents.md
+      - images.md
       - code.md
       - recipes.md
       - evaluation.md

@@ -44,7 +44,8 @@ def plan(
 ) -> None:
     """Estimate the memory per GPU in each phase of a stage (by default ppo), from the models' configs alone.
 
-    It needs no GPU, no weights and no data; given local data, it counts the images. The exit status is 1 if the run does not fit.
+    It needs no GPU, no weights and no data. Given local data, it counts the images.
+    The exit status is 1 if the run does not fit.
     """
     command = words[0] if words and words[0] in _STAGES else None
     overrides = words[1:] if command else words
