@@ -8,7 +8,7 @@ from dsrlhf.compat.table import Flat, Lacking, Mapped, rule_for
 from dsrlhf.compat.values import CommandValues
 from dsrlhf.config.loading import build_settings, fields, flatten, settings_for_run
 from dsrlhf.config.stages import StageSettings
-from dsrlhf.config.stored import BEFORE_THE_KEY_EXISTED, run_to_resume
+from dsrlhf.config.stored import BEFORE_THE_KEY_EXISTED, read_stored, run_to_resume, trained_settings_file
 from dsrlhf.config.syntax import parse_overrides, to_overrides
 from dsrlhf.errors import InputError, did_you_mean
 
@@ -67,8 +67,11 @@ def _tower_as_theirs(kind: type[StageSettings], native: Flat) -> list[str]:
     if "model.train_vision" in native:
         return []
     settings = settings_for_run(kind, native)
-    resumes = run_to_resume(settings.stage, settings.output_dir, settings.trainer.resume_from_path)
-    return [] if resumes or settings.model.language_model_only else ["model.train_vision=auto"]
+    if folder := run_to_resume(settings.stage, settings.output_dir, settings.trainer.resume_from_path):
+        is_theirs = read_stored(trained_settings_file(folder), ()).get("model.train_vision") == "auto"
+    else:
+        is_theirs = not settings.model.language_model_only
+    return ["model.train_vision=auto"] if is_theirs else []
 
 
 def _back_to_defaults(kind: type[StageSettings], native: Flat) -> list[str]:

@@ -39,7 +39,6 @@ from dsrlhf.models.multimodal import attention_implementation, decoder_of, set_a
 CACHE_BYTES = 4 * 2**30  # of a frozen tower's features, in each rank's host memory
 _TEXT = 2**-10  # each coordinate of a text token's embedding while the images run alone
 _TOWERS: "WeakValueDictionary[str, FrozenTower]" = WeakValueDictionary()  # by a digest of their weights
-_OF_TEXT = ("input_ids", "attention_mask", "position_ids")
 
 
 @dataclass(frozen=True)
@@ -180,7 +179,7 @@ def _split(given: Mapping[str, Any], spans: list[slice]) -> list[Features]:
         name: value[0].cpu().numpy()
         for name, value in given.items()
         if isinstance(value, Tensor) and value.shape == (1, len(embeddings)) and not value.is_floating_point()
-        if name not in _OF_TEXT
+        if name != "position_ids" and not value[0, 0]  # else it is the ids or a mask, which a batch has already
     }
     positions = given.get("position_ids")
     axes = positions[:, 0].cpu().numpy() if positions is not None and positions.ndim == 3 else None

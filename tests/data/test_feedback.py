@@ -1,5 +1,7 @@
 """Completions with a thumb up or down: importing them, and the examples that KTO gets."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -85,9 +87,11 @@ def test_labels_follow_their_examples_through_the_cache(tmp_path):
     chat = ChatFormat(tiny.make_tokenizer())
     rows = [row(tiny.words(40 if n == 1 else 1), tiny.words(n + 1), n % 3 == 0) for n in range(5)]
     assert isinstance(kto_example(rows[1], chat, 30, truncate=True), Dropped)
-    batches = read_batches([tiny.write(tmp_path / "a.parquet", rows)])
+    batches = read_batches([Path(tiny.write(tmp_path / "a.parquet", rows))])
     folder = tmp_path / "cache"
-    share = write_share(folder / "0.arrow", batches, lambda values: kto_example(values, chat, 30, True), False, 1)
+    share = write_share(
+        folder / "0.arrow", batches, lambda row: (kto_example(row.values, chat, 30, True), row.values), False, 1
+    )
     write_index(folder, [share])
     examples = Examples(folder, read_index(folder))
     assert examples.labels.tolist() == [True, False, True, False]

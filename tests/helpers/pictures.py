@@ -31,11 +31,13 @@ _QWEN = {"patch_size": 4, "size": {"shortest_edge": 16 * 16, "longest_edge": 40 
 _DEEP = {"vision_config": {"patch_size": 4, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}}
 _AXES = {"text_config": {"rope_parameters": {"mrope_section": [3, 3, 2], "partial_rotary_factor": 1.0}}}
 _TILES = {"size": {"longest_edge": 2 * _SIDE}, "max_image_size": {"longest_edge": _SIDE}}
+_GRID = {"image_grid_pinpoints": [[32, 64], [64, 32]]}
+_FEW = {"max_patches": 2}
+_SMALL_PATCHES = ({"vision_config": {"patch_size": 4}}, _QWEN, {})
 # By model type: changes to its config, its image processor and its processor.
 _CHANGES = {
-    "qwen2_vl": ({"vision_config": {"patch_size": 4}}, _QWEN, {}),
     "qwen2_5_vl": ({"vision_config": {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]}}, _QWEN, {}),
-    "qwen3_vl qwen3_vl_moe": (_DEEP | _AXES, _QWEN, {}),
+    "qwen3_vl qwen3_vl_moe cosmos3_omni": (_DEEP | _AXES, _QWEN, {}),
     "qwen3_5 qwen3_5_moe": ({"vision_config": {"patch_size": 4, "num_position_embeddings": 16}} | _AXES, _QWEN, {}),
     # A window that is shorter than an image shows where it applies.
     "gemma3": ({"mm_tokens_per_image": 16, "text_config": {"sliding_window": 12}}, {}, {"image_seq_length": 16}),
@@ -56,12 +58,29 @@ _CHANGES = {
     ),
     "llava vipllava": ({}, {}, {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}),
     "llava_next": (
-        {"image_grid_pinpoints": [[32, 64], [64, 32]]},
-        {"image_grid_pinpoints": [[32, 64], [64, 32]]},
+        _GRID,
+        _GRID,
         {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1},
     ),
+    "llava_onevision": (_GRID, _GRID, {"num_image_tokens": 16, "vision_feature_select_strategy": "full"}),
     "idefics3 smolvlm": ({}, _TILES, {"image_seq_len": 4}),
+    "internvl": ({}, _FEW, {"image_seq_length": 4}),
+    "ovis2": ({"vocab_size": VOCABULARY}, _FEW, {"image_seq_length": 16}),
+    "aya_vision": ({}, _FEW, {"patch_size": 16, "img_size": _SIDE}),
+    "cohere2_vision": ({}, _FEW | {"patch_size": 2}, {}),
+    "granite_docling": ({"vision_config": {"patch_size": 4}}, _FEW, {"image_seq_len": 4}),
+    "deepseek_vl janus": ({}, {}, {"num_image_tokens": 16}),
+    "mistral3 mistral_large4": ({}, {"patch_size": {"height": 8, "width": 8}}, {"spatial_merge_size": 2}),
+    "lfm2_vl": ({}, {"encoder_patch_size": _PATCH, "min_image_tokens": 4, "max_image_tokens": 16}, {}),
+    "llama4": ({"vision_config": {"intermediate_size": 256}}, _FEW, {}),
+    "glm4v glm4v_moe glm46v glm_ocr glmga ernie4_5_vl_moe exaone4_5 hyperclovax_vision_v2": _SMALL_PATCHES,
+    # With few heads, the scores of its sparse attention tie.
+    "qwen4_moe": (_SMALL_PATCHES[0] | {"text_config": {"indexer_n_heads": 32}}, _QWEN, {}),
+    "qwen2_vl qwen4 qwen4_exp paddleocr_vl lfm3_vl video_llama_3": _SMALL_PATCHES,
 }
+# Those that have no entry of their own in transformers' tables of processors.
+_PROCESSED_AS = {"qwen3_vl_moe": "qwen3_vl", "cosmos3_omni": "qwen3_vl", "glm4v_moe": "glm4v"}
+_PROCESSED_AS |= {"glm_ocr": "glm46v", "glmga": "glm46v"}
 
 
 def _merged(settings, changes):
@@ -105,15 +124,16 @@ def save(model_type, folder, seed=0, **sizes):
         vision |= {"out_hidden_size": settings["text_config"]["hidden_size"]} if "out_hidden_size" in vision else {}
     for name in ("vocab_size_per_layer_input",):
         settings["text_config"] |= {name: VOCABULARY} if name in settings["text_config"] else {}
-    settings = _merged(settings, changes)
+    settings = _merged(_merged(settings, changes), sizes)
 
-    backends = IMAGE_PROCESSOR_MAPPING[type(config)]
+    family = transformers.CONFIG_MAPPING[_PROCESSED_AS.get(model_type, model_type)]
+    backends = IMAGE_PROCESSOR_MAPPING[family]
     image_kind = backends.get("torchvision" if is_torchvision_available() else "pil")
     defaults = image_kind().to_dict()
     shape = {name: dict.fromkeys(defaults[name], _SIDE) for name in ("size", "crop_size") if defaults.get(name)}
     shape |= {"patch_size": _PATCH} if isinstance(defaults.get("patch_size"), int) else {}
     image_processor = image_kind(**shape | of_images)
-    kind = transformers.PROCESSOR_MAPPING[type(config)]
+    kind = transformers.PROCESSOR_MAPPING[family]
     own = ({"patch_size": _PATCH} if "patch_size" in inspect.signature(kind).parameters else {}) | own
     processor = _processor(kind, image_processor, _tokenizer_for(kind), **own)
     tokenizer = processor.tokenizer
@@ -201,7 +221,9 @@ def inputs_of(processor, messages, images, is_prompt=False):
     text = processor.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=is_prompt)
     if not images:
         return dict(processor.tokenizer([text], add_special_tokens=False, return_tensors="pt"))
-    return dict(processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt"))
+    return dict(
+        processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt").to(torch.float32)
+    )
 
 
 def followed_by(inputs, ids):

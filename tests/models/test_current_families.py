@@ -106,7 +106,7 @@ def test_an_export_keeps_the_encoder_the_processor_and_tensors_that_no_module_lo
         exported = load_file(folder / "model.safetensors")
         unchanged = {name for name in stored if exported[name].equal(stored[name])}
         assert unchanged == {name for name in stored if name.startswith(("mtp.", "model.visual."))}
-        assert (folder / "preprocessor_config.json").read_text() == '{"patch_size": 16}'
+        assert json.loads((folder / "preprocessor_config.json").read_text()) == {"patch_size": 16}
 
 
 def test_the_language_model_can_be_taken_alone(saved, out):
@@ -114,16 +114,10 @@ def test_the_language_model_can_be_taken_alone(saved, out):
     assert json.loads((out / "final/config.json").read_text())["architectures"] == ["Qwen3_5ForCausalLM"]
 
 
-@pytest.mark.parametrize(
-    ("row", "message"),
-    [
-        ({"messages": tiny.CHATS[0], "images": [{"bytes": b"x"}]}, "row 1: `images` holds an image"),
-        ({"messages": [tiny.user([{"type": "image_url"}]), tiny.assistant([{"text": "a"}])]}, "has an image"),
-    ],
-)
-def test_a_row_with_an_image_is_refused(row, message, saved, out, tmp_path):
-    rows = {"data.train_files": tiny.write(tmp_path / "rows.parquet", [row])}
-    assert message in running.refusal("sft", architectures.sft_settings(saved("gemma3"), out) | rows)
+def test_a_model_without_its_processor_is_not_given_a_row_without_its_image(saved, out, tmp_path):
+    file = tiny.write(tmp_path / "rows.parquet", [{"messages": tiny.CHATS[0], "images": [{"bytes": b"x"}]}])
+    message = running.refusal("sft", architectures.sft_settings(saved("gemma3"), out) | {"data.train_files": file})
+    assert "row 1: `images` holds an image" in message and "has no preprocessor_config.json" in message
 
 
 def test_a_template_that_prints_only_typed_parts(sft, files, out):
