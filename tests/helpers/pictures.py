@@ -100,7 +100,7 @@ def _tokenizer_for(kind):
     asked |= set(re.findall(r'getattr\(tokenizer, "(\w+_token)", None', source))
     tokenizer = tiny.make_tokenizer(words=tiny.WORDS[:13])
     tokenizer.add_tokens(sorted(spelled), special_tokens=True)
-    tokenizer.add_tokens(["\n\n", "\n\n\n"] if "\\n\\n" in source else [])  # as Gemma has them
+    tokenizer.add_tokens(["\n" * count for count in (1, 2, 3, 4)] if "\\n\\n" in source else [])  # as Gemma has them
     named = {name: f"<{name}>" for name in sorted(asked)}
     return type(tokenizer)(
         tokenizer_object=tokenizer.backend_tokenizer, **tokenizer.special_tokens_map, extra_special_tokens=named
