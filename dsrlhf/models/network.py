@@ -65,8 +65,9 @@ class Network:
         self.router_loss: RouterLoss | None = None
         self.trains_vision = False
         self.tower: Tower | None = None  # from the first image on
-        # Some models hand this argument to their backbone without naming it.
-        takes_cache = any("use_cache" in inspect.signature(m.forward).parameters for m in (model, self.backbone))
+        # Some models hand this argument on without naming it. A recomputed block would add to a cache twice.
+        parts = (model, self.backbone, *(models_of_text(model) if is_multimodal(model.config) else ()))
+        takes_cache = any("use_cache" in inspect.signature(part.forward).parameters for part in parts)
         self._no_cache = {"use_cache": False} if takes_cache else {}
 
     def use(self, path: ForwardPath) -> None:

@@ -415,3 +415,13 @@ def test_ppo_under_zero_3_on_two_ranks_is_that_on_one(rl, reward_model, tmp_path
         one, two = (running.metrics(tmp_path / f"{name}-{ranks}")[-1] for ranks in (1, 2))
         for metric in ("actor/grad_norm", "critic/grad_norm", "critic/score/mean"):
             assert two[metric] == pytest.approx(one[metric], rel=2e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_recomputed_blocks_give_the_plain_gradient(family, sft, model_of, data, out):
+    own = {"model.lora_rank": 0, "model.train_vision": True, "model.gradient_checkpointing": True}
+    running.run("sft", sft | own | {"model.path": model_of(family), "data.train_files": data["chats"]})
+    model = pictures.load(model_of(family))
+    pictures.sft_loss(model, pictures.processor_of(model_of(family))).backward()
+    wanted = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters() if weight.grad is not None])
+    assert running.metrics(out)[0]["train/grad_norm"] == pytest.approx(wanted.item(), rel=1e-4)
