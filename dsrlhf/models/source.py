@@ -195,11 +195,19 @@ class ModelSource:
             self.stored_tokenizer_config = json.loads(self.tokenizer_file("tokenizer_config.json").read_bytes())
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"{self} has no tokenizer. Save one into {self._tokenizer_path}.")
-        if not tokenizer.chat_template and is_multimodal(self.config):
-            with suppress(OSError, ValueError, KeyError):  # where processors used to keep it
-                file = Path(cached_file(self._tokenizer_path, "chat_template.json"))
-                tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
+        if is_multimodal(self.config) and not (tokenizer.chat_template and self._loads_text_alone):
+            tokenizer.chat_template = self._processors_template() or tokenizer.chat_template
         return tokenizer
+
+    def _processors_template(self) -> str | None:
+        """Beside an older processor's, tokenizer_config.json may have the language model's, which prints no image."""
+        with suppress(OSError):
+            self.tokenizer_file("chat_template.jinja")
+            return None  # both read that one
+        with suppress(OSError, ValueError, KeyError):
+            file = Path(cached_file(self._tokenizer_path, "chat_template.json"))
+            return str(json.loads(file.read_bytes())["chat_template"])
+        return None
 
     def tokenizer_file(self, name: str) -> Path:
         """Raises an OSError unless it is on this machine."""

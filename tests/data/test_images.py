@@ -3,7 +3,9 @@
 import base64
 import csv
 import http.server
+import json
 import re
+import shutil
 import struct
 import threading
 import zlib
@@ -13,6 +15,7 @@ import datasets
 import numpy as np
 import pytest
 from PIL import Image
+from transformers import ProcessorMixin
 
 import dsrlhf
 from benchmarks.template_sweep import TEMPLATES
@@ -289,3 +292,15 @@ def test_a_real_template_gives_the_processors_tokens(name, tmp_path):
         ]
         placeholder = wanted.mode().values.item()
         assert (tokens(turns) == placeholder).sum() == (wanted == placeholder).sum()
+
+
+def test_the_processors_template_wins_over_the_language_models(sft, model, plain_loss, out, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    own, config = folder / "chat_template.jinja", folder / "tokenizer_config.json"
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": own.read_text()}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": tiny.CHATML}))
+    own.unlink()
+    file = tiny.write(tmp_path / "rows.parquet", pictures.stored(CHATS))
+    assert loss_on(file, sft, {"model.path": folder}) == plain_loss()
+    wanted = ProcessorMixin.get_processor_dict(folder)[0]["chat_template"]
+    assert ProcessorMixin.get_processor_dict(out / "final")[0]["chat_template"] == wanted
