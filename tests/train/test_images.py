@@ -425,3 +425,19 @@ def test_recomputed_blocks_give_the_plain_gradient(family, sft, model_of, data, 
     pictures.sft_loss(model, pictures.processor_of(model_of(family))).backward()
     wanted = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters() if weight.grad is not None])
     assert running.metrics(out)[0]["train/grad_norm"] == pytest.approx(wanted.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("excluded", [None, ".*visual.*"])
+def test_verls_lora_adapts_the_layers_that_peft_would(excluded, model_of, data, out, monkeypatch):
+    from peft import LoraConfig, get_peft_model
+
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    path = model_of("qwen2_5_vl")
+    words = f"""data.train_files={data["chats"]} data.train_batch_size=4 model.path={path} model.lora_rank=4
+    model.exclude_modules={excluded or "null"} trainer.total_training_steps=1 trainer.default_local_dir={out}
+    trainer.logger=[console] engine.dtype=fp32 trainer.report=false"""
+    result = running.invoke("verl", "sft", *words.split())
+    assert result.exit_code == 0, result.output
+    theirs = get_peft_model(pictures.load(path), LoraConfig(target_modules="all-linear", exclude_modules=excluded))
+    wanted = {name.replace(".default", "") for name, _ in theirs.named_parameters() if ".lora_" in name}
+    assert set(load_file(out / "adapter/adapter_model.safetensors")) == wanted

@@ -38,6 +38,9 @@ def model_settings(verl: CommandValues, prefix: str, path: Any, max_length: int)
     settings |= lora_settings(verl, prefix, "model")
     if settings["model.lora_rank"]:
         settings |= {"model.lora_targets": lora_targets(verl, prefix), "model.train_token_rows": False}
+        excluded = f"{prefix}.exclude_modules"
+        if excluded in verl.given and verl.resolved(excluded):  # the table allows only the pattern for the tower
+            settings["model.train_vision"] = False
     return without_unset(settings)
 
 
