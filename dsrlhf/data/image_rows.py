@@ -38,6 +38,8 @@ _OPENING = ("messages", "conversations", "prompt")
 _SOURCES = ("bytes", "image", "image_url", "url", "path", "base64", "data", "source")  # an object's keys, best first
 _OTHER_KEYS = {"type", "text", "index", "detail", "media_type", "mimeType"}
 _BASE64 = re.compile(r"(iVBORw0K|/9j/|R0lGOD|UklGR)[\w+/=\s]{40,}")  # PNG, JPEG, GIF or WebP
+_NAMES_IMAGES = re.compile(r"(^|[\W_])(image|img|picture|photo)s?([\W_\d]|$)", re.IGNORECASE)
+_OF_ONE_SIDE = re.compile(r"chosen|rejected", re.IGNORECASE)  # as in ms-swift's `rejected_images`
 _FETCH_SECONDS = 30
 PLACE = {"type": "image"}  # for one of the column's images
 
@@ -229,6 +231,7 @@ def with_images(values: Values, folder: Path | None, rules: ImageRules, claimed:
     `claimed` are the columns that a reward or an environment asks for.
     """
     row = _with_flat_turns(values)
+    _refuse_stray_images(row, rules, claimed)
     if not any(column in row for column in MEDIA_COLUMNS):
         return values
     why_blind = rules.why_blind()
@@ -256,6 +259,37 @@ def with_images(values: Values, folder: Path | None, rules: ImageRules, claimed:
         if name not in IMAGE_COLUMNS and (name not in replaced or name.removeprefix(ORIGINAL) not in row)
     }
     return kept | columns
+
+
+def stray_columns(present: Collection[str]) -> list[str]:
+    """Those whose names suggest images that no model would get. Beside `images`, most only say where those are from."""
+    has_own = any(column in present for column in IMAGE_COLUMNS)
+    return [
+        name
+        for name in present
+        if _NAMES_IMAGES.search(name) and name not in IMAGE_COLUMNS and not name.startswith(ORIGINAL)
+        if not has_own or _OF_ONE_SIDE.search(name)
+    ]
+
+
+def _refuse_stray_images(row: Values, rules: ImageRules, claimed: Collection[str]) -> None:
+    for column in stray_columns(row):
+        cells = _listed(row[column])
+        is_for_code = column in claimed and not places_images(row)
+        if is_for_code or not any(map(_is_a_file, cells)) or cells == _of_columns(row) or rules.why_blind():
+            continue
+        if _OF_ONE_SIDE.search(column):
+            raise InputError(f"`{column}` gives one side its own images. A pair must have one prompt, with `images`.")
+        raise InputError(
+            f"`{column}` holds an image, and the model gets only those of `images` or `image`. Rename it to that, or "
+            "remove it to train on the text alone."
+        )
+
+
+def _is_a_file(cell: Any) -> bool:
+    with suppress(InputError):
+        return not is_note(source_of(cell))
+    return False
 
 
 def places_images(values: Values) -> bool:

@@ -18,7 +18,7 @@ from dsrlhf.config.adapter import why_blind
 from dsrlhf.config.reward import ScoringSettings
 from dsrlhf.data.conversations import parse_conversation
 from dsrlhf.data.fingerprint import forget_work, lasting_part
-from dsrlhf.data.image_rows import ImageRules, places_images, with_images
+from dsrlhf.data.image_rows import ImageRules, places_images, stray_columns, with_images
 from dsrlhf.data.importing.cells import Cells, Choices, text_of, turns_of
 from dsrlhf.data.importing.conversion import Conversion
 from dsrlhf.data.importing.layouts import Layouts
@@ -318,7 +318,7 @@ def _sample(cells: Cells, columns: dict[str, Any], with_images: Callable[[Values
     values = with_images(
         {"prompt": cells.with_context(cells.prompt_turns(may_be_empty=True))}
         | ({"response": turns_of(response, "response", "assistant")} if has_turns else {})
-        | {name: cells.values[name] for name in MEDIA_COLUMNS if name in cells.values}
+        | {name: cells.values[name] for name in (*MEDIA_COLUMNS, *stray_columns(cells.values)) if name in cells.values}
         | cells.tools()
         | cells.template_variables()
     )

@@ -19,7 +19,7 @@ from dsrlhf.data.conversations import (
     require_offered,
     with_variable_columns,
 )
-from dsrlhf.data.image_rows import ImageRules, with_images
+from dsrlhf.data.image_rows import ImageRules, stray_columns, with_images
 from dsrlhf.data.importing import direct
 from dsrlhf.data.importing.sources import Source, find_sources, shown
 from dsrlhf.data.importing.verbatim import has_own_prompt
@@ -120,6 +120,7 @@ class _PromptTask:
 
     def _checked(self, row: Row, envs: UserEnvs | None) -> Sample:
         read = {"prompt", "data_source", *CONVERSATION_COLUMNS, *MEDIA_COLUMNS, *self._variables, *self._read_columns}
+        read.update(stray_columns(row.values))
         values = {name: value for name, value in row.values.items() if name.removeprefix(ORIGINAL) in read}
         try:
             self._reward_fns.check_row(as_in_file(values, self._read_columns))

@@ -17,7 +17,7 @@ from dsrlhf.data.branching import after_branches
 from dsrlhf.data.conversations import CONVERSATION_COLUMNS, SFT_LOSS_COLUMNS, with_variable_columns
 from dsrlhf.data.examples import Dropped, Kept
 from dsrlhf.data.fingerprint import contents_digest, result_name
-from dsrlhf.data.image_rows import ImageRules, with_images
+from dsrlhf.data.image_rows import ImageRules, stray_columns, with_images
 from dsrlhf.data.importing import direct
 from dsrlhf.data.importing.sources import Source, shown
 from dsrlhf.data.row_sources import RowSources
@@ -151,8 +151,9 @@ class StageData:
         reward_fns = self.inputs.reward_fns.of(parts)
         variables = settings.data.variable_columns
         refuses_overlong = getattr(settings.data, "overlong", None) == "error"
+        media = {*MEDIA_COLUMNS, *(stray_columns(present) if chat.images else ())}
         # An environment that takes every column has not asked for the images.
-        claimed = reward_fns.named_columns.union(() if present <= set(columns) else columns) & set(MEDIA_COLUMNS)
+        claimed = reward_fns.named_columns.union(() if present <= set(columns) else columns) & media
 
         image_columns = dict.fromkeys(present & set(IMAGE_COLUMNS))
 
@@ -166,7 +167,7 @@ class StageData:
                 made.refuse_if_overlong()
             return made, values
 
-        always = (*REQUIRED_COLUMNS[settings.data_kind], *CONVERSATION_COLUMNS, DATA_SOURCE, *MEDIA_COLUMNS)
+        always = (*REQUIRED_COLUMNS[settings.data_kind], *CONVERSATION_COLUMNS, DATA_SOURCE, *media)
         loss_columns = SFT_LOSS_COLUMNS if settings.data_kind == "sft" else ()
         read = {*always, *loss_columns, *variables, *columns, *reward_fns.columns_among(present)}
         if self._follows_trl:

@@ -304,3 +304,30 @@ def test_the_processors_template_wins_over_the_language_models(sft, model, plain
     assert loss_on(file, sft, {"model.path": folder}) == plain_loss()
     wanted = ProcessorMixin.get_processor_dict(folder)[0]["chat_template"]
     assert ProcessorMixin.get_processor_dict(out / "final")[0]["chat_template"] == wanted
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "name"),
+    [("image_path", "a.png", "a.jsonl"), ("image_1", {"bytes": encoded(picture(1))}, "a.parquet")],
+    ids=["path", "bytes"],
+)
+def test_an_image_in_another_column_is_not_left_out(column, cell, name, sft, tmp_path):
+    write = preparing.jsonl if name.endswith("jsonl") else tiny.write
+    file = write(tmp_path / name, [{"messages": chat(None)["messages"], column: cell}])
+    assert f"row 1: `{column}` holds an image" in running.refusal("sft", sft | {"data.train_files": file})
+
+
+def test_columns_that_only_describe_an_image_are_not_images(sft, plain_loss, tmp_path):
+    notes = {"image_size": [40, 24], "docker_image": "python:3.11"}
+    rows = [chat(picture(1)), chat(None, "the cat") | {"images": []}]
+    files = [
+        tiny.write(tmp_path / "a.parquet", pictures.stored([rows[0] | {"image_path": "elsewhere.png"}])),
+        tiny.write(tmp_path / "b.parquet", [{"messages": rows[1]["messages"]} | notes]),
+    ]
+    assert loss_on(f"[{files[0]},{files[1]}]", sft) == plain_loss(rows)
+
+
+def test_a_pair_whose_sides_have_their_own_images_is_refused(sft, tmp_path):
+    (row,) = pictures.stored(pictures.PAIRS[:1])
+    file = tiny.write(tmp_path / "a.parquet", [row | {"rejected_images": [{"bytes": encoded(picture(2))}]}])
+    assert "row 1: `rejected_images` gives one side" in running.refusal("dpo", sft | {"data.train_files": file})
