@@ -292,6 +292,13 @@ def _is_a_file(cell: Any) -> bool:
     return False
 
 
+def has_lost_images(row: Values) -> bool:
+    """Whether a `gathered` row has a path that was not found then, or is not now."""
+    sources = (source_of(cell) for column in IMAGE_COLUMNS for cell in _listed(row.get(column)) if _is_a_file(cell))
+    paths = (source for source in sources if isinstance(source, str) and "://" not in source)
+    return not all(Path(path).is_absolute() and _found(path, None) for path in paths)
+
+
 def places_images(values: Values) -> bool:
     """Whether its turns say where an image goes."""
     return any(map(_has_own_images, _turns(values))) or any(MARK in text for text in _texts(values))

@@ -9,6 +9,7 @@ import shutil
 import struct
 import threading
 import zlib
+from contextlib import chdir
 from functools import partial
 
 import datasets
@@ -331,3 +332,18 @@ def test_a_pair_whose_sides_have_their_own_images_is_refused(sft, tmp_path):
     (row,) = pictures.stored(pictures.PAIRS[:1])
     file = tiny.write(tmp_path / "a.parquet", [row | {"rejected_images": [{"bytes": encoded(picture(2))}]}])
     assert "row 1: `rejected_images` gives one side" in running.refusal("dpo", sft | {"data.train_files": file})
+
+
+def test_a_run_finds_images_that_have_arrived_or_moved(sft, plain_loss, tmp_path):
+    (first := tmp_path / "first").mkdir()
+    (first / "data").mkdir()
+    preparing.jsonl(first / "data/rows.jsonl", [chat("a.png")])
+    sft |= {"data.train_files": "data/rows.jsonl", "trainer.output_dir": "run", "trainer.max_steps": 2}
+    with chdir(first):
+        assert "there is no image file a.png" in running.refusal("sft", sft)
+        picture(1).save("data/a.png")
+        with faults.signal_after(1):
+            running.refusal("sft", sft, exit_code=1)
+    with chdir(moved := first.rename(tmp_path / "moved")):
+        assert "Resuming from" in running.run("sft", sft)
+    assert running.metrics(moved / "run")[0]["train/loss"] == plain_loss([chat(picture(1))])

@@ -11,6 +11,7 @@ import numpy as np
 from dsrlhf.config.sections import DataSettings, SFTDataSettings
 from dsrlhf.data.conversations import CONVERSATION_COLUMNS, SFT_LOSS_COLUMNS, parse_conversation
 from dsrlhf.data.fingerprint import code_fingerprint, is_intact, seal
+from dsrlhf.data.image_rows import has_lost_images
 from dsrlhf.data.importing import verbatim
 from dsrlhf.data.importing.cells import Choices
 from dsrlhf.data.importing.conversion import HEAD_ROWS, Conversion, open_source
@@ -18,7 +19,7 @@ from dsrlhf.data.importing.layouts import Layouts
 from dsrlhf.data.importing.prepare import Output, describe, examine, report, require_rows, write_chosen
 from dsrlhf.data.importing.readers import NOTHING_TO_LEARN, Reading, partition_columns, plain_name
 from dsrlhf.data.importing.sources import Source, shown
-from dsrlhf.data.rows import MEDIA_COLUMNS, Values
+from dsrlhf.data.rows import IMAGE_COLUMNS, MEDIA_COLUMNS, Values
 from dsrlhf.data.tables import REQUIRED_COLUMNS, TURN_COLUMNS, column_names, format_of, is_own, read_rows, write_origins
 from dsrlhf.errors import InputError
 from dsrlhf.files import replace_text, writing
@@ -141,6 +142,12 @@ def _note_origins(data: Conversion, file: Path) -> None:
         write_origins(file, (data.rows[row][:2] for row in range(len(data.rows))))
 
 
+def _has_lost_images(file: Path) -> bool:
+    """Its paths are whole ones, so it must be made again once the images have moved, or have arrived."""
+    has_images = not set(IMAGE_COLUMNS).isdisjoint(column_names(file))
+    return has_images and any(has_lost_images(row.values) for row in read_rows([file], IMAGE_COLUMNS))
+
+
 def convert_once(sources: Sequence[Source], choices: Choices, file: Path, contents: str) -> list[str]:
     """As `convert`, unless `file` was made from sources with that digest of their `contents`."""
     manifest = file.with_name(f".{file.stem}.json")
@@ -154,7 +161,7 @@ def convert_once(sources: Sequence[Source], choices: Choices, file: Path, conten
     ]
     with suppress(OSError, ValueError, KeyError):
         stored = json.loads(manifest.read_bytes())
-        if stored["made_from"] == made_from and is_intact(file):
+        if stored["made_from"] == made_from and is_intact(file) and not _has_lost_images(file):
             return list(stored["report"])
     manifest.unlink(missing_ok=True)
     report = (verbatim.copy if choices.verbatim else convert)(sources, choices, file)
