@@ -126,6 +126,12 @@ def as_in_file(values: Mapping[str, Any], columns: Collection[str] | None = None
     return without_originals(values) | wanted
 
 
+def cell_for_code(values: Mapping[str, Any], column: str) -> Any:
+    """None where the row lacks it, but a row of text has an empty list of images."""
+    cell = values.get(column)
+    return [] if cell is None and column == "images" else cell
+
+
 def medium_in(turn: Mapping[str, Any]) -> str | None:
     """What a turn holds beside text and images, such as "a video": in its parts, or under a key of its own."""
     content = turn.get("content") or turn.get("value")

@@ -19,6 +19,7 @@ import psutil
 
 from dsrlhf.config.env import EnvSettings, tools_kind
 from dsrlhf.data.images import opened
+from dsrlhf.data.rows import cell_for_code
 from dsrlhf.envs.module_state import ModuleState, names_read_in_turns, reset_moves_on, returns_a_tuple
 from dsrlhf.envs.packing import Callables, unpack
 from dsrlhf.envs.protocol import Call, CallResult, Description, Outcome
@@ -256,8 +257,8 @@ class Session:
 
     async def reset(self) -> CallResult:
         names = {parameter.name for parameter in self._named_parameters()}
-        given = dict.fromkeys(self._required_columns())
-        given |= {name: value for name, value in self._columns.items() if name in names or self._takes_all_columns}
+        present = (name for name in self._columns if name in names or self._takes_all_columns)
+        given = {name: cell_for_code(self._columns, name) for name in (*self._required_columns(), *present)}
         if "seed" in names and given.get("seed") is None:
             given["seed"] = self._seed
         returned = await awaited(self.instance.reset(**opened(copy.deepcopy(given), {})))

@@ -100,15 +100,16 @@ class UserEnvs:
 
     def columns_among(self, present: Collection[str], file: object) -> set[str]:
         """Those of a file that it reads. Raises if one that it needs is missing."""
+        offered = {*present, "images"} if "image" in present else present
         for name in self.description.required_columns:
-            if name not in present:
+            if name not in offered:
                 raise InputError(
                     f"env.factory={self.settings.factory}: `reset` takes `{name}`, but {file} has no such column. "
                     f"It has: {', '.join(present)}."
                 )
         wanted = self.description.columns
         chooses_tools = ("agent_name", "extra_info") if self.tools else ()
-        return {name for name in present if wanted is None or name in wanted or name in chooses_tools}
+        return {name for name in offered if wanted is None or name in wanted or name in chooses_tools}
 
     def make(self, columns: Mapping[str, Any], task_seed: int, episode_seed: int) -> "UserEnv":
         """The episodes of a group have one `task_seed`, and so get the same task from a `reset` that draws one."""

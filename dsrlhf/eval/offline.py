@@ -156,8 +156,9 @@ class OfflineReward:
                 with_images(values, None, rules, self.reward_fns.named_columns)
 
     def with_images(self, values: Values, folder: Path | None) -> Values:
-        """Without a model or a judge, images that the row does not place stay as the file has them."""
-        if all(part.is_program for part in self.parts) and not places_images(values):
+        """Unless a model, a judge or a parameter `images` reads them, unplaced images stay as the file has them."""
+        are_read = "images" in self.reward_fns.named_columns or not all(part.is_program for part in self.parts)
+        if not (are_read or places_images(values)):
             return values
         return with_images(values, folder, self._image_rules, self.reward_fns.named_columns)
 

@@ -17,7 +17,7 @@ from dsrlhf.config.reward import CALLABLE, Part, split_function
 from dsrlhf.data import images
 from dsrlhf.data.conversations import Conversation
 from dsrlhf.data.fingerprint import OF_PROCESS, UNKNOWN
-from dsrlhf.data.rows import IMAGE_COLUMNS
+from dsrlhf.data.rows import IMAGE_COLUMNS, cell_for_code
 from dsrlhf.data.user_fingerprint import callable_fingerprint, function_fingerprint
 from dsrlhf.errors import InputError
 from dsrlhf.node import cores_per_rank
@@ -162,7 +162,7 @@ class FunctionReward:
         rows = list(map(self._available, samples))
         responses = [sample.response for sample in samples]
         arguments: dict[str, Any] = {
-            name: [copy.deepcopy(row.get(name)) for row in rows] for name in self._given(samples, rows)
+            name: [copy.deepcopy(cell_for_code(row, name)) for row in rows] for name in self._given(samples, rows)
         }
         if self.reads_environments and (snapshots := [sample.snapshot for sample in samples if sample.snapshot]):
             arguments["environments"] = Restored(snapshots)
@@ -170,7 +170,7 @@ class FunctionReward:
 
     def _call_for_one(self, sample: Sample) -> tuple[dict[str, Any], str, int | None]:
         row = self._available(sample)
-        arguments = {name: row.get(name) for name in self._given([sample], [row])}
+        arguments = {name: cell_for_code(row, name) for name in self._given([sample], [row])}
         arguments["solution_str"] = images.without_keys(sample.episode_text or sample.response)
         return self._completed(arguments, sample), sample.response, self._seed([sample.response])
 

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 from dsrlhf.cli.main import main
 from dsrlhf.errors import printable
 from dsrlhf.models import vision
-from tests.helpers import agents, evaluating, faults, layouts, pictures, running, tiny
+from tests.helpers import agents, evaluating, faults, layouts, pictures, preparing, running, tiny
 from tests.helpers.judge_mock import judging
 from tests.helpers.pictures import FAMILIES, PAIRS, PROMPTS
 
@@ -425,6 +425,37 @@ def test_recomputed_blocks_give_the_plain_gradient(family, sft, model_of, data, 
     pictures.sft_loss(model, pictures.processor_of(model_of(family))).backward()
     wanted = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters() if weight.grad is not None])
     assert running.metrics(out)[0]["train/grad_norm"] == pytest.approx(wanted.item(), rel=1e-4)
+
+
+WIDTHS = """
+def reward(responses, images):
+    return [sum(image.width for image in own) for own in images]
+
+class Looking:
+    def reset(self, images):
+        self.width = sum(image.width for image in images)
+
+    def step(self, reply):
+        return "", self.width, True
+"""
+
+
+@pytest.mark.parametrize("column", ["image", "images"])
+@pytest.mark.parametrize("reader", ["reward", "reset", "score"])
+def test_a_parameter_images_gets_a_list_for_every_row(reader, column, rl, out, tmp_path):
+    pictures.picture(1, (40, 24)).save(tmp_path / "a.png")
+    rows = [{"prompt": "the cat", "reply": "yes", column: "a.png"}, {"prompt": "the dog", "reply": "no"}]
+    file, code = preparing.jsonl(tmp_path / "rows.jsonl", rows), agents.write(tmp_path, WIDTHS)
+    if reader == "score":
+        words = ("--map", "response=reply", "--function", f"{code}:reward", "--out", tmp_path / "s.parquet")
+        result = running.invoke("score", file, *words)
+        assert result.exit_code == 0, result.output
+    elif reader == "reset":
+        running.run("ppo", rl | {"data.train_files": file, "reward.function": "null", "env.factory": f"{code}:Looking"})
+    else:
+        running.run("ppo", rl | {"data.train_files": file, "reward.function": f"{code}:reward"})
+    scored = running.responses(tmp_path, "s.parquet") if reader == "score" else running.responses(out)
+    assert [row["score"] for row in scored] == [40, 0]
 
 
 @pytest.mark.parametrize("excluded", [None, ".*visual.*"])
