@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from safetensors import SafetensorError, safe_open
 
-from dsrlhf.config.model import PEFT_DEFAULT, ModelSettings
+from dsrlhf.config.model import PEFT_DEFAULT, PROCESSOR_KWARGS, ModelSettings
 from dsrlhf.config.model_paths import FULL_WEIGHTS, is_hub_name, is_in_checkpoint, is_run_folder, weights_folder
 from dsrlhf.config.syntax import Flat, read_yaml
 from dsrlhf.errors import InputError, first_line
@@ -348,8 +348,12 @@ def _settle(model: ModelSettings, ask_hub: bool) -> Adapter | None:
             )
         model.merge_adapter_first(reason)
         return adapter
-    if (template := settings_of_checkpoint(adapter.folder).get("model.chat_template")) and not model.chat_template:
+    stored = settings_of_checkpoint(adapter.folder)
+    if (template := stored.get("model.chat_template")) and not model.chat_template:
         raise InputError(f"{model.adapter} holds no tokenizer. Repeat its run's model.chat_template={template:.200}.")
+    of_processor = [f"{key}={value}" for key, value in stored.items() if key.startswith(f"{PROCESSOR_KWARGS}.")]
+    if of_processor and not model.processor_kwargs:
+        raise InputError(f"{model.adapter} holds no processor. Repeat its run's {' '.join(of_processor)}.")
     if "quantization" not in model.model_fields_set and adapter.quantization:
         model.quantization = "nf4"
     model.lora_rank = adapter.rank

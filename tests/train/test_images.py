@@ -427,6 +427,15 @@ def test_recomputed_blocks_give_the_plain_gradient(family, sft, model_of, data, 
     assert running.metrics(out)[0]["train/grad_norm"] == pytest.approx(wanted.item(), rel=1e-4)
 
 
+def test_a_checkpoints_adapter_does_not_lose_the_processors_settings(sft, model_of, data, out, tmp_path):
+    sft |= {"model.path": model_of("qwen2_5_vl"), "data.train_files": data["chats"]}
+    smaller = {"model.processor_kwargs.max_pixels": 400}
+    running.run("sft", sft | smaller)
+    later = sft | {"model.adapter": out / "checkpoints/global_step_1", "trainer.output_dir": tmp_path / "later"}
+    assert "Repeat its run's model.processor_kwargs.max_pixels=400" in running.refusal("sft", later)
+    assert "image(s) of 3 tokens" in running.run("sft", later | smaller)
+
+
 WIDTHS = """
 def reward(responses, images):
     return [sum(image.width for image in own) for own in images]
