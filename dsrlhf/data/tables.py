@@ -15,7 +15,17 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dsrlhf.data.rows import MAX_DEPTH, MAX_ROW_MIB, ORIGINAL, TooDeep, Values, parse_json, too_large, without_nulls
+from dsrlhf.data.rows import (
+    IMAGE_COLUMNS,
+    MAX_DEPTH,
+    MAX_ROW_MIB,
+    ORIGINAL,
+    TooDeep,
+    Values,
+    parse_json,
+    too_large,
+    without_nulls,
+)
 from dsrlhf.errors import InputError, first_line
 
 FORMAT_VERSION = 1
@@ -101,14 +111,16 @@ class Batch:
             yield Row(values, self.file, number, origin)
 
     def require_within_limits(self, max_row_mib: float) -> None:
+        """Images have limits of their own."""
         for field in self.data.schema:
             if _depth_of(field.type) >= MAX_DEPTH:
                 raise TooDeep(f"The column {field.name} of {self.file}")
         limit = max_row_mib * 2**20
-        if self.data.nbytes <= limit:
+        data = self.data.select([at for at, name in enumerate(self.data.schema.names) if name not in IMAGE_COLUMNS])
+        if data.nbytes <= limit:
             return
-        for index in range(len(self.data)):
-            row = self.data.slice(index, 1)
+        for index in range(len(data)):
+            row = data.slice(index, 1)
             # A slice of a dictionary-encoded column counts every row's values.
             columns = (one.dictionary_decode() if pa.types.is_dictionary(one.type) else one for one in row.columns)
             if sum(column.nbytes for column in columns) > limit:

@@ -347,3 +347,15 @@ def test_a_run_finds_images_that_have_arrived_or_moved(sft, plain_loss, tmp_path
     with chdir(moved := first.rename(tmp_path / "moved")):
         assert "Resuming from" in running.run("sft", sft)
     assert running.metrics(moved / "run")[0]["train/loss"] == plain_loss([chat(picture(1))])
+
+
+@pytest.mark.parametrize("way", ["ready", "converted", "script"])
+def test_an_image_does_not_count_towards_the_limit_of_a_row(way, sft, plain_loss, tmp_path):
+    content = encoded(picture(1)) + bytes(9 * 2**20)
+    row = chat({"bytes": content})
+    if way == "script":
+        loss = dsrlhf.sft(sft | {"data.train_files": None}, data=[row, row]).metrics[0]["train/loss"]
+    else:
+        row = row if way == "ready" else {"conversations": sharegpt(row), "images": row["images"]}
+        loss = loss_on(tiny.write(tmp_path / "rows.parquet", [row]), sft)
+    assert loss == plain_loss([chat(picture(1))])

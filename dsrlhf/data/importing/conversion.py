@@ -24,7 +24,7 @@ from dsrlhf.data.importing.cells import Cells, Choices, text_of, unread_turn_key
 from dsrlhf.data.importing.layouts import Layouts, rated_pairs
 from dsrlhf.data.importing.readers import ONLY_RESPONSE, TIE, Reading, Record, Unusable, plain_name, read_records
 from dsrlhf.data.importing.sources import Source, folder_of, shown
-from dsrlhf.data.rows import ORIGINAL, TooDeep, Values, with_originals, without_originals
+from dsrlhf.data.rows import IMAGE_COLUMNS, ORIGINAL, TooDeep, Values, with_originals, without_originals
 from dsrlhf.data.tables import REQUIRED_COLUMNS
 from dsrlhf.errors import InputError
 from dsrlhf.files import Spool, writing
@@ -290,9 +290,11 @@ class Conversion:
             self.keys.add(row)
             spool = self.rows
         spool.append(placed)
-        # The originals repeat what the row has.
-        if spool.size_of(len(spool) - 1) > limit and len(pickle.dumps(without_originals(row))) > limit:
-            raise self._reading.too_large(f"{name}, row {number}")
+        if spool.size_of(len(spool) - 1) > limit:
+            # The originals repeat what the row has, and images have limits of their own.
+            counted = without_originals(row) | dict.fromkeys(IMAGE_COLUMNS)
+            if len(pickle.dumps(counted)) > limit:
+                raise self._reading.too_large(f"{name}, row {number}")
 
     def _pair_rated(self) -> None:
         """Groups the rated responses by prompt, in order of first appearance, and pairs them within each group."""

@@ -24,6 +24,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 
 from dsrlhf.data.conversations import KNOWN_TURN_KEYS
 from dsrlhf.data.image_rows import undecoded
+from dsrlhf.data.images import MAX_MIB
 from dsrlhf.data.importing.sources import Source, hub_data_set, is_url, local_copy, shown
 from dsrlhf.data.rows import IMAGE_COLUMNS, MAX_DEPTH, MAX_ROW_MIB, TooDeep, parse_json, too_large, without_padding
 from dsrlhf.data.tables import Batch, format_of, is_own, read_batches
@@ -103,9 +104,17 @@ class Reading:
     def lines(self, stream: IO[str], name: str) -> Iterator[str]:
         limit = self.row_limit
         for number, line in enumerate(iter(lambda: stream.readline(limit + 1), ""), start=1):
-            if len(line) > limit:
+            room = _room_for_images(line)
+            if len(line) > limit and not line.endswith("\n"):
+                line += stream.readline(room)
+            if len(line) > limit + room:
                 raise self.too_large(f"{name}, row {number}")
             yield line
+
+
+def _room_for_images(text: str) -> int:
+    """In characters, beyond a row's limit. A conversion measures the row again without its images."""
+    return 2 * MAX_MIB * 2**20 if "data:image/" in text else 0
 
 
 @lru_cache(maxsize=4096)
@@ -314,12 +323,15 @@ class _JsonParser:
         self._reading = reading
         self.rows = 0
         self.pending = 0  # characters read since the caller last reset it, at a row's end
+        self._room = 0
 
     def read(self, size: int) -> bytes:
-        if self.pending > self._reading.row_limit + size:
+        if self.pending > self._reading.row_limit + self._room + size:
             raise self._reading.too_large(f"{self._name}, row {self.rows + 1}")
         self.pending += size
-        return self._stream.read(size).encode()
+        text = self._stream.read(size)
+        self._room = self._room or _room_for_images(text)
+        return text.encode()
 
     def events(self, row_depth: int) -> Iterator[tuple[int, str, Any]]:
         """Yields (depth, event, value), where depth counts the enclosing lists and objects."""
