@@ -20,6 +20,7 @@ from dsrlhf.data import examples, thinking
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import VARIABLES, Conversation, Message, is_desirable, parse_conversation
 from dsrlhf.data.examples import Dropped, Kept, cuts_an_image, kept_from_start, too_long, too_long_a_prompt, within
+from dsrlhf.data.image_tokens import is_within_an_image
 from dsrlhf.data.images import keys_in
 from dsrlhf.data.importing.verbatim import SIDES, has_own_prompt, with_prompt
 from dsrlhf.data.replies import PIECES
@@ -142,8 +143,7 @@ class _Row:
     def encoded(self, text: str, **options: bool) -> Any:
         if keys_in(text):
             raise InputError(
-                "TRL takes images only in chats, and not with assistant_only_loss. Give `prompt` and `completion` as "
-                "lists of turns, or use data.convention=native."
+                "it has an image in plain text. Give `prompt` and `completion` as lists of turns, without the template."
             )
         try:
             text.encode()
@@ -340,12 +340,20 @@ def _turn_by_turn(row: _Row, turns: list[Message]) -> tuple[list[int], Mask]:
                 spans[-1] = (spans[-1][0], len(text + added))
         text += added
         done = end
+    if keys := keys_in(text):
+        form = row.chat.require_images()
+        spans = [(len(form.with_placeholders(text[:a])), len(form.with_placeholders(text[:b]))) for a, b in spans]
+        text = form.with_placeholders(text)
     encoded = row.encoded(text, add_special_tokens=False, return_offsets_mapping=True)
     starts, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
     mask = np.zeros(len(starts), bool)
     for start, end in spans:
         mask |= (ends > start) & (starts < end)
-    return encoded["input_ids"], mask
+    if not keys:
+        return encoded["input_ids"], mask
+    ids = form.expanded(encoded["input_ids"], keys)
+    # An image's first token stands where its placeholder did, and its others go with that.
+    return ids, mask[np.cumsum([not is_within_an_image(ids, place) for place in range(len(ids))]) - 1]
 
 
 def _has_stop(row: _Row, reply: str) -> bool:

@@ -359,3 +359,26 @@ def test_an_image_does_not_count_towards_the_limit_of_a_row(way, sft, plain_loss
         row = row if way == "ready" else {"conversations": sharegpt(row), "images": row["images"]}
         loss = loss_on(tiny.write(tmp_path / "rows.parquet", [row]), sft)
     assert loss == plain_loss([chat(picture(1))])
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])
+def test_assistant_only_loss_has_the_processors_mask(family, tmp_path):
+    path = pictures.save(family, tmp_path)
+    file = tmp_path / "chat_template.jinja"
+    marked = "{% if m.role == 'assistant' %}{% generation %}{{ m.content[0].text }}<|im_end|>\n{% endgeneration %}"
+    template = file.read_text().replace("{% if m.content is string %}", marked + "{% else %}{% if false %}")
+    template = template.replace("<|im_end|>\n{% endfor %}", "<|im_end|>\n{% endif %}{% endfor %}")
+    turns = [tiny.user("<image>the cat"), tiny.assistant("yes"), tiny.user("red <image>"), tiny.assistant("no two")]
+    row = {"messages": turns, "images": [picture(1), picture(3, (24, 56))]}
+    wanted = pictures.processor_of(path).apply_chat_template(
+        in_parts(row, lambda image: {"type": "image", "image": image}),
+        chat_template=template,
+        tokenize=True,
+        return_dict=True,
+        return_assistant_tokens_mask=True,
+    )
+    chat_format = ModelSource("model.path", path).chat
+    values = with_images(pictures.stored([row])[0], None, ImageRules(lambda: None))
+    (tokens,) = trl_rows.sft_row(values, chat_format, 200, True, "assistant", "text", False).sequences
+    assert chat_format.images.model_ids(tokens.ids).tolist() == list(wanted["input_ids"][0])
+    assert tokens.loss_mask.tolist() == list(map(bool, wanted["assistant_masks"][0]))
