@@ -177,9 +177,10 @@ def decoded(content: bytes) -> "Image":
     except Exception as error:
         raise InputError(f"an image is damaged: {first_line(error).removesuffix('.')}. Save it again.") from None
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255
+        tops = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)  # the others do not say what white is
         image = image.convert("F")
         darkest, brightest = image.getextrema()
-        white = next((top for top in (1, 255, 65535) if darkest >= 0 and brightest <= top), None)  # type: ignore[operator]
+        white = next((top for top in tops if darkest >= 0 and brightest <= top), None)  # type: ignore[operator]
         if white is None:
             raise InputError(f"an image has values from {darkest} to {brightest}. Save it with 8 or 16 bits.")
         image = image.point(lambda value: value * (255 / white))
@@ -209,7 +210,8 @@ def open_image(key: str) -> "Image":
 def size_of(key: str) -> tuple[int, int]:
     """Width and height, once it is upright."""
     image = _header(_read(file_of(key)))
-    return image.size[::-1] if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8) else image.size
+    is_on_its_side = image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
+    return image.size[::-1] if is_on_its_side and image.format != "TIFF" else image.size  # whose reader has turned it
 
 
 def as_png(image: "Image") -> bytes:

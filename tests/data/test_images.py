@@ -307,6 +307,18 @@ def test_the_processors_template_wins_over_the_language_models(sft, model, plain
     assert ProcessorMixin.get_processor_dict(out / "final")[0]["chat_template"] == wanted
 
 
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "AVIF", "TIFF"])
+def test_an_image_on_its_side_has_the_size_that_it_is_shown_in(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    key = images.add(encoded(picture(1, (40, 24)), kind, exif=exif))
+    assert images.size_of(key) == images.open_image(key).size == (24, 40)
+
+
+def test_a_dark_image_of_16_bits_stays_dark():
+    assert images.decoded(encoded(Image.new("I;16", (4, 4), 200))).getpixel((0, 0)) == (0, 0, 0)
+
+
 @pytest.mark.parametrize(
     ("column", "cell", "name"),
     [("image_path", "a.png", "a.jsonl"), ("image_1", {"bytes": encoded(picture(1))}, "a.parquet")],
