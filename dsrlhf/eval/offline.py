@@ -18,7 +18,7 @@ from dsrlhf.config.adapter import why_blind
 from dsrlhf.config.reward import ScoringSettings
 from dsrlhf.data.conversations import parse_conversation
 from dsrlhf.data.fingerprint import forget_work, lasting_part
-from dsrlhf.data.image_rows import ImageRules, places_images, with_images
+from dsrlhf.data.image_rows import ImageRules, places_images, stray_columns, with_images
 from dsrlhf.data.importing.cells import Cells, Choices, text_of, turns_of
 from dsrlhf.data.importing.conversion import Conversion
 from dsrlhf.data.importing.layouts import Layouts
@@ -156,8 +156,9 @@ class OfflineReward:
                 with_images(values, None, rules, self.reward_fns.named_columns)
 
     def with_images(self, values: Values, folder: Path | None) -> Values:
-        """Without a model or a judge, images that the row does not place stay as the file has them."""
-        if all(part.is_program for part in self.parts) and not places_images(values):
+        """Unless a model, a judge or a parameter `images` reads them, unplaced images stay as the file has them."""
+        are_read = "images" in self.reward_fns.named_columns or not all(part.is_program for part in self.parts)
+        if not (are_read or places_images(values)):
             return values
         return with_images(values, folder, self._image_rules, self.reward_fns.named_columns)
 
@@ -318,7 +319,7 @@ def _sample(cells: Cells, columns: dict[str, Any], with_images: Callable[[Values
     values = with_images(
         {"prompt": cells.with_context(cells.prompt_turns(may_be_empty=True))}
         | ({"response": turns_of(response, "response", "assistant")} if has_turns else {})
-        | {name: cells.values[name] for name in MEDIA_COLUMNS if name in cells.values}
+        | {name: cells.values[name] for name in (*MEDIA_COLUMNS, *stray_columns(cells.values)) if name in cells.values}
         | cells.tools()
         | cells.template_variables()
     )

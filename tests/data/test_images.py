@@ -3,16 +3,20 @@
 import base64
 import csv
 import http.server
+import json
 import re
+import shutil
 import struct
 import threading
 import zlib
+from contextlib import chdir
 from functools import partial
 
 import datasets
 import numpy as np
 import pytest
 from PIL import Image
+from transformers import ProcessorMixin
 
 import dsrlhf
 from benchmarks.template_sweep import TEMPLATES
@@ -289,3 +293,104 @@ def test_a_real_template_gives_the_processors_tokens(name, tmp_path):
         ]
         placeholder = wanted.mode().values.item()
         assert (tokens(turns) == placeholder).sum() == (wanted == placeholder).sum()
+
+
+def test_the_processors_template_wins_over_the_language_models(sft, model, plain_loss, out, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    own, config = folder / "chat_template.jinja", folder / "tokenizer_config.json"
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": own.read_text()}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": tiny.CHATML}))
+    own.unlink()
+    file = tiny.write(tmp_path / "rows.parquet", pictures.stored(CHATS))
+    assert loss_on(file, sft, {"model.path": folder}) == plain_loss()
+    wanted = ProcessorMixin.get_processor_dict(folder)[0]["chat_template"]
+    assert ProcessorMixin.get_processor_dict(out / "final")[0]["chat_template"] == wanted
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "AVIF", "TIFF"])
+def test_an_image_on_its_side_has_the_size_that_it_is_shown_in(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    key = images.add(encoded(picture(1, (40, 24)), kind, exif=exif))
+    assert images.size_of(key) == images.open_image(key).size == (24, 40)
+
+
+def test_a_dark_image_of_16_bits_stays_dark():
+    assert images.decoded(encoded(Image.new("I;16", (4, 4), 200))).getpixel((0, 0)) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "name"),
+    [("image_path", "a.png", "a.jsonl"), ("image_1", {"bytes": encoded(picture(1))}, "a.parquet")],
+    ids=["path", "bytes"],
+)
+def test_an_image_in_another_column_is_not_left_out(column, cell, name, sft, tmp_path):
+    write = preparing.jsonl if name.endswith("jsonl") else tiny.write
+    file = write(tmp_path / name, [{"messages": chat(None)["messages"], column: cell}])
+    assert f"row 1: `{column}` holds an image" in running.refusal("sft", sft | {"data.train_files": file})
+
+
+def test_columns_that_only_describe_an_image_are_not_images(sft, plain_loss, tmp_path):
+    notes = {"image_size": [40, 24], "docker_image": "python:3.11"}
+    rows = [chat(picture(1)), chat(None, "the cat") | {"images": []}]
+    files = [
+        tiny.write(tmp_path / "a.parquet", pictures.stored([rows[0] | {"image_path": "elsewhere.png"}])),
+        tiny.write(tmp_path / "b.parquet", [{"messages": rows[1]["messages"]} | notes]),
+    ]
+    assert loss_on(f"[{files[0]},{files[1]}]", sft) == plain_loss(rows)
+
+
+def test_a_pair_whose_sides_have_their_own_images_is_refused(sft, tmp_path):
+    (row,) = pictures.stored(pictures.PAIRS[:1])
+    file = tiny.write(tmp_path / "a.parquet", [row | {"rejected_images": [{"bytes": encoded(picture(2))}]}])
+    assert "row 1: `rejected_images` gives one side" in running.refusal("dpo", sft | {"data.train_files": file})
+
+
+def test_a_run_finds_images_that_have_arrived_or_moved(sft, plain_loss, tmp_path):
+    (first := tmp_path / "first").mkdir()
+    (first / "data").mkdir()
+    preparing.jsonl(first / "data/rows.jsonl", [chat("a.png")])
+    sft |= {"data.train_files": "data/rows.jsonl", "trainer.output_dir": "run", "trainer.max_steps": 2}
+    with chdir(first):
+        assert "there is no image file a.png" in running.refusal("sft", sft)
+        picture(1).save("data/a.png")
+        with faults.signal_after(1):
+            running.refusal("sft", sft, exit_code=1)
+    with chdir(moved := first.rename(tmp_path / "moved")):
+        assert "Resuming from" in running.run("sft", sft)
+    assert running.metrics(moved / "run")[0]["train/loss"] == plain_loss([chat(picture(1))])
+
+
+@pytest.mark.parametrize("way", ["ready", "converted", "script"])
+def test_an_image_does_not_count_towards_the_limit_of_a_row(way, sft, plain_loss, tmp_path):
+    content = encoded(picture(1)) + bytes(9 * 2**20)
+    row = chat({"bytes": content})
+    if way == "script":
+        loss = dsrlhf.sft(sft | {"data.train_files": None}, data=[row, row]).metrics[0]["train/loss"]
+    else:
+        row = row if way == "ready" else {"conversations": sharegpt(row), "images": row["images"]}
+        loss = loss_on(tiny.write(tmp_path / "rows.parquet", [row]), sft)
+    assert loss == plain_loss([chat(picture(1))])
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])
+def test_assistant_only_loss_has_the_processors_mask(family, tmp_path):
+    path = pictures.save(family, tmp_path)
+    file = tmp_path / "chat_template.jinja"
+    marked = "{% if m.role == 'assistant' %}{% generation %}{{ m.content[0].text }}<|im_end|>\n{% endgeneration %}"
+    template = file.read_text().replace("{% if m.content is string %}", marked + "{% else %}{% if false %}")
+    template = template.replace("<|im_end|>\n{% endfor %}", "<|im_end|>\n{% endif %}{% endfor %}")
+    turns = [tiny.user("<image>the cat"), tiny.assistant("yes"), tiny.user("red <image>"), tiny.assistant("no two")]
+    row = {"messages": turns, "images": [picture(1), picture(3, (24, 56))]}
+    wanted = pictures.processor_of(path).apply_chat_template(
+        in_parts(row, lambda image: {"type": "image", "image": image}),
+        chat_template=template,
+        tokenize=True,
+        return_dict=True,
+        return_assistant_tokens_mask=True,
+    )
+    chat_format = ModelSource("model.path", path).chat
+    values = with_images(pictures.stored([row])[0], None, ImageRules(lambda: None))
+    (tokens,) = trl_rows.sft_row(values, chat_format, 200, True, "assistant", "text", False).sequences
+    assert chat_format.images.model_ids(tokens.ids).tolist() == list(wanted["input_ids"][0])
+    assert tokens.loss_mask.tolist() == list(map(bool, wanted["assistant_masks"][0]))

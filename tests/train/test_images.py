@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 from dsrlhf.cli.main import main
 from dsrlhf.errors import printable
 from dsrlhf.models import vision
-from tests.helpers import agents, evaluating, faults, layouts, pictures, running, tiny
+from tests.helpers import agents, evaluating, faults, layouts, pictures, preparing, running, tiny
 from tests.helpers.judge_mock import judging
 from tests.helpers.pictures import FAMILIES, PAIRS, PROMPTS
 
@@ -415,3 +415,69 @@ def test_ppo_under_zero_3_on_two_ranks_is_that_on_one(rl, reward_model, tmp_path
         one, two = (running.metrics(tmp_path / f"{name}-{ranks}")[-1] for ranks in (1, 2))
         for metric in ("actor/grad_norm", "critic/grad_norm", "critic/score/mean"):
             assert two[metric] == pytest.approx(one[metric], rel=2e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_recomputed_blocks_give_the_plain_gradient(family, sft, model_of, data, out):
+    own = {"model.lora_rank": 0, "model.train_vision": True, "model.gradient_checkpointing": True}
+    running.run("sft", sft | own | {"model.path": model_of(family), "data.train_files": data["chats"]})
+    model = pictures.load(model_of(family))
+    pictures.sft_loss(model, pictures.processor_of(model_of(family))).backward()
+    wanted = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters() if weight.grad is not None])
+    assert running.metrics(out)[0]["train/grad_norm"] == pytest.approx(wanted.item(), rel=1e-4)
+
+
+def test_a_checkpoints_adapter_does_not_lose_the_processors_settings(sft, model_of, data, out, tmp_path):
+    sft |= {"model.path": model_of("qwen2_5_vl"), "data.train_files": data["chats"]}
+    smaller = {"model.processor_kwargs.max_pixels": 400}
+    running.run("sft", sft | smaller)
+    later = sft | {"model.adapter": out / "checkpoints/global_step_1", "trainer.output_dir": tmp_path / "later"}
+    assert "Repeat its run's model.processor_kwargs.max_pixels=400" in running.refusal("sft", later)
+    assert "image(s) of 3 tokens" in running.run("sft", later | smaller)
+
+
+WIDTHS = """
+def reward(responses, images):
+    return [sum(image.width for image in own) for own in images]
+
+class Looking:
+    def reset(self, images):
+        self.width = sum(image.width for image in images)
+
+    def step(self, reply):
+        return "", self.width, True
+"""
+
+
+@pytest.mark.parametrize("column", ["image", "images"])
+@pytest.mark.parametrize("reader", ["reward", "reset", "score"])
+def test_a_parameter_images_gets_a_list_for_every_row(reader, column, rl, out, tmp_path):
+    pictures.picture(1, (40, 24)).save(tmp_path / "a.png")
+    rows = [{"prompt": "the cat", "reply": "yes", column: "a.png"}, {"prompt": "the dog", "reply": "no"}]
+    file, code = preparing.jsonl(tmp_path / "rows.jsonl", rows), agents.write(tmp_path, WIDTHS)
+    if reader == "score":
+        words = ("--map", "response=reply", "--function", f"{code}:reward", "--out", tmp_path / "s.parquet")
+        result = running.invoke("score", file, *words)
+        assert result.exit_code == 0, result.output
+    elif reader == "reset":
+        running.run("ppo", rl | {"data.train_files": file, "reward.function": "null", "env.factory": f"{code}:Looking"})
+    else:
+        running.run("ppo", rl | {"data.train_files": file, "reward.function": f"{code}:reward"})
+    scored = running.responses(tmp_path, "s.parquet") if reader == "score" else running.responses(out)
+    assert [row["score"] for row in scored] == [40, 0]
+
+
+@pytest.mark.parametrize("excluded", [None, ".*visual.*"])
+def test_verls_lora_adapts_the_layers_that_peft_would(excluded, model_of, data, out, monkeypatch):
+    from peft import LoraConfig, get_peft_model
+
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    path = model_of("qwen2_5_vl")
+    words = f"""data.train_files={data["chats"]} data.train_batch_size=4 model.path={path} model.lora_rank=4
+    model.exclude_modules={excluded or "null"} trainer.total_training_steps=1 trainer.default_local_dir={out}
+    trainer.logger=[console] engine.dtype=fp32 trainer.report=false"""
+    result = running.invoke("verl", "sft", *words.split())
+    assert result.exit_code == 0, result.output
+    theirs = get_peft_model(pictures.load(path), LoraConfig(target_modules="all-linear", exclude_modules=excluded))
+    wanted = {name.replace(".default", "") for name, _ in theirs.named_parameters() if ".lora_" in name}
+    assert set(load_file(out / "adapter/adapter_model.safetensors")) == wanted
