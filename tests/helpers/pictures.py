@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING, AutoImageProcessor
 from transformers.utils import is_torchvision_available
@@ -157,6 +158,9 @@ def save(model_type, folder, seed=0, **sizes):
         elif "embed_vision" in name:
             weight.data *= 5
     model.save_pretrained(folder)
+    if model_type in ("llava", "gemma3"):  # as their published checkpoints name the tower, which vLLM expects
+        stored = load_file(file := folder / "model.safetensors").items()
+        save_file({re.sub(r"^vision_tower\.(?!vision_model)", r"\g<0>vision_model.", k): v for k, v in stored}, file)
     tokenizer.save_pretrained(folder)
     image_processor.save_pretrained(folder)
     (folder / "processor_config.json").write_text(json.dumps(own | {"processor_class": kind.__name__}))
