@@ -103,14 +103,16 @@ def ppo(
     reward: Functions = (),
     tools: Functions = (),
     env: Function | None = None,
+    agent: Function | None = None,
     config: File | None = None,
     callbacks: Callbacks = (),
 ) -> Result:
     """Run `dsrlhf ppo`, with the arguments of `sft`.
 
-    `reward` takes the place of `reward.function`, `tools` of `env.tools`, and the class `env` of `env.factory`.
+    `reward` takes the place of `reward.function`, `tools` of `env.tools`, the class `env` of `env.factory`, and the
+    function `agent` of `env.agent`.
     """
-    return _train("ppo", _Call(settings, reward, tools, env), data, val_data, config, callbacks)
+    return _train("ppo", _Call(settings, reward, tools, env, agent), data, val_data, config, callbacks)
 
 
 def grpo(
@@ -121,11 +123,12 @@ def grpo(
     reward: Functions = (),
     tools: Functions = (),
     env: Function | None = None,
+    agent: Function | None = None,
     config: File | None = None,
     callbacks: Callbacks = (),
 ) -> Result:
     """Run `dsrlhf grpo`, with the arguments of `ppo`."""
-    return _train("grpo", _Call(settings, reward, tools, env), data, val_data, config, callbacks)
+    return _train("grpo", _Call(settings, reward, tools, env, agent), data, val_data, config, callbacks)
 
 
 @without_secrets()
@@ -137,6 +140,7 @@ def evaluate(
     reward: Functions = (),
     tools: Functions = (),
     env: Function | None = None,
+    agent: Function | None = None,
     out: File = "outputs/eval",
     config: File | None = None,
     trust_remote_code: bool = False,
@@ -147,7 +151,7 @@ def evaluate(
     from dsrlhf.eval import commands
 
     names = list(map(_name_of, _listed(models)))
-    call = _Call(settings, reward, tools, env, reward_key="eval.function")
+    call = _Call(settings, reward, tools, env, agent, reward_key="eval.function")
     folder = Path(out).expanduser()
     with call.with_rows({"eval.files": data}, folder):
         summary = commands.evaluate(
@@ -222,6 +226,7 @@ class _Call:
         reward: Functions = (),
         tools: Functions = (),
         env: Function | None = None,
+        agent: Function | None = None,
         reward_key: str = "reward.function",
     ) -> None:
         from dsrlhf.config.loading import dotted
@@ -238,6 +243,8 @@ class _Call:
             self._set("env.tools", "tools", entries)
         if env is not None:
             self._set("env.factory", "env", self._entry(env, "env"))
+        if agent is not None:
+            self._set("env.agent", "agent", self._entry(agent, "agent"))
 
     def _set(self, key: str, argument: str, value: Any) -> None:
         if self.given.get(key):

@@ -24,6 +24,8 @@ Secrets = frozenset[tuple[str, bool]]
 Environment = tuple[tuple[bytes, bytes], ...]
 
 HIDDEN = "<hidden>"
+EPISODE_KEY = "dsrlhf-episode-"  # how the keys begin with which agents ask the policy. They are known by their form
+_EPISODE_KEY = re.compile(EPISODE_KEY + r"[\da-f]+")
 _SHORTEST = 6  # characters. Placeholders such as EMPTY are shorter
 _LONGEST_LINE = 2**20  # characters that are relayed at once
 _HEAD = 10  # characters of a secret by which it is known in a message that has cut it short
@@ -68,7 +70,7 @@ def redact(value: T) -> T:
         by_head.setdefault(secret[:_HEAD], []).append(secret)
 
     def clean(text: str) -> str:
-        text = _LOGIN_IN_TEXT.sub(HIDDEN, text)
+        text = _LOGIN_IN_TEXT.sub(HIDDEN, _EPISODE_KEY.sub(HIDDEN, text))
         for head, secrets in by_head.items():
             if head in text:
                 text = _without(secrets, text)
@@ -85,9 +87,9 @@ def redact_data(value: T) -> T:
     def clean(text: str) -> str:
         for secret in secrets:
             text = text.replace(secret, HIDDEN)
-        return text
+        return _EPISODE_KEY.sub(HIDDEN, text) if EPISODE_KEY in text else text
 
-    return cast(T, _map_texts(clean, value)) if secrets else value
+    return cast(T, _map_texts(clean, value))
 
 
 def redact_address(text: str) -> str:

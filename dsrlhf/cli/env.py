@@ -34,7 +34,7 @@ def check(config: Path | None, prompts: int, show: int, overrides: tuple[str, ..
 
     settings = load_settings(PPOSettings, config, overrides)
     if not settings.env.is_set:
-        raise InputError("There is no environment to check. Set env.tools or env.factory.")
+        raise InputError("There is no environment to check. Set env.tools, env.factory or env.agent.")
     inputs = check_inputs(settings)
 
     from dsrlhf.cli.env_check import check_env

@@ -3,7 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from dsrlhf.data.tables import column_names, count_rows, read_rows
 from dsrlhf.engine.launch import start
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.envs.protocol import CallRecord
+from dsrlhf.envs.starting import started_envs
 from dsrlhf.envs.user_env import UserEnvs
 from dsrlhf.errors import InputError
 from dsrlhf.eval.answers import evenly
@@ -50,7 +51,9 @@ def check_env(settings: PPOSettings, inputs: Inputs, prompts: int, shown: int) -
     with ExitStack() as stack:
         stack.callback(inputs.reward_fns.close)
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="dsrlhf-")))
-        user_envs = stack.enter_context(closing(UserEnvs(settings.env, console.say)))
+        user_envs = stack.enter_context(started_envs(settings.env, console.say))
+        assert user_envs
+        user_envs.is_only_reward = not (settings.reward.training_parts() or settings.teacher.model)
         user_envs.takes_snapshots = inputs.reward_fns.reads_environments
         console.say(f"Environment: {user_envs.summary}", bold=True)
         for schema in user_envs.tools:
@@ -130,7 +133,9 @@ def _show_transcript(episode: Episode, chat: ChatFormat, console: Console) -> No
         f"\nAn episode of prompt {episode.group + 1}: {about}. ⟦Tokens in these brackets⟧ carry loss.", bold=True
     )
     for number, tokens in enumerate(episode.sequences):
-        if number:
+        if number and episode.transcript:
+            console.say("This history goes on from no other, so it trains as a sequence of its own:", bold=True)
+        elif number:
             console.say("The template rewrites the history here, so the next turn trains in a new sequence:", bold=True)
         console.say(tokens_as_text(tokens.ids.tolist(), tokens.loss_mask, "⟦⟧", chat))
     if episode.error:
@@ -152,7 +157,8 @@ def _show_calls(episodes: Sequence[Episode], console: Console) -> None:
     if steps:
         rows.append(["(whole turns)", str(len(steps)), "", *_times(steps)])
     console.table(rows)
-    if episodes[0].prompt.conversation.tools and not by_tool:
+    first = episodes[0]
+    if (first.transcript.tools if first.transcript else first.prompt.conversation.tools) and not by_tool:
         console.say("Warning: the model called no tool, so RL cannot teach it to. Start with SFT on chats with calls.")
 
 

@@ -77,12 +77,15 @@ def chat(
     With env.tools or env.factory, each line that you type starts an episode.
     """
     from dsrlhf.config.loading import load_env_settings
-    from dsrlhf.envs.user_env import started_envs
+    from dsrlhf.envs.starting import started_envs
 
     names, overrides = _models_and_overrides(words)
     if len(names) not in (1, 2) or len(set(names)) < len(names):
         raise InputError(f"Name one model, or two different ones, and not {' '.join(names) or 'none'}.")
-    with started_envs(load_env_settings("chat", overrides), opt.console().say) as envs:
+    env = load_env_settings("chat", overrides)
+    if env.agent:
+        raise InputError("env.agent leads its own conversation. See it play with `dsrlhf env check` or `dsrlhf eval`.")
+    with started_envs(env, opt.console().say) as envs:
         from dsrlhf.cli import chat as chatting
         from dsrlhf.models.saved import SavedModel
 

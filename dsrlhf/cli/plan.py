@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _STAGES = {"sft": "sft", "train-rm": "rm", "dpo": "dpo", "kto": "kto", "ppo": "ppo"}
 _UNTRAINED = "<reward model>"  # a placeholder of the policy's size, for PPO settings that name no reward
 _NAMES_REWARD = re.compile(
-    r"reward.*(\.model|\.rule|\.function|\.judge|\.path|\.enable|_manager)$|^(teacher\.model|env\.factory)$"
+    r"reward.*(\.model|\.rule|\.function|\.judge|\.path|\.enable|_manager)$|^(teacher\.model|env\.factory|env\.agent)$"
 )
 
 

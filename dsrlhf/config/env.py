@@ -1,7 +1,7 @@
-"""The settings of an environment: the tools that a model may call, or a class that answers its replies."""
+"""The settings of an environment: the tools that a model may call, a class that answers its replies, or an agent."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -15,6 +15,8 @@ from dsrlhf.sandbox.bubblewrap import require_sandbox
 from dsrlhf.user_code import names_a_function
 
 MCP_KEY = "DSRLHF_MCP_API_KEY"  # the environment variable that holds an MCP server's bearer token
+_AGENT_TURNS = 100
+_NOT_FOR_AGENTS = ("tools", "factory", "verl_agent", "max_calls_per_turn", "max_observation_length", "observation_cut")
 ToolsKind = Literal["function", "callable", "verl_yaml", "verl_functions", "mcp_config", "mcp_url"]
 _KIND_BY_ENDING: dict[str, ToolsKind] = {
     ".yaml": "verl_yaml",
@@ -55,8 +57,18 @@ class EnvSettings(Section):
     factory: Common[NotKept[Location | None]] = Field(
         None, description="`FILE.py:NAME` of a class, in TRL's shape or with `reset` and `step`"
     )
-    max_turns: Repeats = Field(10, description="Most replies in an episode")
-    timeout_seconds: Seconds = Field(60, description="For one call of a tool, the factory or a method of its class")
+    agent: Common[NotKept[Location | None]] = Field(
+        None, description="`FILE.py:NAME` of a function that [plays an episode through OpenAI's API](own-agent.md)"
+    )
+    agent_host: Free[NotKept[str]] = Field(
+        "127.0.0.1", min_length=1, description="The address at which agents reach the policy"
+    )
+    max_turns: Repeats = Field(
+        10, description=f"Most replies in an episode. With `agent`, the default is {_AGENT_TURNS}"
+    )
+    timeout_seconds: Seconds = Field(
+        60, description="For one call of a tool, the factory or a method of its class, or between an agent's requests"
+    )
     max_calls_per_turn: Repeats = Field(8, description="Further calls in one reply are answered with an error")
     max_observation_length: Annotated[int, Field(gt=0, le=2**24)] = Field(
         4096, description="In characters. A longer result of a tool or a step is truncated"
@@ -83,18 +95,23 @@ class EnvSettings(Section):
 
     @property
     def is_set(self) -> bool:
-        return bool(self.tools or self.factory)
+        return bool(self.tools or self.own_code)
+
+    @property
+    def own_code(self) -> dict[str, str]:
+        """The class or the agent, by key. Either may give rewards."""
+        return {key: entry for key, entry in (("env.factory", self.factory), ("env.agent", self.agent)) if entry}
 
     def callables(self) -> dict[str, list[str]]:
         """The entries that stand for a script's, by key."""
-        named = {"env.tools": self.tools, "env.factory": [self.factory] if self.factory else []}
+        named = {"env.tools": self.tools, **{key: [entry] for key, entry in self.own_code.items()}}
         return {key: found for key, entries in named.items() if (found := list(filter(is_callable, entries)))}
 
     def files(self) -> dict[str, list[Path]]:
         """Those that its settings name, by key."""
         named = {
             "env.tools": [entry for entry in self.tools if tools_kind(entry) not in ("mcp_url", "callable")],
-            "env.factory": [self.factory] if self.factory and not is_callable(self.factory) else [],
+            **{key: [entry] for key, entry in self.own_code.items() if not is_callable(entry)},
             "env.response_template": [self.response_template] if self.response_template else [],
         }
         return {key: list(map(_file_of, entries)) for key, entries in named.items() if entries}
@@ -107,19 +124,32 @@ class EnvSettings(Section):
         if shipped.PYTHON_TOOL in self.tools:
             require_sandbox("env.tools=python")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _turns_of_an_agent(cls, given: Any) -> Any:
+        """It has a limit of its own, and its sub-agents' replies count too."""
+        return {"max_turns": _AGENT_TURNS} | given if isinstance(given, dict) and given.get("agent") else given
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.tools = list(map(shipped.tool, self.tools))
         for entry in self.tools:
             tools_kind(entry)
-        if self.factory and not (names_a_function(self.factory) or is_callable(self.factory)):
-            raise ValueError(f"env.factory must look like FILE.py:NAME, not {self.factory!r}.")
+        for key, entry in self.own_code.items():
+            if not (names_a_function(entry) or is_callable(entry)):
+                raise ValueError(f"{key} must look like FILE.py:NAME, not {entry!r}.")
+        if self.agent and (keys := self.changed(*_NOT_FOR_AGENTS)):
+            raise ValueError(f"env.{keys[0]} does nothing beside env.agent, which runs its own tools. Remove one.")
+        if not self.agent and self.changed("agent_host"):
+            raise ValueError("env.agent_host does nothing without env.agent. Set that, or remove it.")
         if self.verl_agent and self.factory:
             raise ValueError("verl's loops have no place for env.factory. Remove env.verl_agent.")
         if self.hermes_calls and (self.response_template or not self.verl_agent):
             raise ValueError("env.hermes_calls needs env.verl_agent, and no env.response_template. Remove it.")
         if not self.is_set and (keys := self.changed()):
-            raise ValueError(f"env.{keys[0]} does nothing without env.tools or env.factory. Set one, or remove it.")
+            raise ValueError(
+                f"env.{keys[0]} does nothing without env.tools, env.factory or env.agent. Set one, or remove it."
+            )
         return self
 
 

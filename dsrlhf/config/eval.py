@@ -97,7 +97,7 @@ class EvalCommandSettings(ScoringSettings):
         """Then `eval.rule` does not default to `auto`."""
         if isinstance(given, dict):
             has_reward = any(given.get("reward", {}).get(name) for name in (*KINDS, "parts"))
-            if has_reward or given.get("env", {}).get("factory"):
+            if has_reward or any(map(given.get("env", {}).get, ("factory", "agent"))):
                 return given | {"eval": {"rule": None} | given.get("eval", {})}
         return given
 

@@ -41,10 +41,10 @@ def with_reward_and_estimator(given: dict[str, Any]) -> dict[str, Any]:
     """PPO's settings as typed, with the default reward and, for distillation, an estimator without a critic."""
     reward, env, teacher, algorithm = (given.get(name, {}) for name in ("reward", "env", "teacher", "algorithm"))
     names_a_reward = any(map(reward.get, ("model", "rule", "function", "judge", "parts")))
-    if not (names_a_reward or env.get("factory") or teacher.get("model")):
+    has_reward = names_a_reward or env.get("factory") or env.get("agent")
+    if not (has_reward or teacher.get("model")):
         reward = {"rule": "auto"} | reward
     if teacher.get("model"):
-        has_reward = names_a_reward or env.get("factory")
         algorithm = {"adv_estimator": "grpo" if has_reward else "reinforce"} | algorithm
     return given | {"reward": reward, "algorithm": algorithm}
 
@@ -253,7 +253,11 @@ def _check_ranking(settings: PPOSettings) -> None:
     key = f"{ranking[0].prefix}.judge_mode=rank"
     if settings.rollout.n == 1:
         raise ValueError(f"{key} compares the responses to a prompt. Set rollout.n to 2 or more.")
-    if settings.data.val_files and ranking == parts and not (settings.reward.validation.is_set or settings.env.factory):
+    if (
+        settings.data.val_files
+        and ranking == parts
+        and not (settings.reward.validation.is_set or settings.env.own_code)
+    ):
         raise ValueError(
             f"Under {key} every mean score is 0.5, so validation needs a reward of its own. Set reward.validation.*."
         )

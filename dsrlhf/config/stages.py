@@ -359,7 +359,7 @@ class PPOSettings(_WithReference):
     @property
     def has_reward(self) -> bool:
         """Beside a teacher, tools alone do not count as one."""
-        return bool(self.reward.training_parts() or self.env.factory or (self.env.tools and not self.teacher.model))
+        return bool(self.reward.training_parts() or self.env.own_code or (self.env.tools and not self.teacher.model))
 
     @property
     def has_reference(self) -> bool:

@@ -191,7 +191,7 @@ class Template:
             return conversation
         messages: list[Message] = []
         for are_results, group in groupby(conversation.messages, lambda turn: turn["role"] in TOOL_ROLES):
-            turns = list(map(_with_calls_as_text, group))
+            turns = list(map(with_calls_as_text, group))
             has_role = self._prints_roles(("user", "assistant", turns[0]["role"], "assistant"))
             messages += results_from_user(turns) if are_results and not has_role else turns
         return replace(conversation, messages=messages)
@@ -371,7 +371,7 @@ def results_from_user(results: list[Message]) -> list[Message]:
     return [{"role": "user", "content": "\n".join(texts)}]
 
 
-def _with_calls_as_text(message: Message) -> Message:
+def with_calls_as_text(message: Message) -> Message:
     functions = (json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls", ()))
     texts = [message["content"], *(f"<tool_call>\n{function}\n</tool_call>" for function in functions)]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}

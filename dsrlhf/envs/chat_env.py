@@ -141,28 +141,35 @@ class ChatEnv:
     def _context_after(self, turn: Message, observation: list[Message], sampled_text: str) -> list[int]:
         chat = self._chat
         history = chat.spelled.with_results_as_text(self._history)
-        writer = ReplyWriter(chat.template, history)
         next_prompt = chat.template.render(history.followed_by([turn, *observation]), add_generation_prompt=True)
-        # A template may print the same reply in other bytes, such as a call with other blanks. That rewrites nothing.
-        printed, stop = chat.stops.cut(writer.whole(turn), "tool_calls" in turn)
-        for reply_text in (sampled_text, printed.removesuffix(stop)):
-            if next_prompt.startswith(writer.prompt + reply_text):
-                return self._followed_by(next_prompt[len(writer.prompt + reply_text) :])
-        return chat.encoder.encode(next_prompt, most=self._max_length)
+        return context_after(chat, self._ids, sampled_text, history, turn, next_prompt, self._max_length)
 
-    def _followed_by(self, text: str) -> list[int]:
-        """The ids so far, and then those of the text that the template prints after the last reply's own."""
-        encoder = self._chat.encoder
-        most = self._max_length
-        if self._ids[-1] not in self._chat.stop_ids:
-            return self._ids + encoder.encode(text, most, continues=True)
-        stop = encoder.decode(self._ids[-1:])
-        before, found, after = text.partition(stop) if stop else (text, "", "")
-        if not found or before.strip():  # the history ends this turn with another token than the one that was sampled
-            return self._ids[:-1] + encoder.encode(text, most, continues=True)
-        if stop not in self._chat.stops.texts:
-            return self._ids + encoder.encode(after, most, continues=True)
-        return self._ids + encoder.encode(stop + after, most)[len(encoder.encode(stop)) :]
+
+def context_after(
+    chat: ChatFormat, ids: list[int], sampled_text: str, history: Conversation, turn: Message, prompt: str, most: int
+) -> list[int]:
+    """The ids of `prompt`, which goes on from `history` and its reply `turn`. `ids` are those two as sampled."""
+    writer = ReplyWriter(chat.template, history)
+    # A template may print the same reply in other bytes, such as a call with other blanks. That rewrites nothing.
+    printed, stop = chat.stops.cut(writer.whole(turn), "tool_calls" in turn)
+    for reply_text in (sampled_text, printed.removesuffix(stop)):
+        if prompt.startswith(writer.prompt + reply_text):
+            return _followed_by(chat, ids, prompt[len(writer.prompt + reply_text) :], most)
+    return chat.encoder.encode(prompt, most=most)
+
+
+def _followed_by(chat: ChatFormat, ids: list[int], text: str, most: int) -> list[int]:
+    """The ids so far, and then those of the text that the template prints after the last reply's own."""
+    encoder = chat.encoder
+    if ids[-1] not in chat.stop_ids:
+        return ids + encoder.encode(text, most, continues=True)
+    stop = encoder.decode(ids[-1:])
+    before, found, after = text.partition(stop) if stop else (text, "", "")
+    if not found or before.strip():  # the history ends this turn with another token than the one that was sampled
+        return ids[:-1] + encoder.encode(text, most, continues=True)
+    if stop not in chat.stops.texts:
+        return ids + encoder.encode(after, most, continues=True)
+    return ids + encoder.encode(stop + after, most)[len(encoder.encode(stop)) :]
 
 
 def _with_user_text(conversation: Conversation, text: str) -> Conversation:

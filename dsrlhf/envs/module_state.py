@@ -154,6 +154,12 @@ def _users_modules(last_of_ours: str) -> dict[str, ModuleType]:
     return {name: sys.modules[name] for name in reversed(names) if _is_users(name, sys.modules.get(name))}
 
 
+def libraries_after(last_of_ours: str) -> list[str]:
+    """The installed modules that the user's code has imported, in that order."""
+    names = list(takewhile(last_of_ours.__ne__, reversed(sys.modules)))
+    return [name for name in reversed(names) if not _is_users(name, sys.modules.get(name))]
+
+
 def _is_users(name: str, module: ModuleType | None) -> bool:
     file = getattr(module, "__dict__", {}).get("__file__")
     is_own_file = isinstance(file, str) and not is_library(file) and "-packages" not in file
@@ -207,6 +213,14 @@ def returns_a_tuple(function: Callable[..., Any]) -> bool:
     if "tuple" in str(annotation).lower() or hasattr(annotation, "_fields"):  # a named one
         return True
     return any(isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple) for node in _nodes(function))
+
+
+def returns_a_value(function: Callable[..., Any]) -> bool:
+    """True also where its source is not known."""
+    nodes = list(_nodes(function))
+    return not nodes or any(
+        isinstance(node, ast.Lambda) or (isinstance(node, ast.Return) and node.value) for node in nodes
+    )
 
 
 @lru_cache(maxsize=1)

@@ -38,6 +38,7 @@ _LONGEST_TAG = 32  # tokens, with the blanks after it
 _LONGEST_HEADER = 80  # characters between a reply's text and its first call, which a model may word in its own way
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
 _CALL_ID = re.compile(r"[A-Za-z0-9]{9}")  # what Mistral's templates take
+_HERMES_CALL = f'<tool_call>\n{{"name": "{NAMES[0]}", "arguments": {{}}}}\n</tool_call>'
 # A template's calls can be read if these are.
 _EXAMPLES: list[dict[str, Any]] = [
     {"words": f"two words, {AWKWARD}", "digits": "12", "number": 12, "share": -0.5, "flag": False},
@@ -72,16 +73,37 @@ class CallParser:
                     "Set env.response_template to a file that describes it, or model.chat_template to another template."
                 )
 
-    def parse(self, context: Sequence[int], ids: Sequence[int], turn: int, reply_start: str = "") -> ParsedReply:
-        """`ids` were sampled after `context`, which ends with `reply_start`. Nothing that a model writes raises."""
+    def parse(
+        self,
+        context: Sequence[int],
+        ids: Sequence[int],
+        turn: int,
+        reply_start: str = "",
+        tools: list[dict[str, Any]] | None = None,
+    ) -> ParsedReply:
+        """`ids` were sampled after `context`, which ends with `reply_start`. Nothing that a model writes raises.
+
+        `tools` take the place of its own.
+        """
         text = self._chat.decode_reply(ids)
-        message, calls = self._read(context, ids, reply_start + text, self._tools)
+        message, calls = self._read(context, ids, reply_start + text, self._tools if tools is None else tools)
         calls = _with_ids(calls, turn)
         if any(call.problem for call in calls):
             message = sampled_turn(reply_start + text)
         elif calls:
-            message["tool_calls"] = list(map(_as_message_part, calls))
+            message["tool_calls"] = list(map(as_message_part, calls))
         return ParsedReply(text, message, calls, self.thinking_tag(context))
+
+    def call_start(self, variables: Mapping[str, Any], name: str = "") -> list[int]:
+        """The ids with which a reply that calls a tool begins, or that one. They end between two of such a reply's."""
+        found = printed(self._chat, example({"x": 1}), variables) if self.reads_template else None
+        text = (found.text if found else _HERMES_CALL).replace(IDS[0], numbered_call_id(0, 0))
+        before, _, after = text.partition(NAMES[0])
+        encoder = self._chat.encoder
+        ids = encoder.encode(before + (name or NAMES[0]) + after, continues=True)
+        while len(encoder.decode(ids).lstrip()) > len((before + name).lstrip()):
+            ids.pop()
+        return ids
 
     def thinking_tag(self, context: Sequence[int]) -> str:
         """The tag with which that prompt leaves the model in its thinking, if it does."""
@@ -263,5 +285,5 @@ def _with_ids(calls: list[Call], turn: int) -> list[Call]:
     return [replace(call, id=numbered_call_id(turn, index)) for index, call in enumerate(calls)]
 
 
-def _as_message_part(call: Call) -> dict[str, Any]:
+def as_message_part(call: Call) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

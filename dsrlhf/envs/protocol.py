@@ -90,6 +90,7 @@ class Observation(NamedTuple):
 
     context: list[int]  # all the ids that the reply follows
     max_new_tokens: int
+    stop: tuple[str, ...] = ()  # beside the run's own
 
 
 class End(NamedTuple):
@@ -113,6 +114,18 @@ class Turn:
     calls: list[CallRecord] = field(default_factory=list)
     seconds: float = 0.0  # that the environment took to answer
     thinking_tag: str = ""  # where its prompt has opened the model's thinking
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """Of an agent's episode, whose turns and sequences are in an order that says nothing of time."""
+
+    messages: list[Message]  # the conversation that its last reply ends
+    tools: list[dict[str, Any]] | None
+    others: list[list[Message]]  # its other conversations
+    last_turn: int
+    last_sequence: int
+    answer: str | None  # that the agent has returned
 
 
 class Env(Protocol):

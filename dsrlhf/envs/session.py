@@ -107,18 +107,38 @@ class _UserCode:
         self.has_verl_tools = True
 
 
-class Sessions(Program):
+class UserProgram(Program):
+    """Knows what the import of the user's code has taken, which bounds the number of workers."""
+
+    def __init__(self) -> None:
+        self._imported_at = time.time() - 0.02  # files are stamped by a coarse clock
+
+    async def own_memory(self) -> int:
+        """Bytes that it shares with no other worker."""
+        return int(psutil.Process().memory_full_info().uss)
+
+    async def written_file(self) -> str | None:
+        """One that the import has written and holds open, such as a database. Another import would write it again."""
+        for file in psutil.Process().open_files():
+            with suppress(OSError):
+                is_appended = file.fd <= 2 or getattr(file, "mode", "") in ("a", "a+", "r")
+                if not is_appended and Path(file.path).stat().st_mtime >= self._imported_at:
+                    return str(file.path)
+        return None
+
+
+class Sessions(UserProgram):
     """A worker's episodes, by their owner's number."""
 
     def __init__(self, settings: EnvSettings, packed: bytes | None = None) -> None:
         """`packed` has the tools and the class that a script has handed over."""
-        self._imported_at = time.time() - 0.02  # files are stamped by a coarse clock
+        super().__init__()
         seed_libraries(0)  # so that a shuffle at import is the same in every worker
         last_of_ours = next(reversed(sys.modules))
         callables, copies = unpack(packed) if packed else ({}, {})
         self._code = _UserCode.load(settings, callables)
         self._modules = ModuleState(last_of_ours, copies)
-        self._programs = _programs()
+        self._programs = started_programs()
         self._sessions: dict[int, Session] = {}
         self._saved: dict[int, Any] = {}  # each episode's folder and generators, while another runs
         self._owner = -1
@@ -147,7 +167,7 @@ class Sessions(Program):
         closed = await session.answer("close") if session else CallResult("ok")
         del session
         gc.collect()  # which removes a TemporaryDirectory that the instance held
-        return closed, bool(_programs() - self._programs)
+        return closed, bool(started_programs() - self._programs)
 
     async def shut_down(self) -> None:
         for owner, session in list(self._sessions.items()):
@@ -157,21 +177,8 @@ class Sessions(Program):
     async def moved_on(self) -> str | None:
         return self._modules.moved_on(names_read_in_turns(type(self._sessions[self._owner].instance)))
 
-    async def own_memory(self) -> int:
-        """Bytes that it shares with no other worker."""
-        return int(psutil.Process().memory_full_info().uss)
 
-    async def written_file(self) -> str | None:
-        """One that the import has written and holds open, such as a database. Another import would write it again."""
-        for file in psutil.Process().open_files():
-            with suppress(OSError):
-                is_appended = file.fd <= 2 or getattr(file, "mode", "") in ("a", "a+", "r")
-                if not is_appended and Path(file.path).stat().st_mtime >= self._imported_at:
-                    return str(file.path)
-        return None
-
-
-def _programs() -> set[int]:
+def started_programs() -> set[int]:
     """Those that this worker has started. Finding children is slow, so the kernel is first asked if there are any."""
     programs = in_session(os.getpid())
     with suppress(ChildProcessError):
@@ -205,7 +212,7 @@ class Session:
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             # The model reads a tool's error, and has no use for a line number.
             file = "" if method == "call" else self._code.factory_file
-            outcome = _outcome_of(error)
+            outcome = outcome_of(error)
             is_refusal = outcome == "rejected" and method != "call"
             answer = CallResult("error" if is_refusal else outcome, f"Error: {describe_error(error, file)}")
         if not isinstance(answer, CallResult):
@@ -214,7 +221,9 @@ class Session:
             return CallResult("error", f"Error: the reward is {answer.reward}")
         is_ok = answer.outcome == "ok"
         text = redact_data(answer.text) if is_ok else redact(answer.text)
-        return replace(answer, text=_valid(text) if method == "reset" and is_ok else _cut(text, self._code.settings))
+        return replace(
+            answer, text=valid_text(text) if method == "reset" and is_ok else _cut(text, self._code.settings)
+        )
 
     async def start(self) -> CallResult:
         if self._code.factory:
@@ -282,9 +291,9 @@ class Session:
             result, reward = await result_and_reward(tool, copy.deepcopy(call.arguments))
             text = cut_as_verl(redact_data(result.text), self._code.settings)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            result, reward = CallResult(_outcome_of(error)), 0.0
+            result, reward = CallResult(outcome_of(error)), 0.0
             text = redact(f"Error executing tool '{call.name}': {error}")
-        return VerlResult(replace(result, text=_valid(text)), reward, self._agent_data.for_reward())
+        return VerlResult(replace(result, text=valid_text(text)), reward, self._agent_data.for_reward())
 
     async def step(self, reply: str) -> CallResult:
         returned = await awaited(self.instance.step(reply))
@@ -355,15 +364,15 @@ def _cut(text: str, settings: EnvSettings) -> str:
     if len(text) > most:
         first = {"left": 0, "middle": most // 2, "right": most}[settings.observation_cut]
         text = f"{text[:first]}[{len(text) - most} characters cut]{text[len(text) - most + first :]}"
-    return _valid(text)
+    return valid_text(text)
 
 
-def _valid(text: str) -> str:
+def valid_text(text: str) -> str:
     """A tokenizer refuses half a surrogate pair."""
     return text.encode(errors="replace").decode()
 
 
-def _outcome_of(error: BaseException) -> Outcome:
+def outcome_of(error: BaseException) -> Outcome:
     """HTTP clients wrap a socket's error in their own."""
     seen: list[BaseException] = []
     cause: BaseException | None = error

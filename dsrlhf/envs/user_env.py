@@ -4,8 +4,8 @@ import itertools
 import resource
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -36,18 +36,17 @@ class UserEnvs:
     ) -> None:
         self.settings = settings
         self._say = say
-        label = " ".join(str(file) for files in settings.files().values() for file in files) or "env.tools"
-        # An episode stays with one worker, and has it to itself for as long as there may be more workers.
-        sessions = partial(session.Sessions, settings, pack_env(settings, callables or {}))
-        self.pool = Pool(sessions, session.__name__, label, on_full=self._say_shared)
+        self.pool = self._new_pool(pack_env(settings, callables or {}))
+        self.at_once = settings.concurrency  # episodes
         self.takes_snapshots = False  # set where a reward reads `environments`
+        self.is_only_reward = False  # set where nothing else scores an episode
         self.owners = itertools.count()
         # Whether `reset` draws from the globals of its file, as from a counter. None until that is known.
         self.resets_in_order: bool | None = None if settings.factory and not settings.workers else settings.workers == 1
         self._last_reset: threading.Event | None = None
         try:
             self.description = self._describe()
-            self.pool.resize(*self._pool_size())
+            self._size_pool()
         except BaseException:
             self.close()
             raise
@@ -56,6 +55,11 @@ class UserEnvs:
             tool["function"]["name"]: Arguments(tool["function"].get("parameters")) for tool in self.tools
         }
         self.tool_names = list(self.arguments)
+
+    def _new_pool(self, packed: bytes | None) -> Pool:
+        """An episode stays with one worker, and has it to itself for as long as there may be more workers."""
+        label = " ".join(str(file) for files in self.settings.files().values() for file in files) or "env.tools"
+        return Pool(partial(session.Sessions, self.settings, packed), session.__name__, label, on_full=self._say_shared)
 
     def _describe(self) -> Description:
         session = _RemoteSession(self)
@@ -67,6 +71,14 @@ class UserEnvs:
         session.end()
         return answer
 
+    def _size_pool(self) -> None:
+        self.pool.resize(*self._pool_size())
+
+    def _size_by_memory(self) -> tuple[int, int]:
+        """With the bytes that each takes."""
+        memory = self.pool.ask("own_memory")
+        return 1 + self.settings.concurrency * _BYTES_PER_EPISODE // memory, memory
+
     def _pool_size(self) -> tuple[int, str]:
         """By what the first worker has loaded. With the reason, unless the user has set it."""
         if self.settings.workers:
@@ -74,8 +86,7 @@ class UserEnvs:
         elif file := self.pool.ask("written_file"):
             size, reason = 1, f"its import writes to {file}"
         else:
-            memory = self.pool.ask("own_memory")
-            size = 1 + self.settings.concurrency * _BYTES_PER_EPISODE // memory
+            size, memory = self._size_by_memory()
             reason = f"each takes {memory / 2**20:.0f} MB"
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         if files != resource.RLIM_INFINITY and files // _FILES_PER_WORKER < size:
@@ -103,9 +114,10 @@ class UserEnvs:
         offered = {*present, "images"} if "image" in present else present
         for name in self.description.required_columns:
             if name not in offered:
+                settings = self.settings
+                reader = f"env.agent={settings.agent}" if settings.agent else f"env.factory={settings.factory}: `reset`"
                 raise InputError(
-                    f"env.factory={self.settings.factory}: `reset` takes `{name}`, but {file} has no such column. "
-                    f"It has: {', '.join(present)}."
+                    f"{reader} takes `{name}`, but {file} has no such column. It has: {', '.join(present)}."
                 )
         wanted = self.description.columns
         chooses_tools = ("agent_name", "extra_info") if self.tools else ()
@@ -120,18 +132,6 @@ class UserEnvs:
     def close(self) -> None:
         self.pool.resize(0)  # an episode may still be under way in another thread
         self.pool.close()
-
-
-@contextmanager
-def started_envs(
-    settings: EnvSettings, say: Callable[[str], None], callables: Callables | None = None
-) -> Iterator[UserEnvs | None]:
-    if not settings.is_set:
-        yield None
-        return
-    settings.require_files()
-    with closing(UserEnvs(settings, say, callables)) as envs:
-        yield envs
 
 
 class _RemoteSession:
@@ -209,7 +209,7 @@ class UserEnv:
         """`earlier_reset` is that of the episode before it."""
         self._envs = envs
         self._settings = envs.settings
-        self._columns = {name: _for_worker(name, cell) for name, cell in columns.items()}
+        self._columns = {name: for_worker(name, cell) for name, cell in columns.items()}
         self._seed = seed
         self._earlier_reset = earlier_reset
         self._has_state = bool(envs.settings.factory)  # which would be lost with its session
@@ -343,7 +343,7 @@ class UserEnv:
         return result
 
 
-def _for_worker(column: str, cell: Any) -> Any:
+def for_worker(column: str, cell: Any) -> Any:
     if column == "prompt" and isinstance(cell, list) and Conversation(cell).images:
         return list(map(images.with_files, cell))
     return images.as_files(cell) if column in IMAGE_COLUMNS else cell

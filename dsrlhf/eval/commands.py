@@ -22,7 +22,7 @@ from dsrlhf.data.importing.direct import stage_choices
 from dsrlhf.data.importing.readers import Reading
 from dsrlhf.data.importing.sources import Source, find_sources, shown
 from dsrlhf.data.ownership import require_outside, require_own
-from dsrlhf.envs.user_env import started_envs
+from dsrlhf.envs.starting import started_envs
 from dsrlhf.errors import InputError
 from dsrlhf.eval.of_run import with_run_settings
 from dsrlhf.eval.offline import OfflineReward, score_file
@@ -95,6 +95,7 @@ def _of_policies(
             raise InputError("The environment gives no reward. Name one, with --rule, --function, --model or --judge.")
         if envs:
             envs.takes_snapshots = reward_fns.reads_environments
+            envs.is_only_reward = not parts
         data = settings.data
         convention = "undecided" if may_not_suit and data.convention == "trl" else data.convention
         rules = ImageRules(cache(partial(why_blind, *names)), data.fetch_images)

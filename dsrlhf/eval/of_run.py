@@ -16,7 +16,7 @@ _SCORER_KEYS = [f"eval.{name}" for name in RewardOptions.model_fields]
 _INSTEAD = {
     "reward": "a reward with --rule, --function, --model or --judge",
     "eval": "a reward with --rule, --function, --model or --judge",
-    "env": "an environment with env.tools or env.factory (env.tools=[] for none)",
+    "env": "an environment with env.tools, env.factory or env.agent (env.tools=[] for none)",
     "data": "the prompts with --data",
 }
 
@@ -35,7 +35,7 @@ def with_run_settings(names: Sequence[str], given: Flat, trust_run: bool) -> tup
         given = {key.replace("eval.", "reward.") if key in _SCORER_KEYS else key: given[key] for key in given}
     if own.get("data.convention") == "trl":
         taken["data.convention"] = "trl"
-    if "env.tools" not in given and "env.factory" not in given:
+    if not given.keys() & {"env.tools", "env.factory", "env.agent"}:
         taken |= known_part(EvalCommandSettings, {key: own[key] for key in own if key.startswith("env.")})
     if not given.get("eval.files"):
         taken |= _data(own, prefers_eval="eval.rule" in taken)

@@ -199,7 +199,8 @@ def _base_of(folder: Path, trust_remote_code: bool, base: str | None) -> tuple[M
 def _trains_with_tools(run: Path, stored: Flat) -> bool:
     files = [*map(Path, as_list(stored.get("data.train_files") or [])), *run.glob("prepared/*.parquet")]
     tables = (file for file in files if file.suffix == ".parquet" and file.is_file())
-    return bool(stored.get("env.tools") or stored.get("env.factory")) or any("tools" in column_names(t) for t in tables)
+    has_env = any(map(stored.get, ("env.tools", "env.factory", "env.agent")))
+    return has_env or any("tools" in column_names(table) for table in tables)
 
 
 def require_same_base(adapter: Adapter) -> None:

@@ -175,7 +175,8 @@ def _held_out_rows(record: Record) -> int:
 def _reward_key(record: Record) -> str:
     """With no reward named, the data's sources select a rule."""
     parts = [key for key in record.settings if re.fullmatch(rf"reward\.parts\.[^.]+\.{_KINDS}", key)]
-    return next((key for key in (*_REWARD_KEYS, *parts, "env.factory") if record.settings.get(key)), "reward.rule")
+    keys = (*_REWARD_KEYS, *parts, "env.factory", "env.agent")
+    return next((key for key in keys if record.settings.get(key)), "reward.rule")
 
 
 def _dead_part_key(record: Record) -> str:
@@ -187,7 +188,7 @@ def _dead_part_key(record: Record) -> str:
 
 
 def _env_key(record: Record) -> str:
-    return "env.factory" if record.settings.get("env.factory") else "env.tools"
+    return next(filter(record.settings.get, ("env.agent", "env.factory")), "env.tools")
 
 
 def _number(record: Record, key: str) -> float | None:

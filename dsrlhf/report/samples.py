@@ -6,6 +6,7 @@ An episode is read from its `messages` column into plain texts, which the viewer
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from dsrlhf.data.rows import TooDeep, parse_json
@@ -58,6 +59,15 @@ def read_episode(messages: str | None) -> list[ShownTurn]:
         ShownTurn(_text(message.get("role")), _text(message.get("name")), list(_passages(message)))
         for message in parsed
     ]
+
+
+def read_others(conversations: str | None) -> list[ShownTurn]:
+    """An agent's other conversations, each after a heading."""
+    turns = []
+    with suppress(ValueError, TooDeep, TypeError):
+        for messages in parse_json(conversations or "[]"):
+            turns += [ShownTurn("another conversation", "", []), *read_episode(json.dumps(messages))]
+    return turns
 
 
 def _shared_prefix(episodes: Sequence[Sequence[ShownTurn]]) -> list[ShownTurn]:

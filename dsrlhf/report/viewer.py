@@ -25,7 +25,7 @@ from dsrlhf.data.tables import column_names, read_batches
 from dsrlhf.errors import InputError
 from dsrlhf.files import replace_text, writing
 from dsrlhf.report.record import Record, is_undone
-from dsrlhf.report.samples import read_episode
+from dsrlhf.report.samples import read_episode, read_others
 from dsrlhf.run.guard.events import RETURNS
 
 _Columns = dict[str, list[Any]]
@@ -80,7 +80,7 @@ def _read_columns(path: Path) -> Iterator[_Columns]:
     names = column_names(path)
     wanted = [*_COLUMNS, "error", *(name for name in names if name.startswith("reward/"))]
     if "turns" in names:
-        wanted += ["turns", "messages"]
+        wanted += ["turns", "messages", "other_conversations"]
     for batch in read_batches([path], wanted):
         for first in range(0, len(batch.data), _SLICE_ROWS):
             yield _columns(batch.data.slice(first, _SLICE_ROWS))
@@ -90,7 +90,9 @@ def _columns(data: pa.RecordBatch) -> _Columns:
     columns: _Columns = {name: [None] * len(data) for name in _COLUMNS}
     columns |= data.to_pydict()
     if "messages" in columns:
-        columns["episode"] = [read_episode(messages) for messages in columns.pop("messages")]
+        others = columns.pop("other_conversations", [None] * len(data))
+        pairs = zip(columns.pop("messages"), others, strict=True)
+        columns["episode"] = [read_episode(messages) + read_others(more) for messages, more in pairs]
     return columns
 
 

@@ -91,16 +91,17 @@ class Critic:
         """Returns the values from before the update. They and the rewards are [actions]."""
         engine = self.model.engine
         run = self._run
+        rows = rollout.by_trajectory
         with run.timed("values"):
             if step == 1 and self._settings.calibrate:
-                returns = discounted_returns(rollout.padded(rewards), rollout.mask, self._gamma)[rollout.mask]
+                returns = discounted_returns(rows.padded(rewards), rows.mask, self._gamma)[rows.mask]
                 self.model.calibrate(rollout, returns, self._settings.optim.peak_lr)
             values = engine.infer(rollout.sequences, self.model.values) if infers_values else None
 
         with run.updating("critic", engine):
             run.record({"critic/lr": engine.set_lr(step, run.total_steps, lr_factor)})
             if values is None:
-                goes_on = torch.ones_like(rollout.counted).index_fill(0, rollout.lengths.cumsum(0) - 1, False)
+                goes_on = torch.ones_like(rollout.counted).index_fill(0, rows.last_actions, False)
                 (sequences,) = self._mini_batches.of(rollout, step, rewards=rewards, goes_on=goes_on)
                 updates = [engine.update(sequences, self._loss_with_own_values)]
                 values = updates[0].outputs
@@ -114,9 +115,9 @@ class Critic:
         return values
 
     def _returns(self, rollout: Rollout, rewards: Tensor, values: Tensor) -> Tensor:
-        padded = rollout.padded
+        padded = rollout.by_trajectory.padded
         _, returns = gae(padded(rewards), padded(values), padded(rollout.counted), self._gamma, self._lam)
-        return returns[rollout.mask]
+        return returns[rollout.by_trajectory.mask]
 
     def _loss_with_known_values(self, batch: PackedBatch) -> LossOutput:
         return self._loss(batch, self.model.values(batch), batch.per_token("old_values"), batch.per_token("returns"))

@@ -1,6 +1,7 @@
 """How an episode is played. Training, validation, `eval`, `chat` and `data pairs` all come here."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +10,8 @@ from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Question
 from dsrlhf.data.examples import Prompt
 from dsrlhf.data.sequence import Sequence
+from dsrlhf.envs.agents.agent_env import AgentEnv, Agents
+from dsrlhf.envs.agents.tree import Parsers, ReplyTree
 from dsrlhf.envs.chat_env import ChatEnv
 from dsrlhf.envs.parsing import CallParser
 from dsrlhf.envs.protocol import End, Env, Observation, Turn
@@ -41,13 +44,14 @@ class EpisodeSampler:
         self._generate = generate
 
     async def sample(self, observation: Observation, turn: int) -> tuple[Completion, list[int]]:
-        """The reply, and the policy version of each of its tokens."""
+        """The reply, and the policy version of each of its tokens. `turn` is a number that no other reply has."""
         completion = await self._generate(self._request(observation, turn))
         return completion, [self.start.policy_version] * len(completion.ids)
 
     def _request(self, observation: Observation, turn: int) -> Request:
         seed = (*self.start.seed, turn) if turn else self.start.seed
-        return self.start.params.request(observation.context, seed, observation.max_new_tokens)
+        request = self.start.params.request(observation.context, seed, observation.max_new_tokens)
+        return replace(request, stop=request.stop + observation.stop)
 
 
 async def run_episode(sampler: EpisodeSampler, env: Env) -> Episode:
@@ -84,6 +88,25 @@ async def run_episode(sampler: EpisodeSampler, env: Env) -> Episode:
     )
 
 
+async def run_agent_episode(sampler: EpisodeSampler, env: AgentEnv) -> Episode:
+    """The agent leads, and each of its requests is answered."""
+    start = sampler.start
+    await env.start(start.prompt.columns, _small(start.task_seed))
+    while exchange := await env.next():
+        observation = exchange.observation
+        completion, versions = await sampler.sample(observation, exchange.key)
+        env.answer(observation.context, completion, versions)
+
+    turns, sequences, end, transcript, renormalised = env.finish()
+    messages = transcript.messages if transcript else start.prompt.conversation.messages
+    return Episode(start.prompt, turns, sequences, messages, *end, renormalised=renormalised, transcript=transcript)
+
+
+def _small(seed: tuple[int, ...]) -> int:
+    """For users' code, where numpy takes 32 bits."""
+    return integer_seed(seed) % 2**32
+
+
 def _add_reply(sequences: list[Sequence], context: list[int], completion: Completion, versions: list[int]) -> None:
     """A reply trains after exactly the ids that it was sampled after. It extends the last sequence where those do."""
     ids = np.array(context + completion.ids, np.int32)
@@ -109,16 +132,26 @@ class Envs:
         self.user = user
         self._parser = None
         self._outages = Outages(user.settings.max_failure_share) if user else None
-        if user and not user.settings.hermes_calls:
+        if isinstance(user, Agents):
+            self._parsers = Parsers(chat, user.settings.response_template)
+        elif user and not user.settings.hermes_calls:
             self._parser = CallParser(chat, user.tools, user.settings.response_template)
         if user and user.settings.verl_agent:
             require_printed_results(chat, user.tools)
 
+    async def play(self, sampler: EpisodeSampler, lockstep: bool) -> Episode:
+        start = sampler.start
+        if isinstance(self.user, Agents):
+            tree = ReplyTree(self.chat, self.limits, self._parsers, start.prompt.conversation.variables)
+            with closing(AgentEnv(self.user, tree, start.params, lockstep)) as agent:
+                return await run_agent_episode(sampler, agent)
+        with closing(self.make(start)) as env:
+            return await run_episode(sampler, env)
+
     def make(self, start: EpisodeStart) -> Env:
         if self.user is None:
             return ChatEnv(self.chat, start.prompt, self.limits)
-        task_seed, episode_seed = (integer_seed(seed) % 2**32 for seed in (start.task_seed, start.seed))
-        own = self.user.make(start.prompt.columns, task_seed, episode_seed)
+        own = self.user.make(start.prompt.columns, _small(start.task_seed), _small(start.seed))
         if self.user.settings.verl_agent:
             return VerlEnv(self.chat, start.prompt, self.limits, own, self._parser, self.user)
         return ChatEnv(self.chat, start.prompt, self.limits, own, self._parser, self.user.settings.max_turns)

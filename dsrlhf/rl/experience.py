@@ -18,16 +18,20 @@ def make_experience(
     rollout: Rollout,
     log_probs: LogProbs,
     rewards: Tensor,
+    trajectory_rewards: Tensor,
     values: Tensor | None,
     algorithm: AlgorithmSettings,
     teacher: Teacher | None,
     run: Run,
 ) -> Experience:
     estimator = algorithm.estimator
-    mask = rollout.padded(rollout.counted)
-    tensors = {"rewards": rollout.padded(rewards), "mask": mask, "groups": rollout.groups}
+    rows = rollout.by_episode
+    if "gamma" in estimator.needs and not isinstance(estimator, UserFunction):  # whose rows go with `groups`
+        rows, rewards = rollout.by_trajectory, trajectory_rewards
+    mask = rows.padded(rollout.counted)
+    tensors = {"rewards": rows.padded(rewards), "mask": mask, "groups": rollout.groups}
     if values is not None:
-        tensors["values"] = rollout.padded(values)
+        tensors["values"] = rows.padded(values)
     if rollout.greedy:
         tensors["greedy_scores"] = torch.tensor(rollout.greedy.total)
     if "part_scores" in estimator.needs:
@@ -45,7 +49,7 @@ def make_experience(
         advantages = advantages.where(mask, 0)  # a group of which nothing counts has no baseline
         if algorithm.normalize_advantages:
             advantages = whiten(advantages, mask)
-        advantages = advantages[rollout.mask]
+        advantages = advantages[rows.mask]
         if teacher and log_probs.teacher is not None and not teacher.settings.own_loss:
             advantages = advantages + teacher.gain(log_probs.teacher, log_probs.policy).where(rollout.counted, 0)
     return Experience(rollout, log_probs, advantages)

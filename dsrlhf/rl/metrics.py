@@ -34,6 +34,8 @@ def response_rows(rollout: Rollout, advantages: Tensor | None = None, has_env: b
             "finish_reason": episode.finish_reason,
             "score": score,
         }
+        if episode.transcript and episode.transcript.others:
+            row["other_conversations"] = json.dumps(episode.transcript.others, ensure_ascii=False)
         return row | {"turns": len(episode.turns), "error": episode.error} if has_env else row
 
     rows = []

@@ -42,6 +42,9 @@ class _Recorded(NamedTuple):
     is_whole: bool
 
 
+Replies = dict[int, _Recorded]  # by turn
+
+
 class _PausingSampler(EpisodeSampler):
     def __init__(
         self,
@@ -49,20 +52,20 @@ class _PausingSampler(EpisodeSampler):
         generate: Generate,
         pause: Callable[[], Awaitable[None]],
         chat: ChatFormat,
-        replies: list[_Recorded],
+        replies: Replies,
     ) -> None:
         super().__init__(start, generate)
         self._pause = pause
         self._chat = chat
-        self.replies = list(replies)
+        self.replies = dict(replies)
         self.tokens_left: int | None = None  # in this step
         self.version = start.policy_version
 
     async def sample(self, observation: Observation, turn: int) -> tuple[Completion, list[int]]:
         seen = np.array([observation.max_new_tokens, *observation.context], np.int64)
         context = hashlib.sha256(seen.tobytes()).hexdigest()
-        if turn == len(self.replies) or self.replies[turn].context != context:
-            self.replies[turn:] = [_Recorded(context, Completion([], [], "length"), [], is_whole=False)]
+        if turn not in self.replies or self.replies[turn].context != context:
+            self.replies[turn] = _Recorded(context, Completion([], [], "length"), [], is_whole=False)
         while not self.replies[turn].is_whole:
             if self.tokens_left == 0:
                 await self._pause()
@@ -73,7 +76,7 @@ class _PausingSampler(EpisodeSampler):
         before = reply.completion
         room = observation.max_new_tokens - len(before.ids)
         asked = min(room, self.tokens_left or room)
-        request = self._request(Observation(observation.context + before.ids, asked), turn)
+        request = self._request(Observation(observation.context + before.ids, asked, observation.stop), turn)
         more = await self._generate(replace(request, offset=len(before.ids)))
         renormalised = before.renormalised or more.renormalised
         joined = Completion(before.ids + more.ids, before.log_probs + more.log_probs, more.finish_reason, renormalised)
@@ -92,7 +95,7 @@ class _Member:
     start: EpisodeStart  # its `task_seed` names the group
     row: int  # of the training prompts
     rank: int  # that plays it
-    replies: list[_Recorded]
+    replies: Replies
     episode: Episode | None = None  # once it has ended
 
 
@@ -144,7 +147,7 @@ class PartialRollouts:
         world = self._generator.world
         version = starts[0].policy_version
         ranks = [rank for rank in range(world.size) for _ in replace(world, rank=rank).share(len(starts))]
-        new = [_Member(start, rows[start.group], rank, []) for start, rank in zip(starts, ranks, strict=True)]
+        new = [_Member(start, rows[start.group], rank, {}) for start, rank in zip(starts, ranks, strict=True)]
         self._members = self._members + new
         while True:
             self._advance(tokens, version, interruptible)
@@ -174,7 +177,7 @@ class PartialRollouts:
         ended = loop.run(samplers, interruptible)
         self._paused = {seed: sampler for seed, sampler in samplers.items() if seed not in ended}
         ended = {seed: replace(episode, sampled_by=world.rank) for seed, episode in ended.items()}
-        mine = {seed: (list(sampler.replies), ended.get(seed)) for seed, sampler in samplers.items()}
+        mine = {seed: (dict(sampler.replies), ended.get(seed)) for seed, sampler in samplers.items()}
         progress = {seed: found for of_rank in world.gather(mine) for seed, found in of_rank.items()}
 
         def advanced(member: _Member) -> _Member:
@@ -208,21 +211,22 @@ class PartialRollouts:
     def _from_row(self, row: dict[str, Any]) -> _Member:
         seed, task_seed = (tuple(json.loads(row[name])) for name in ("seed", "task_seed"))
         start = EpisodeStart(self._prompts[row["row"]], self._params, seed, task_seed)
-        replies = [
-            _Recorded(
+        replies = {
+            reply.get("turn", index): _Recorded(
                 reply["context"],
                 Completion(reply["ids"], reply["log_probs"], reply["finish_reason"], reply["renormalised"]),
                 reply["policy_versions"],
                 reply["is_whole"],
             )
-            for reply in row["replies"]
-        ]
+            for index, reply in enumerate(row["replies"])
+        }
         return _Member(start, row["row"], row["rank"], replies)
 
 
 def _as_row(member: _Member) -> dict[str, Any]:
     replies = [
         {
+            "turn": turn,
             "context": reply.context,
             "ids": reply.completion.ids,
             "log_probs": reply.completion.log_probs,
@@ -231,7 +235,7 @@ def _as_row(member: _Member) -> dict[str, Any]:
             "renormalised": reply.completion.renormalised,
             "is_whole": reply.is_whole,
         }
-        for reply in member.replies
+        for turn, reply in member.replies.items()
     ]
     seeds = {"seed": json.dumps(member.start.seed), "task_seed": json.dumps(member.start.task_seed)}
     return {"row": member.row, "rank": member.rank, **seeds, "replies": replies}

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from dsrlhf.envs.protocol import EpisodeLost
-from dsrlhf.rl.episode import Envs, EpisodeSampler, EpisodeStart, run_episode
+from dsrlhf.rl.episode import Envs, EpisodeSampler, EpisodeStart
 from dsrlhf.rl.types import Episode
 from dsrlhf.sampling.generator import Generator
 from dsrlhf.sampling.sampler import Completion, Request
@@ -69,7 +69,7 @@ class EpisodeLoop:
         self._envs = envs
         self._is_lockstep = lockstep or settings is None or settings.lockstep
         self._has_turns = bool(settings and settings.max_turns > 1)
-        self._concurrency = settings.concurrency if settings else 2**31
+        self._concurrency = envs.user.at_once if envs.user else 2**31
         self._events: SimpleQueue[_Asked | _Stopped | BaseException] = SimpleQueue()
 
         # Of the caller's thread.
@@ -211,8 +211,8 @@ class EpisodeLoop:
         episode = None
         try:
             while episode is None:
-                with suppress(EpisodeLost), closing(self._envs.make(sampler.start)) as env:  # the same seeds play again
-                    episode = await run_episode(sampler, env)
+                with suppress(EpisodeLost):  # the same seeds play again
+                    episode = await self._envs.play(sampler, self._is_lockstep)
         except asyncio.CancelledError:
             raise
         except BaseException as error:

@@ -9,6 +9,8 @@ from dsrlhf.algorithms.schedule import ramp
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Message
 from dsrlhf.data.image_tokens import without_images
+from dsrlhf.data.template import with_calls_as_text
+from dsrlhf.envs.protocol import Transcript
 from dsrlhf.errors import InputError
 from dsrlhf.rewards.llm_judge import TRUNCATED
 from dsrlhf.rewards.reward import Reward, Sample, Scores, TrainerState, WeightedSum
@@ -152,6 +154,8 @@ def _completion(episode: Episode, chat: ChatFormat) -> str | list[Message]:
 
 
 def _texts_of(episode: Episode) -> Sample:
+    if episode.transcript:
+        return _texts_of_agents(episode, episode.transcript)
     conversation = episode.prompt.conversation
     is_cut = episode.turns[-1].finish_reason == "length"
     if len(episode.turns) == 1 and not episode.calls:
@@ -172,6 +176,21 @@ def _texts_of(episode: Episode) -> Sample:
         "\n".join(texts),
         is_cut,
     )
+
+
+def _texts_of_agents(episode: Episode, transcript: Transcript) -> Sample:
+    """Its last conversation. The prompt is what precedes the first reply there."""
+    messages, last = transcript.messages, episode.last_turn
+    first = next(index for index, turn in enumerate(messages) if turn["role"] == "assistant")
+    prompt = replace(episode.prompt.conversation, tools=transcript.tools)
+    prompt = replace(prompt, messages=messages[:first] or prompt.messages)
+    turns = messages[first:]
+    is_reply = transcript.answer is None
+    is_cut = is_reply and last.finish_reason == "length"
+    sample = Sample(prompt, episode.response, episode.prompt.columns, (), last.thinking_tag * is_reply, is_cut=is_cut)
+    if len(turns) == 1 and not last.calls and is_reply:
+        return sample
+    return replace(sample, turns=turns, episode_text="\n".join(with_calls_as_text(turn)["content"] for turn in turns))
 
 
 @dataclass(frozen=True)

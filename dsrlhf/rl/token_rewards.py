@@ -24,6 +24,15 @@ def action_rewards(rollout: Rollout, penalties: Tensor, kl: Tensor, kl_coef: flo
     return of_turns + token_rewards(rest.float() - penalties, kl, rollout.lengths, kl_coef)
 
 
+def trajectory_rewards(rollout: Rollout, rewards: Tensor, penalties: Tensor) -> Tensor:
+    """[actions]. Each of an episode's trajectories ends with its score, which `rewards` has only for the last."""
+    outcomes = rollout.for_actions(torch.tensor(rollout.scores.total) - penalties)
+    ends_early = torch.zeros_like(rewards, dtype=torch.bool)
+    ends_early[rollout.by_trajectory.last_actions] = True
+    ends_early[rollout.by_episode.last_actions] = False
+    return (rewards + outcomes).where(ends_early, rewards)
+
+
 def length_penalties(rollout: Rollout, settings: RewardSettings, max_new_tokens: int) -> Tensor:
     """[episodes]"""
 

@@ -16,7 +16,7 @@ from dsrlhf.data.batching import BatchOrder
 from dsrlhf.data.conversations import Message
 from dsrlhf.data.examples import Prompt
 from dsrlhf.data.sequence import Sequence, per_token
-from dsrlhf.envs.protocol import CallRecord, Ending, Turn
+from dsrlhf.envs.protocol import CallRecord, Ending, Transcript, Turn
 from dsrlhf.rewards.reward import Scores
 
 
@@ -43,11 +43,23 @@ class Episode:
     group: int = 0  # shared by the episodes of one prompt
     sampled_by: int = 0  # a rank
     snapshot: bytes | None = None  # of its environment's instance, where a reward reads that
+    transcript: Transcript | None = None  # of an agent's
+
+    @property
+    def last_turn(self) -> Turn:
+        return self.turns[self.transcript.last_turn if self.transcript else -1]
 
     @property
     def response(self) -> str:
-        """The last reply."""
-        return self.turns[-1].text if self.turns else ""
+        """The last reply, or the answer that an agent has returned."""
+        if self.transcript and self.transcript.answer is not None:
+            return self.transcript.answer
+        return self.last_turn.text if self.turns else ""
+
+    @property
+    def trajectory_lengths(self) -> list[int]:
+        """In actions. An agent's sequences need not follow each other in time, so each leads to the score by itself."""
+        return [sequence.loss_count for sequence in self.sequences] if self.transcript else [self.action_count]
 
     @property
     def actions(self) -> list[int]:
@@ -56,7 +68,8 @@ class Episode:
     @property
     def ids_after_prompt(self) -> list[int]:
         """The replies and the observations between them, but for images."""
-        ids = self.sequences[-1].ids[len(self.prompt.tokens) :]
+        last = self.sequences[self.transcript.last_sequence if self.transcript else -1]
+        ids = last.ids[last.loss_mask.argmax() if self.transcript else len(self.prompt.tokens) :]
         after: list[int] = ids[ids >= 0].tolist()
         return after
 
@@ -71,6 +84,26 @@ class Episode:
     @property
     def env_reward(self) -> float:
         return sum(turn.reward for turn in self.turns)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Actions as a table: the form that advantage estimators take, users' own too."""
+
+    lengths: Tensor  # [rows]
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """Where `padded` puts the actions."""
+        return torch.arange(int(self.lengths.max())) < self.lengths[:, None]
+
+    @property
+    def last_actions(self) -> Tensor:
+        return self.lengths.cumsum(0) - 1
+
+    def padded(self, values: Tensor) -> Tensor:
+        """[rows, most actions], from [actions]."""
+        return values.new_zeros(self.mask.shape).masked_scatter(self.mask, values)
 
 
 @dataclass(frozen=True)
@@ -139,13 +172,13 @@ class Rollout:
         return self.for_actions(torch.arange(len(self.episodes))).bincount(values.double())
 
     @cached_property
-    def mask(self) -> Tensor:
-        """Where `padded` puts the actions."""
-        return torch.arange(int(self.lengths.max())) < self.lengths[:, None]
+    def by_episode(self) -> Rows:
+        return Rows(self.lengths)
 
-    def padded(self, values: Tensor) -> Tensor:
-        """[episodes, most actions], from [actions]: the form that advantage estimators take, users' own too."""
-        return values.new_zeros(self.mask.shape).masked_scatter(self.mask, values)
+    @cached_property
+    def by_trajectory(self) -> Rows:
+        """For whatever looks ahead in time."""
+        return Rows(torch.tensor([length for episode in self.episodes for length in episode.trajectory_lengths]))
 
     def of_rows(self, rows: list[int]) -> "Rollout":
         steady = self.steady.of_rows(rows) if self.steady else None

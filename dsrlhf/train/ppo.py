@@ -9,7 +9,7 @@ import torch
 from dsrlhf.config.stages import PPOSettings
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.export import export
-from dsrlhf.envs.user_env import started_envs
+from dsrlhf.envs.starting import started_envs
 from dsrlhf.errors import InputError
 from dsrlhf.rewards.assembly import Assembly
 from dsrlhf.rl import metrics
@@ -21,7 +21,7 @@ from dsrlhf.rl.log_probs import LogProbPasses, plan_step
 from dsrlhf.rl.roles import Roles, load_roles
 from dsrlhf.rl.rollouts import RolloutQueue
 from dsrlhf.rl.scoring import Scoring, VerlManager, sample_of, trainer_state
-from dsrlhf.rl.token_rewards import KLControl, action_rewards, length_penalties
+from dsrlhf.rl.token_rewards import KLControl, action_rewards, length_penalties, trajectory_rewards
 from dsrlhf.rl.types import Prompts, Rollout
 from dsrlhf.rl.update import Actor
 from dsrlhf.rl.validation import Validation
@@ -107,6 +107,7 @@ def train(settings: PPOSettings, stage: Stage) -> None:
         penalties = length_penalties(rollout, settings.reward, settings.rollout.max_new_tokens)
         is_masked = rollout.for_actions(rollout.unfinished & settings.actor.mask_truncated_completions)
         rewards = action_rewards(rollout, penalties, kl.estimate(log_probs).masked_fill(is_masked, 0), kl_coefs.penalty)
+        by_trajectory = trajectory_rewards(rollout, rewards, penalties)
         run.record(metrics.score_metrics(sampled, run.world) if scoring.gives_scores else {})
         run.record(metrics.batch_metrics(rollout, rewards) | kl_coefs.metrics)
         if prompts.by_source and scoring.gives_scores:
@@ -120,8 +121,12 @@ def train(settings: PPOSettings, stage: Stage) -> None:
             # Fit the critic, and estimate advantages from the values that it had before.
             if settings.algorithm.skip_rejected:
                 rollout = correction.without_rejected(rollout, log_probs)
-            values = critic.update(rollout, rewards, step, guard.critic_lr, plan.infers_values) if critic else None
-            experience = make_experience(rollout, log_probs, rewards, values, settings.algorithm, roles.teacher, run)
+            values = (
+                critic.update(rollout, by_trajectory, step, guard.critic_lr, plan.infers_values) if critic else None
+            )
+            experience = make_experience(
+                rollout, log_probs, rewards, by_trajectory, values, settings.algorithm, roles.teacher, run
+            )
             run.add_advantages(step, metrics.response_rows(sampled, experience.advantages, bool(envs.user)))
 
             # Optimise the surrogate.
@@ -161,10 +166,10 @@ def _start_envs(settings: PPOSettings, stage: Stage) -> Envs:
     user = stage.models.closing.enter_context(started_envs(settings.env, stage.run.console.say, stage.inputs.callables))
     if user is None:
         return Envs(stage.source.chat, limits)
-    if not (user.description.gives_rewards or settings.reward.training_parts() or settings.teacher.model):
-        raise InputError(
-            "Nothing gives a reward. Set reward.function or reward.rule, or give env.factory's class a `get_reward`."
-        )
+    user.is_only_reward = not (settings.reward.training_parts() or settings.teacher.model)
+    if user.is_only_reward and not user.description.gives_rewards:
+        own = "let the agent return one" if settings.env.agent else "give env.factory's class a `get_reward`"
+        raise InputError(f"Nothing gives a reward. Set reward.function or reward.rule, or {own}.")
     user.takes_snapshots = stage.inputs.reward_fns.reads_environments
     envs = Envs(stage.source.chat, limits, user)
     if settings.reward.verl_manager and not settings.env.verl_agent:

@@ -89,6 +89,11 @@ def main() -> None:
     del sys.argv[1:]  # the user's file may read them as it is imported
     sys.path += [entry for entry in json.loads(path) if entry not in sys.path]  # what a script has added
     importlib.import_module(module)
+    if preload := json.load(sys.stdin):
+        sys.path[:], libraries = preload
+        for library in libraries:
+            with suppress(Exception):  # some are made by another, and cannot be imported by name
+                importlib.import_module(library)
     if sys.platform == "linux":  # a program whose parent has ended becomes the host's child, whatever its session
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies

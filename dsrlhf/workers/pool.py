@@ -9,7 +9,7 @@ from typing import Any
 
 from dsrlhf.errors import DsrlhfError, InputError
 from dsrlhf.workers.serving import Program
-from dsrlhf.workers.worker import LOAD_SECONDS, Host, NoResult, Worker
+from dsrlhf.workers.worker import LOAD_SECONDS, Host, NoResult, Preload, Worker
 
 
 class Pool:
@@ -25,15 +25,19 @@ class Pool:
         label: str,
         size: int = 1,
         on_full: Callable[[int, str], None] | None = None,
+        shares: bool = True,
     ) -> None:
         """`module` is that of the program, and is imported once for all workers. `label` is for messages and `ps`.
 
-        `on_full` gets the size and the reason for it, when a worker first has to be shared.
+        `on_full` gets the size and the reason for it, when a worker first has to be shared. Unless it `shares`, each
+        user gets one of its own, whatever the size.
         """
         self._make = make
         self._module = module
         self._label = label
         self._on_full = on_full
+        self._shares = shares
+        self._preload: Preload | None = None
         self._lock = threading.Lock()
         self._mapping = threading.Lock()
         self._host: Host | None = None
@@ -45,6 +49,11 @@ class Pool:
         """Workers that run go on. At 0, no further one starts."""
         self.size = size
         self._reason = reason
+
+    def restart(self, preload: Preload) -> None:
+        """From now on, workers begin with those libraries loaded, and share their memory."""
+        self.close()
+        self._preload = preload
 
     def take(self, may_add: bool = True) -> Worker:
         """The least busy worker, or with `may_add` a further one if all are busy. It waits for the worker's imports."""
@@ -58,6 +67,11 @@ class Pool:
                 with self._lock:
                     if not (others := sum(not other.has_ended for other in self._users)):
                         raise
+                    if not self._shares:
+                        raise InputError(
+                            f"{error}\nEach episode under way has a process that imports the file. Move what can be "
+                            "done only once, such as taking a port, out of the import."
+                        ) from None
                     self.resize(others, f"a further one failed ({error})")
 
     def give_back(self, worker: Worker, has_strays: bool = False) -> None:
@@ -139,7 +153,8 @@ class Pool:
                 if not self._users:
                     ended.wait()  # the next one may need its port or its lock
             worker = min(self._users, key=self._users.__getitem__, default=None)
-            if worker is None or (may_add and self._users[worker] and len(self._users) < self.size):
+            has_room = not self._shares or (may_add and len(self._users) < self.size)
+            if worker is None or (self._users[worker] and has_room):
                 worker = self._start()
             elif may_add and self._users[worker] and self._reason and self._on_full:
                 self._on_full(self.size, self._reason)
@@ -150,7 +165,7 @@ class Pool:
     def _start(self) -> Worker:
         if not self.size:
             raise DsrlhfError(f"The workers of {self._label} have been ended.")
-        self._host = self._host or Host(self._module, self._label)
+        self._host = self._host or Host(self._module, self._label, self._preload)
         worker = self._host.start(self._make)
         self._users[worker] = 0
         return worker

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import psutil
 
@@ -35,27 +35,38 @@ class NoResult(Exception):
         self.cause = cause
 
 
+class Preload(NamedTuple):
+    """The libraries that the user's code imports, and the state that it has set up for them."""
+
+    modules: list[str]
+    path: list[str]
+    environment: dict[str, str]
+
+
 class Host:
     """Starts workers. They end when it is closed or dropped, or when this process ends, however that happens."""
 
-    def __init__(self, module: str, label: str) -> None:
+    def __init__(self, module: str, label: str, preload: Preload | None = None) -> None:
         """Its workers share that module of ours. `label` is for `ps`."""
         self._control, theirs = socket.socketpair()
         arguments = [label, str(theirs.fileno()), module, json.dumps(list(map(str, sys.path)))]
+        environment = preload.environment if preload else os.environ
         with theirs:
             # In a session of its own, so that a signal to the job spares it until the step is saved.
             process = subprocess.Popen(
                 [sys.executable, "-m", "dsrlhf.workers.host", *arguments],
-                env={"PYTHONHASHSEED": "0", **os.environ},  # for a set's order, on each rank and after a resume
-                stdin=subprocess.DEVNULL,
+                env={"PYTHONHASHSEED": "0", **environment},  # for a set's order, on each rank and after a resume
+                stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        assert process.stdout and process.stderr
+        assert process.stdin and process.stdout and process.stderr
         relays = [relay(process.stdout, 1), relay(process.stderr, 2)]
         self.close = weakref.finalize(self, _close, self._control, process, relays)
+        with suppress(OSError), process.stdin:  # its workers then count as crashed
+            process.stdin.write(json.dumps([preload.path, preload.modules] if preload else None).encode())
 
     def start(self, make: Callable[[], Program]) -> "Worker":
         ours, theirs = socket.socketpair()

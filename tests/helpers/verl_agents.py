@@ -69,7 +69,9 @@ def played_here(words, replies, monkeypatch):
     assert result.exit_code == 0, result.output
     (experience,) = seen
     pairs = zip(
-        experience.rollout.sequences, experience.rollout.padded(experience.advantages)[:, 0].tolist(), strict=True
+        experience.rollout.sequences,
+        experience.rollout.by_episode.padded(experience.advantages)[:, 0].tolist(),
+        strict=True,
     )
     return [(tokens.ids.tolist(), tokens.loss_mask.tolist(), reward) for tokens, reward in pairs]
 

@@ -25,7 +25,7 @@ def run_and_compare(words, out, monkeypatch):
         patched.setattr(torch.distributed, "is_initialized", lambda: False)
         theirs, advantages, model = _step(read_command_line(words), experience.rollout, out)
 
-    ours = experience.rollout.padded(experience.advantages)
+    ours = experience.rollout.by_episode.padded(experience.advantages)
     assert advantages.abs().max() > 0.1
     torch.testing.assert_close(ours, advantages, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close({name: logged[name] for name in theirs}, theirs, atol=1e-5, rtol=1e-4)
@@ -68,7 +68,7 @@ def _descend(model, lr, batches, loss_of):
 
 def _step(given, rollout, out):
     core, start = real_verl.formulas().core, out / "checkpoints/global_step_0"
-    sequences, mask, path = rollout.sequences, rollout.mask, given[f"{A}model.path"]
+    sequences, mask, path = rollout.sequences, rollout.by_episode.mask, given[f"{A}model.path"]
     model = AutoModelForCausalLM.from_pretrained(path)
     if given.get(f"{A}model.lora_rank"):
         model = PeftModel.from_pretrained(model, start / "actor", is_trainable=True)
@@ -89,7 +89,9 @@ def _step(given, rollout, out):
     prefix = "algorithm.rollout_correction."
     if rejection := {key.removeprefix(prefix): value for key, value in given.items() if key.startswith(prefix)}:
         correct = real_verl.formulas().correction.compute_rollout_correction_and_rejection_mask
-        mask = correct(old, rollout.padded(rollout.per_token("sampler_log_probs")), mask.float(), **rejection)[1].bool()
+        mask = correct(
+            old, rollout.by_episode.padded(rollout.per_token("sampler_log_probs")), mask.float(), **rejection
+        )[1].bool()
         assert 0 < mask.sum() < every.sum()
     mode = given.get(f"{A}actor.loss_agg_mode", "token-mean")
 

@@ -134,7 +134,9 @@ def test_the_critic_values_each_action_in_its_context_and_gae_steps_over_observa
         rewards = [r for turn in episode.turns for r in [0] * (turn.length - 1) + [turn.reward]]
         deltas = np.array(rewards) + GAMMA * np.array([*values[1:], 0]) - values
         advantages = [sum((GAMMA * 0.8) ** k * delta for k, delta in enumerate(deltas[t:])) for t in range(len(deltas))]
-        assert seen["rollout"].padded(seen["values"])[index, : len(values)].tolist() == pytest.approx(values, abs=1e-4)
+        assert seen["rollout"].by_episode.padded(seen["values"])[index, : len(values)].tolist() == pytest.approx(
+            values, abs=1e-4
+        )
         assert row["advantage"] == pytest.approx(fmean(advantages), abs=1e-4)
 
 

@@ -12,7 +12,10 @@ ONE_TILE = {"model.processor_kwargs.do_image_splitting": False}
 FAMILY = os.environ.get("FAMILY", "idefics3")  # vLLM's code for the others needs torchvision
 WIDE = {"text_config": {"hidden_size": 256, "head_dim": 64}}
 if "qwen" in FAMILY:
-    WIDE["text_config"]["rope_parameters"] = {"mrope_section": [12, 10, 10], "mrope_interleaved": FAMILY != "qwen2_5_vl"}
+    WIDE["text_config"]["rope_parameters"] = {
+        "mrope_section": [12, 10, 10],
+        "mrope_interleaved": FAMILY != "qwen2_5_vl",
+    }
 TOWER = {"model.train_vision": True, "actor.optim.lr": 0.003}
 FULL = {"model.lora_rank": 0, "actor.optim.lr": 0.0005}
 IN_PROCESS = {
