@@ -124,13 +124,16 @@ test-gpu:
 # With the hub client and the tokenizers that it needs, over the same torch.
 .peers/transformers-%:
 	$(PYTHON) -m pip install --quiet --no-deps --target $@ transformers==$* huggingface_hub==0.36.0 tokenizers==0.22.2
+# Users' libraries for agents. verifiers and OpenEnv want older releases of some, and have folders of their own.
+.peers/agents .peers/verifiers .peers/openenv: .peers/%: tests/envs/agents/%.txt
+	rm -rf $@ && $(PYTHON) -m pip install --quiet --no-deps --target $@/site-packages -r $<
 # What the tests compare with: TRL's trainers and chat templates, verl's configs, formulas and tools, Hydra's parser,
 # the environments of GEM and reasoning-gym, the transformers 4 that must read our exports, a Jupyter kernel,
-# and lm-eval's checker of IFEval.
+# lm-eval's checker of IFEval, and the libraries that agents are written with.
 templates test-peers ifeval: PYTHON = $(BIN)/python
 templates: $(INSTALLED) .peers/trl-1.20.0
 test-peers: templates .peers/verl-0.9.1 .peers/verl-0.7.0 .peers/hydra-1.3.8 .peers/gyms .peers/transformers-4.57.6 \
-  .peers/jupyter .peers/lm-eval-0.4.13
+  .peers/jupyter .peers/lm-eval-0.4.13 .peers/agents .peers/verifiers .peers/openenv
 
 peers: .peers/trl-1.12.0 .peers/trl-1.21.0
 

@@ -1,15 +1,18 @@
 """`make agent-demo` over several seeds: RL's gain on held-out people, the use of the tool's result, and the guard.
 
-    python benchmarks/agent_demo.py [--seeds 3] [--out outputs/benchmarks/agent-demo]
+    python benchmarks/agent_demo.py [--seeds 3] [--endpoint] [--out outputs/benchmarks/agent-demo]
 
-The first seed runs the whole recipe, and must meet the targets of time and gain. The others repeat its RL.
+The first seed runs the whole recipe, and must meet the targets of time and gain. The others repeat its RL. With
+--endpoint, each RL run is repeated with the task as a plain loop over OpenAI's client, which make test-peers installs.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -19,6 +22,9 @@ from dsrlhf.run.journal import Journal
 
 LEAST_GAIN = 0.2
 MOST_MINUTES = 20
+MOST_SLOWDOWN = 1.15  # of a step through the endpoint
+LEAST_SHARE_OF_GAIN = 0.9  # likewise. The two make other draws
+LIBRARIES = Path(__file__).parents[1] / ".peers/agents/site-packages"
 
 
 def dsrlhf(*words: object) -> None:
@@ -42,10 +48,27 @@ def outcome(folder: Path) -> tuple[float, bool]:
     return end - start, not events
 
 
+def through_the_endpoint(folders: list[Path], gains: Sequence[float]) -> bool:
+    """Whether it gains as much, and is as fast."""
+    os.environ["PYTHONPATH"] = str(LIBRARIES)
+    others = [folder.with_name(f"{folder.name}-endpoint") for folder in folders]
+    agent = ("env.tools=[]", "env.agent=package:agent-demo/agent.py:answer")
+    for folder, other in zip(folders, others, strict=True):
+        dsrlhf("ppo", "--config", folder / "config.yaml", *agent, f"trainer.output_dir={other}")
+    gain = fmean(outcome(other)[0] for other in others)
+    ours, theirs = (
+        fmean(row["timing_s/step"] for folder in runs for row in Journal(folder).rows()) for runs in (folders, others)
+    )
+    print(f"With env.tools: a gain of {fmean(gains):.1%}, and {ours:.1f} s a step.")
+    print(f"With env.agent: a gain of {gain:.1%}, and {theirs:.1f} s a step, {theirs / ours:.2f} times as long.")
+    return gain >= LEAST_SHARE_OF_GAIN * fmean(gains) and theirs <= MOST_SLOWDOWN * ours
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks/agent-demo"))
+    parser.add_argument("--endpoint", action="store_true")
     options = parser.parse_args()
     started = time.monotonic()
     dsrlhf("pipeline", "--recipe", "agent-demo", "--out", options.out)
@@ -58,7 +81,8 @@ def main() -> int:
             "ppo", "--config", folders[0] / "config.yaml", f"trainer.seed={seed}", f"trainer.output_dir={folders[-1]}"
         )
     gains, were_silent = zip(*map(outcome, folders), strict=True)
-    return 0 if gains[0] >= LEAST_GAIN and all(were_silent) and minutes < MOST_MINUTES else 1
+    is_alike = not options.endpoint or through_the_endpoint(folders, gains)
+    return 0 if is_alike and gains[0] >= LEAST_GAIN and all(were_silent) and minutes < MOST_MINUTES else 1
 
 
 if __name__ == "__main__":

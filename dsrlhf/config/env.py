@@ -133,6 +133,7 @@ class EnvSettings(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.tools = list(map(shipped.tool, self.tools))
+        self.factory, self.agent = (entry and shipped.resolved(entry) for entry in (self.factory, self.agent))
         for entry in self.tools:
             tools_kind(entry)
         for key, entry in self.own_code.items():

@@ -7,7 +7,7 @@ import pytest
 import urllib3
 
 from dsrlhf.sampling.server import Client
-from tests.helpers import agents, faults, running, truncating
+from tests.helpers import agents, faults, own_agents, running, truncating
 from tests.helpers.evaluating import evaluate
 from tests.helpers.judge_mock import write_mt_bench
 from tests.vllm.serving import DTYPE, GAP, KEY, ON_GPU, serving
@@ -49,6 +49,11 @@ def test_episodes_ahead_of_training(served, out, tmp_path):
     assert [row["rollout/staleness"] for row in rows] == [0, 1, 1, 1]
     assert max(rows[0]["rollout/logprob_gap"], *(row["rollout/probe_gap"] for row in rows)) < GAP
     assert rows[-1]["rollout/logprob_gap"] > 0.1 and rows[-1]["episode/turns"] > 1
+
+
+def test_an_agent(served, out, tmp_path):
+    running.run("ppo", served | own_agents.parallel_settings(tmp_path) | {"trainer.max_steps": 2})
+    assert all(row["rollout/logprob_gap"] < GAP and row["episode/turns"] == 4 for row in running.metrics(out))
 
 
 def test_it_serves_as_a_teacher(large_updates, url, models, tmp_path, monkeypatch):

@@ -118,10 +118,10 @@ class ReplyTree:
         )
         context += start
         total, most = self.limits
-        if len(context) >= total:
+        if len(context) >= total:  # some agents know this error by its code, and some by its words
             raise Refusal(
                 f"This model's maximum context length is {total} tokens. However, your messages resulted in at least "
-                f"{total} tokens. Please reduce the length of the messages. (context_length_exceeded)",  # as agents match it
+                f"{total} tokens. Please reduce the length of the messages. (context_length_exceeded)",
                 "context_length_exceeded",
                 "messages",
                 limit="max_length",

@@ -1,5 +1,8 @@
 """Agents written with the libraries that people use, in examples/. Each knows only an address and a key."""
 
+import os
+import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -65,3 +68,34 @@ def test_it_trains(library, ppo, caller, reward_function, out, tmp_path):
         assert row["rollout/logprob_gap"] < 1e-3 < row["actor/grad_norm"]
         assert row["episode/turns"] > 1 and not row["episode/failed_share"]
     assert len(running.metrics(out)) == 2
+
+
+@pytest.mark.slow
+def test_a_verifiers_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(own_agents.PEERS / "verifiers" / "site-packages"), prepend=os.pathsep)
+    monkeypatch.setenv("HOME", str(tmp_path))  # for its cache
+    with own_agents.player(f"{EXAMPLES}/with_verifiers.py:agent", lambda _: "olleh") as found:
+        episodes = found.play([{"question": word} for word in ("hello", "world")])
+    assert [(each.error, each.response, each.env_reward) for each in episodes] == [("", "olleh", 1), ("", "olleh", 0)]
+
+
+@pytest.mark.slow
+def test_an_openenv_environment(monkeypatch):
+    def higher(context):
+        return str(context.count("higher") + 1)
+
+    for folder in (own_agents.LIBRARIES, own_agents.PEERS / "openenv" / "site-packages"):
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    port = running.free_port()
+    monkeypatch.setenv("GAME_URL", f"http://127.0.0.1:{port}")
+    with running.started(sys.executable, EXAMPLES / "openenv_server.py", port):
+        running.wait_until(lambda: is_listening(port), seconds=60)
+        with own_agents.player(f"{EXAMPLES}/with_openenv.py:agent", higher) as found:
+            episodes = found.play([{"seed": secret} for secret in (1, 3)])
+    assert [(each.error, len(each.turns), each.env_reward) for each in episodes] == [("", 1, 1), ("", 3, 0.5)]
+    assert [len(each.sequences) for each in episodes] == [1, 1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
