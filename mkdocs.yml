@@ -32,6 +32,7 @@ nav:
       - rewards.md
       - rl.md
       - agents.md
+      - own-agent.md
       - images.md
       - code.md
       - recipes.md

@@ -37,31 +37,33 @@ def uses_result(messages: str) -> bool:
     return any(answer["content"].strip() == turn["content"] for turn in earlier if turn["role"] == "tool")
 
 
-def outcome(folder: Path) -> tuple[float, bool]:
-    """The gain in accuracy, and whether the guard was silent."""
+def outcome(folder: Path) -> tuple[float, float, bool]:
+    """The accuracy before and after, and whether the guard was silent."""
     first, last = (pq.read_table(file).to_pylist() for file in sorted((folder / "validation").iterdir()))
     start, end = (fmean(row["score"] for row in rows) for rows in (first, last))
     before, after = (fmean(uses_result(row["messages"]) for row in rows) for rows in (first, last))
     events = [str(event) for event in Journal(folder).events()]
     print(f"{folder}: accuracy {start:.0%} -> {end:.0%}; answers from the tool's result {before:.0%} -> {after:.0%}")
     print(f"  the guard: {'; '.join(events) or 'silent'}")
-    return end - start, not events
+    return start, end, not events
 
 
-def through_the_endpoint(folders: list[Path], gains: Sequence[float]) -> bool:
+def through_the_endpoint(folders: list[Path], starts: Sequence[float], ends: Sequence[float]) -> bool:
     """Whether it gains as much, and is as fast."""
     os.environ["PYTHONPATH"] = str(LIBRARIES)
     others = [folder.with_name(f"{folder.name}-endpoint") for folder in folders]
     agent = ("env.tools=[]", "env.agent=package:agent-demo/agent.py:answer")
     for folder, other in zip(folders, others, strict=True):
         dsrlhf("ppo", "--config", folder / "config.yaml", *agent, f"trainer.output_dir={other}")
-    gain = fmean(outcome(other)[0] for other in others)
+    other_starts, other_ends, _ = zip(*map(outcome, others), strict=True)
+    start = fmean([*starts, *other_starts])  # all are samples of one model's
+    with_tools, gain = fmean(ends) - start, fmean(other_ends) - start
     ours, theirs = (
         fmean(row["timing_s/step"] for folder in runs for row in Journal(folder).rows()) for runs in (folders, others)
     )
-    print(f"With env.tools: a gain of {fmean(gains):.1%}, and {ours:.1f} s a step.")
+    print(f"With env.tools: a gain of {with_tools:.1%}, and {ours:.1f} s a step.")
     print(f"With env.agent: a gain of {gain:.1%}, and {theirs:.1f} s a step, {theirs / ours:.2f} times as long.")
-    return gain >= LEAST_SHARE_OF_GAIN * fmean(gains) and theirs <= MOST_SLOWDOWN * ours
+    return gain >= LEAST_SHARE_OF_GAIN * with_tools and theirs <= MOST_SLOWDOWN * ours
 
 
 def main() -> int:
@@ -80,9 +82,9 @@ def main() -> int:
         dsrlhf(
             "ppo", "--config", folders[0] / "config.yaml", f"trainer.seed={seed}", f"trainer.output_dir={folders[-1]}"
         )
-    gains, were_silent = zip(*map(outcome, folders), strict=True)
-    is_alike = not options.endpoint or through_the_endpoint(folders, gains)
-    return 0 if is_alike and gains[0] >= LEAST_GAIN and all(were_silent) and minutes < MOST_MINUTES else 1
+    starts, ends, were_silent = zip(*map(outcome, folders), strict=True)
+    is_alike = not options.endpoint or through_the_endpoint(folders, starts, ends)
+    return 0 if is_alike and ends[0] - starts[0] >= LEAST_GAIN and all(were_silent) and minutes < MOST_MINUTES else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# SmolVLM-256M-Instruct learns to count the shapes in a picture, by GRPO. Ten minutes on a CPU.
+# SmolVLM-256M-Instruct learns to count the shapes in a picture, by GRPO. Minutes on a CPU.
 # It draws its own pictures. Validation also asks with the pictures shuffled, where no gain can show.
 files:
   prompts: dsrlhf data make package:vision-demo/counting.py:training --kind prompt

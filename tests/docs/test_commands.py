@@ -18,7 +18,7 @@ from torch.distributed import run as torchrun
 
 from dsrlhf.cli.main import main
 from dsrlhf.data.tables import write_table
-from tests.helpers import judge_mock, plain, preparing, running, tiny
+from tests.helpers import judge_mock, own_agents, plain, preparing, running, tiny
 
 PAGES = [running.ROOT / "README.md", *sorted(running.ROOT.glob("docs/*.md"))]
 TRAINING = ("sft", "train-rm", "dpo", "kto", "grpo", "ppo", "pipeline")
@@ -87,6 +87,7 @@ def stand_ins(tmp_path_factory):
         (folder / "mix.yaml").write_text("reward: {model: outputs/rm/final, rule: gsm8k}")
         for page, name in (("rl.md", "reward.py"), ("rl.md", "mine.py"), ("agents.md", "agent.py")):
             (folder / name).write_text(example(page, name))
+        (folder / "my_agent.py").write_text(example("own-agent.md", "my_agent.py"))
         write_policy("Qwen/Qwen2.5-0.5B-Instruct")
         judge_mock.write_mt_bench(folder / "mt_bench")
 
@@ -208,7 +209,7 @@ def test_the_example_of_an_estimator_and_a_loss_trains(ppo, out, tmp_path):
     assert running.metrics(out)[0]["actor/grad_norm"] > 0
 
 
-@pytest.mark.parametrize("page", ["rl.md", "agents.md"])
+@pytest.mark.parametrize("page", ["rl.md", "agents.md", pytest.param("own-agent.md", marks=own_agents.needs_libraries)])
 @pytest.mark.sweep(1)
 def test_the_first_example_trains(page, stand_ins, tmp_path, monkeypatch):
     """With the page's own files and command, shortened to one step."""
@@ -217,7 +218,7 @@ def test_the_first_example_trains(page, stand_ins, tmp_path, monkeypatch):
     shutil.copytree(stand_ins / "Qwen", "Qwen")
     source = blocks(page, "python")[0]
     Path(re.match(r"# (\S+)", source)[1]).write_text(source)
-    row = json.loads(re.search(r'`(\{"prompt".*?\})`', page.read_text(encoding="utf-8"))[1])
+    row = json.loads(re.search(r'[`\n](\{"prompt".*?\})[`\n]', page.read_text(encoding="utf-8"))[1])
     # The stand-in model cannot multiply, but now and then it says 7.
     preparing.jsonl(tmp_path / "prompts.jsonl", [row] + [row | {"ground_truth": "7"}] * 4)
     (words,) = (words[1:] for words in expanded(blocks(page, "bash")[0]) if words[1] in ("ppo", "grpo"))
@@ -227,7 +228,7 @@ def test_the_first_example_trains(page, stand_ins, tmp_path, monkeypatch):
     (step,) = running.metrics("outputs/ppo")
     assert 0 < step["critic/score/mean"] < 1
     assert step["actor/grad_norm"] > 0
-    assert ("episode/turns" in step) == (page.name == "agents.md")
+    assert ("episode/turns" in step) == ("agent" in page.name)
     assert Path("outputs/ppo/final/config.json").is_file()
 
 
