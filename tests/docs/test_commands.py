@@ -70,6 +70,7 @@ def stand_ins(tmp_path_factory):
             preparing.jsonl(folder / file, [{"question": each, "answer": "So\n#### 7"} for each in questions])
         for file in ("prompts.parquet", "test.parquet"):
             tiny.write(file, [{"prompt": each, "ground_truth": "7"} for each in questions])
+        preparing.jsonl(folder / "tasks.jsonl", [{"prompt": each, "ground_truth": "7"} for each in questions])
         write_table(folder / "chats.parquet", chats := [{"messages": chat} for chat in tiny.CHATS])
         (folder / "sharegpt/dummy_conversation.json").write_text(json.dumps(chats))
         (folder / "pandalm/testset-v1.json").write_text(json.dumps(tiny.PAIRS))
@@ -220,7 +221,8 @@ def test_the_first_example_trains(page, stand_ins, tmp_path, monkeypatch):
     Path(re.match(r"# (\S+)", source)[1]).write_text(source)
     row = json.loads(re.search(r'[`\n](\{"prompt".*?\})[`\n]', page.read_text(encoding="utf-8"))[1])
     # The stand-in model cannot multiply, but now and then it says 7.
-    preparing.jsonl(tmp_path / "prompts.jsonl", [row] + [row | {"ground_truth": "7"}] * 4)
+    for file in ("prompts.jsonl", "tasks.jsonl"):
+        preparing.jsonl(tmp_path / file, [row] + [row | {"ground_truth": "7"}] * 4)
     (words,) = (words[1:] for words in expanded(blocks(page, "bash")[0]) if words[1] in ("ppo", "grpo"))
 
     result = running.invoke(*words, "trainer.max_steps=1", "trainer.logger=console", "trainer.report=false")
