@@ -22,7 +22,7 @@ from dsrlhf.envs.agents.responses import Stored
 from dsrlhf.envs.agents.tree import Exchange, ReplyTree, chains, digest, sequence_of
 from dsrlhf.envs.arguments import Arguments
 from dsrlhf.envs.packing import Callables
-from dsrlhf.envs.protocol import Call, CallRecord, CallResult, Description, End, Transcript, Turn
+from dsrlhf.envs.protocol import Call, CallRecord, CallResult, Description, End, Ending, Transcript, Turn
 from dsrlhf.envs.user_env import UserEnvs, for_worker
 from dsrlhf.errors import InputError
 from dsrlhf.node import free_host_bytes_per_rank
@@ -261,7 +261,8 @@ class AgentEnv:
             answer=returned.answer,
         )
         renormalised = any(exchange.completion.renormalised for exchange in trained)
-        return Played(turns, list(map(sequence_of, lines)), self._end(returned, last), transcript, renormalised)
+        end = self._end(returned, last, last_wave)
+        return Played(turns, list(map(sequence_of, lines)), end, transcript, renormalised)
 
     def close(self) -> None:
         """An agent that still runs ends with its worker."""
@@ -288,24 +289,29 @@ class AgentEnv:
         except NoResult:
             return Returned("crash", error="its process has ended, by a crash or an exit")
 
-    def _end(self, returned: Returned, last: Exchange) -> End:
+    def _end(self, returned: Returned, last: Exchange, last_wave: list[Exchange]) -> End:
         limit = self._refusal.limit if self._refusal else None
-        if returned.failure == "error" and limit:
+        # The Agents SDK raises on a reply that was cut. Left out, such a reply would cost the model nothing.
+        cuts = [self._ending_of(each) for each in last_wave if each.completion.finish_reason == "length"]
+        if returned.failure == "error" and (cause := limit or min(cuts, default=None)):
             self._agents.say_once(
-                limit,
-                f"An episode has reached a limit ({limit}), and the agent raised {returned.error:.300}. Such episodes "
+                cause,
+                f"An episode has reached a limit ({cause}), and the agent raised {returned.error:.300}. Such episodes "
                 "are scored as they stand, with 0 for the agent's own reward.",
             )
-            return End(limit)
+            return End(cause)
         if returned.failure:
             return End(returned.failure, returned.error)
         if returned.reward is None and self._agents.is_only_reward:
             return End("error", "it returned no reward, and no reward.* is set")
         if returned.reward is not None and not self._agents.description.gives_rewards:
             raise InputError(f"env.agent={self._settings.agent} returned a reward. Annotate it with `-> float`.")
-        is_full = last.context_length + len(last.completion.ids) >= self._limits.total
-        reason = last.completion.finish_reason
-        return End(limit or ("max_length" if reason == "length" and is_full else reason))
+        return End(limit or self._ending_of(last))
+
+    def _ending_of(self, exchange: Exchange) -> Ending:
+        is_full = exchange.context_length + len(exchange.completion.ids) >= self._limits.total
+        reason = exchange.completion.finish_reason
+        return "max_length" if reason == "length" and is_full else reason
 
     def _turn(self, exchange: Exchange, follower: tuple[Exchange, float] | None, reward: float) -> Turn:
         """Its calls' results are those in the request that went on from it."""

@@ -49,6 +49,16 @@ def test_it_calls_its_tool(agent, sequences):
         own_agents.assert_exact(episode, found.sampler)
 
 
+@pytest.mark.parametrize("agent", ["agent", "streaming"])
+def test_a_reply_that_was_cut_trains_though_the_agents_sdk_raises(agent):
+    with own_agents.player(f"{EXAMPLES}/with_agents_sdk.py:{agent}", None, own_agents.real_chat("qwen2_5")) as found:
+        found.sampler.say = lambda _: found.sampler.spelt("and so on")
+        (episode,) = found.play([{"question": "Say it."}])
+    assert (episode.error, episode.finish_reason) == ("", "length")
+    assert any("ModelBehaviorError" in line for line in found.said)
+    own_agents.assert_exact(episode, found.sampler)
+
+
 @pytest.fixture(scope="module")
 def caller(tmp_path_factory):
     path = agents.save_caller(tmp_path_factory.mktemp("caller"))
