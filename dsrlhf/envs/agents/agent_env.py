@@ -131,6 +131,7 @@ class AgentEnv:
         self._taken = 0  # of `_asked`, into a round
         self._turns = 0
         self._refusal: Refusal | None = None  # unless a request was taken after it
+        self._limits_met: dict[str, Ending] = {}  # by the refusal's code
 
     # In the endpoint's thread.
 
@@ -156,10 +157,10 @@ class AgentEnv:
 
     def note(self, refusal: Refusal) -> None:
         self._refusal = refusal
-        if not refusal.limit and refusal.status != 401:
-            self._agents.say_once(
-                f"refusal {refusal.body['error']['code']}", f"An agent's request is refused: {refusal}"
-            )
+        if refusal.limit:
+            self._limits_met = self._limits_met | {refusal.code: refusal.limit}  # the other thread may be reading it
+        elif refusal.status != 401:
+            self._agents.say_once(f"refusal {refusal.code}", f"An agent's request is refused: {refusal}")
 
     def _say_overruled(self, request: AgentRequest) -> None:
         ours = {"temperature": self._params.temperature, "top_p": self._params.top_p, "top_k": self._params.top_k}
@@ -291,9 +292,11 @@ class AgentEnv:
 
     def _end(self, returned: Returned, last: Exchange, last_wave: list[Exchange]) -> End:
         limit = self._refusal.limit if self._refusal else None
+        # Other branches may have gone on asking since one was refused.
+        named = next((met for code, met in self._limits_met.items() if code in returned.error), None)
         # The Agents SDK raises on a reply that was cut. Left out, such a reply would cost the model nothing.
         cuts = [self._ending_of(each) for each in last_wave if each.completion.finish_reason == "length"]
-        if returned.failure == "error" and (cause := limit or min(cuts, default=None)):
+        if returned.failure == "error" and (cause := named or limit or min(cuts, default=None)):
             self._agents.say_once(
                 cause,
                 f"An episode has reached a limit ({cause}), and the agent raised {returned.error:.300}. Such episodes "

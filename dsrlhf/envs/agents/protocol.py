@@ -35,13 +35,14 @@ class Refusal(Exception):
     def __init__(
         self,
         message: str,
-        code: str | None = None,
+        code: str,
         param: str | None = None,
         status: int = 400,
         limit: Ending | None = None,
     ) -> None:
         super().__init__(message)
         self.body = {"error": {"message": message, "type": "invalid_request_error", "param": param, "code": code}}
+        self.code = code
         self.status = status
         self.limit = limit
 

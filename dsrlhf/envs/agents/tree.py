@@ -110,7 +110,7 @@ class ReplyTree:
             context = self._context(conversation, parent, at)
             parser = self._parsers.of(bool(conversation.tools))
         except InputError as error:
-            raise Refusal(f"Invalid 'messages': {error}", "invalid_value", "messages", limit="template") from None
+            raise Refusal(f"Invalid 'messages': {error}", "template_refusal", "messages", limit="template") from None
         start = (
             parser.call_start(conversation.variables, request.required_tool)
             if request.tool_choice == "required"

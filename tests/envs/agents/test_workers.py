@@ -121,6 +121,21 @@ def test_an_agent_that_raises_at_a_limit_is_scored_as_it_stands(tmp_path):
     assert sum("scored as they stand" in line for line in found.said) == 2
 
 
+@own_agents.needs_libraries
+def test_a_limit_counts_though_another_branch_has_asked_since(tmp_path):
+    source = """
+    import openai
+    def agent(base_url, api_key, is_own_fault):
+        create = openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions.create
+        with ThreadPoolExecutor(1) as pool:
+            branches = [pool.submit(create, model="m", messages=[user("yes " * words)]) for words in (999, 1)]
+        assert not is_own_fault
+        return len([branch.result() for branch in branches])
+    """
+    episodes = play(tmp_path, source, [{"is_own_fault": each} for each in (False, True)], max_length=200)
+    assert [(each.finish_reason, bool(each.error)) for each in episodes] == [("max_length", False), ("error", True)]
+
+
 def test_what_it_returns(tmp_path):
     source = """
     import numpy
