@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Annotated, Any, NotRequired, Union
 
@@ -91,10 +91,10 @@ def _types_of(schema: Any) -> set[str]:
     if not isinstance(schema, dict):
         return _ANY_TYPE
     if declared := schema.get("type"):
-        types = {declared} if isinstance(declared, str) else set(declared)
-    elif choices := schema.get("anyOf") or schema.get("oneOf"):
+        types = set(map(str, declared if isinstance(declared, list | tuple) else [declared]))
+    elif (choices := schema.get("anyOf") or schema.get("oneOf")) and isinstance(choices, Iterable):
         types = set[str]().union(*map(_types_of, choices))
-    elif values := schema.get("enum"):
+    elif (values := schema.get("enum")) and isinstance(values, Iterable):
         types = set[str]().union(*(_JSON_TYPES.get(type(value), ()) for value in values))
     else:
         return _ANY_TYPE

@@ -334,9 +334,13 @@ class AgentEnv:
 
 def _fits(call: Call, tools: list[dict[str, Any]]) -> bool:
     for function in (tool["function"] for tool in tools if tool["function"]["name"] == call.name and not call.problem):
-        with suppress(ValueError):
+        try:
             _arguments_of(json.dumps(function.get("parameters"))).converted(call.arguments)
-            return True
+        except ValueError:
+            continue
+        except Exception:  # the schema is no JSON schema, which servers and agents let pass
+            pass
+        return True
     return False
 
 

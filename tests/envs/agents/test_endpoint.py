@@ -274,6 +274,19 @@ def test_tool_choice_and_single_calls(live):
     assert_exact(it.episode, it.sampler)
 
 
+def test_a_schema_that_breaks_the_rules_costs_nothing(tmp_path):
+    nested = {"type": "object", "properties": {"a": {}}, "required": True}
+    schemas = [nested, {"type": []}, {"type": 5}, {"type": ["string", {}]}, {"enum": 3}, {"anyOf": 3}, {"$ref": 1}]
+    reply = "<tool_call>\n<function=echo>\n<parameter=word>\none\n</parameter>\n</function>\n</tool_call>"
+    agent, chat = own_agents.write(tmp_path, own_agents.WAITING), own_agents.real_chat("qwen3_coder")
+    with own_agents.player(agent, None, chat) as found, own_agents.live_episode(found, tmp_path, lambda _: reply) as it:
+        for schema in schemas:
+            tool = ECHO | {"function": {"name": "echo", "parameters": {"properties": {"word": schema}}}}
+            (made,) = it.ask(HELLO, tools=[tool], timeout=3).choices[0].message.tool_calls
+            assert json.loads(made.function.arguments) == {"word": "one"}
+    assert not it.episode.error and len(it.episode.calls) == len(schemas)
+
+
 def test_a_retry_gets_the_first_reply_and_trains_once(live):
     go, say = own_agents.held(in_turn("first", "second", "third"))
     with live(say) as it, ThreadPoolExecutor() as pool:
