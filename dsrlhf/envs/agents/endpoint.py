@@ -9,18 +9,16 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from ipaddress import ip_address
-from typing import Any, Protocol
+from typing import Protocol
 
 from aiohttp import web
 
-from dsrlhf.data import images
 from dsrlhf.data.rows import parse_json
 from dsrlhf.envs.agents.chat_completions import ChatCompletion
-from dsrlhf.envs.agents.protocol import MODEL, AgentReply, AgentRequest, Dialect, Json, Refusal
+from dsrlhf.envs.agents.protocol import MODEL, AgentReply, AgentRequest, Dialect, Json, Refusal, cleaned
 from dsrlhf.envs.agents.responses import Response, Stored
-from dsrlhf.envs.session import valid_text
 from dsrlhf.errors import InputError
-from dsrlhf.redaction import EPISODE_KEY, redact_data
+from dsrlhf.redaction import EPISODE_KEY
 
 MAX_MIB = 32  # of a request
 HEARTBEAT_SECONDS = 5.0  # a reply can wait for whole training steps, and a client gives up on a silent server
@@ -142,17 +140,7 @@ async def _body(request: web.Request) -> Json:
         body = None
     if not isinstance(body, dict):
         raise Refusal("The request's body is no JSON object.", "invalid_json")
-    cleaned: Json = redact_data(_as_plain_text(body))
-    return cleaned
-
-
-def _as_plain_text(value: Any) -> Any:
-    """No text calls up an image."""
-    if isinstance(value, str):
-        return valid_text(images.without_keys(value))
-    if isinstance(value, dict):
-        return {_as_plain_text(key): _as_plain_text(item) for key, item in value.items()}
-    return list(map(_as_plain_text, value)) if isinstance(value, list) else value
+    return cleaned(body)
 
 
 async def _answer(request: web.Request, dialect: Dialect, guest: Guest) -> web.StreamResponse:

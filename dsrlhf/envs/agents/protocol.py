@@ -12,6 +12,8 @@ from dsrlhf.data.conversations import Conversation, Message
 from dsrlhf.data.image_rows import source_of
 from dsrlhf.data.rows import parse_json
 from dsrlhf.envs.protocol import Call, Ending
+from dsrlhf.envs.session import valid_text
+from dsrlhf.redaction import redact_data
 
 MODEL = "dsrlhf"  # the policy's name. A request may give any other
 # A request's own are not followed. Each has the value that asks for nothing.
@@ -165,6 +167,20 @@ def require_free_text(form: Any, param: str) -> None:
         raise unsupported(param, "Ask for the format in the prompt, or as a tool's arguments with 'tool_choice'.")
 
 
+def cleaned(given: Json) -> Json:
+    """No text holds a secret or half a surrogate pair, or calls up an image."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, str):
+            return valid_text(images.without_keys(value))
+        if isinstance(value, dict):
+            return {clean(key): clean(item) for key, item in value.items()}
+        return list(map(clean, value)) if isinstance(value, list) else value
+
+    found: Json = redact_data(clean(given))
+    return found
+
+
 def text_of(content: str | list[Json] | None, param: str) -> str:
     """With a marker for each image. Texts are joined as vLLM joins them."""
     if not isinstance(content, list):
@@ -193,14 +209,14 @@ def _marker(image: Any, param: str) -> str:
 
 
 def call_in_history(call_id: str, name: str, arguments: str | Json, param: str) -> Json:
-    """Templates take the arguments as an object."""
+    """Templates take the arguments as an object. Their escapes have hidden them from the cleaning of the body."""
     try:
         parsed = parse_json(arguments or "{}") if isinstance(arguments, str) else arguments
     except ValueError:
         parsed = None
     if not isinstance(parsed, dict):
         raise Refusal(f"The arguments of a call in '{param}' are no JSON object.", "invalid_value", param)
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": parsed}}
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": cleaned(parsed)}}
 
 
 def _with_tool_names(messages: list[Message]) -> list[Message]:

@@ -193,6 +193,14 @@ def test_what_cannot_be_honoured_gets_the_protocols_error(live):
     assert len(it.episode.turns) == 2 and not it.episode.error
 
 
+def test_escapes_in_a_calls_arguments_are_cleaned_as_any_text_is(live):
+    with live(in_turn("yes")) as it:
+        word = f"\ud83d {images.marker('0' * 15)} KEY"
+        arguments = json.dumps({"word": word}).replace("KEY", f"\\u{ord(it.key[0]):04x}{it.key[1:]}")
+        assert raw(it, called(arguments)).read() and it.sampler.sampled
+    assert it.episode.messages[1]["tool_calls"][0]["function"]["arguments"] == {"word": "? <image> <hidden>"}
+
+
 def test_a_context_that_is_too_long_gets_the_error_that_agents_handle(live):
     from langchain_core.exceptions import ContextOverflowError
     from langchain_openai import ChatOpenAI
