@@ -145,9 +145,10 @@ class ReplyTree:
     def _parent(self, messages: list[Message], histories: list[str]) -> tuple[Exchange | None, int]:
         """The last reply that has come back after the history that it was sampled for, and its index."""
         for at in reversed(range(len(messages))):
-            for exchange in self._answered.get(histories[at], ()):
-                if _meaning(exchange.message) == _meaning(messages[at]):
-                    return exchange, at
+            message = messages[at]
+            answered = self._answered.get(histories[at], ())
+            if alike := [each for each in answered if _meaning(each.message) == _meaning(message)]:
+                return max(alike, key=lambda exchange: _likeness(exchange.message, message)), at
         return None, 0
 
     def _context(self, conversation: Conversation, parent: Exchange | None, at: int) -> list[int]:
@@ -241,6 +242,12 @@ def _meaning(message: Message) -> Any:
     # JavaScript writes 1.0 as 1.
     numbers_alike = json.loads(json.dumps(calls), parse_float=lambda text: _whole_if_it_is(float(text)))
     return "assistant", message["content"].strip(), json.dumps(numbers_alike, sort_keys=True)
+
+
+def _likeness(sent: Message, returned: Message) -> tuple[bool, bool]:
+    """Tells apart samples that mean the same."""
+    ids = [[call["id"] for call in message.get("tool_calls", ())] for message in (sent, returned)]
+    return reasoning_field(sent) == reasoning_field(returned), ids[0] == ids[1]
 
 
 def _whole_if_it_is(number: float) -> float:

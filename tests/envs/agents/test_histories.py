@@ -109,6 +109,15 @@ def test_branches_read_the_shared_reply_and_one_trains_it(qwen):
     assert talk.turns_by_sequence == [1, 1, 2]
 
 
+@pytest.mark.parametrize("chosen", [0, 1])
+def test_of_samples_that_mean_the_same_the_chosen_one_goes_on(chosen, qwen):
+    talk = Talk(qwen)
+    replies = [ODD_CALL, agents.call("echo", word="é", times=2)]
+    message = [talk.ask(HELLO, reply, tools=[ECHO]) for reply in replies][chosen]
+    talk.ask([*HELLO, message, *result_of(message)], tools=[ECHO])
+    assert replies[chosen] in qwen.encoder.decode(talk.context) and talk.turns_by_sequence == [1, 2]
+
+
 def test_a_reply_goes_on_past_turns_that_the_agent_has_written(qwen):
     talk = Talk(qwen)
     history = [*HELLO, talk.ask(HELLO, "the cat sat"), user("and?"), assistant("a plan"), user("go"), assistant("so")]
