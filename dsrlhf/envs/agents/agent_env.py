@@ -18,7 +18,7 @@ from dsrlhf.envs.agents import program
 from dsrlhf.envs.agents.endpoint import Endpoint, Pending, wrong_key
 from dsrlhf.envs.agents.program import Address, Returned
 from dsrlhf.envs.agents.protocol import MODEL, AgentReply, AgentRequest, Refusal
-from dsrlhf.envs.agents.responses import Stored
+from dsrlhf.envs.agents.responses import Store
 from dsrlhf.envs.agents.tree import Exchange, ReplyTree, chains, digest, sequence_of
 from dsrlhf.envs.arguments import Arguments
 from dsrlhf.envs.packing import Callables
@@ -123,7 +123,7 @@ class AgentEnv:
 
         # The endpoint's thread has these too.
         self.max_length = tree.limits.total
-        self.stored: dict[str, Stored] = {}
+        self.store = Store()
         self._lock = threading.Lock()
         self._is_over = False
         self._asked: list[_Asked] = []

@@ -16,7 +16,7 @@ from aiohttp import web
 from dsrlhf.data.rows import parse_json
 from dsrlhf.envs.agents.chat_completions import ChatCompletion
 from dsrlhf.envs.agents.protocol import MODEL, AgentReply, AgentRequest, Dialect, Json, Refusal, cleaned
-from dsrlhf.envs.agents.responses import Response, Stored
+from dsrlhf.envs.agents.responses import Response, Store
 from dsrlhf.errors import InputError
 from dsrlhf.redaction import EPISODE_KEY
 
@@ -38,7 +38,7 @@ class Guest(Protocol):
     """An episode, as the server's thread calls it."""
 
     max_length: int
-    stored: dict[str, Stored]
+    store: Store
 
     def admit(self, request: AgentRequest, is_retry: bool) -> Pending: ...
 
@@ -119,7 +119,7 @@ async def _route(request: web.Request, path: str, guest: Guest) -> web.StreamRes
         case "POST", ["v1", "chat", "completions"]:
             return await _answer(request, ChatCompletion(await _body(request)), guest)
         case "POST", ["v1", "responses"]:
-            return await _answer(request, Response(await _body(request), guest.stored), guest)
+            return await _answer(request, Response(await _body(request), guest.store), guest)
         case "GET", ["v1", "models"]:
             return _json({"object": "list", "data": [model]})
         case "GET", ["v1", "models", *name]:

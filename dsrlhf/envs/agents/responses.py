@@ -23,6 +23,7 @@ from dsrlhf.envs.agents.protocol import (
     unsupported,
     validated,
 )
+from dsrlhf.envs.agents.tree import digest
 
 
 class _Body(Body):
@@ -72,14 +73,24 @@ class Stored(NamedTuple):
     items: list[Json]
 
 
+class Store:
+    """An episode's responses. Most agents send their whole history each time, so an item is kept once."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[str, Stored] = {}
+        self._items: dict[str, Json] = {}
+
+    def add(self, response_id: str, earlier: Stored | None, items: list[Json]) -> None:
+        self.by_id[response_id] = Stored(earlier, [self._items.setdefault(digest(item), item) for item in items])
+
+
 class Response:
-    def __init__(self, given: Json, stored: dict[str, Stored]) -> None:
-        """`stored` is the episode's."""
+    def __init__(self, given: Json, store: Store) -> None:
         self._body = body = _Body.read(given)
-        self._stored = stored
+        self._store = store
         self.streams = body.stream
         require_free_text(body.text.get("format"), "text.format")
-        self._earlier = earlier = stored.get(body.previous_response_id or "")
+        self._earlier = earlier = store.by_id.get(body.previous_response_id or "")
         if body.previous_response_id and not earlier:
             message = f"Previous response with id '{body.previous_response_id:.100}' not found."
             raise Refusal(message, "previous_response_not_found", "previous_response_id")
@@ -99,7 +110,7 @@ class Response:
         body = self._body
         response_id, output = f"resp_{reply.id}", _output(reply)
         if body.store:
-            self._stored[response_id] = Stored(self._earlier, self._items + output)
+            self._store.add(response_id, self._earlier, self._items + output)
         return {
             **{"id": response_id, "object": "response", "created_at": int(time.time()), "model": MODEL},
             "status": "incomplete" if reply.is_cut else "completed",

@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import time
+import tracemalloc
 import typing
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,12 +18,12 @@ import pytest
 from dsrlhf.data import images
 from dsrlhf.data.image_tokens import spans_of
 from dsrlhf.envs.agents import chat_completions, endpoint, responses
-from dsrlhf.envs.agents.protocol import Refusal
+from dsrlhf.envs.agents.protocol import AgentReply, Refusal
 from dsrlhf.models.source import ModelSource
 from tests.helpers import own_agents, pictures
 from tests.helpers.agents import call
 from tests.helpers.own_agents import ECHO, assert_exact, in_turn
-from tests.helpers.tiny import user
+from tests.helpers.tiny import assistant, user
 
 openai = pytest.importorskip("openai", reason="agent libraries are not installed: make test-peers")
 HELLO = [user("hello")]
@@ -88,6 +89,19 @@ def test_responses(streams, by_id, live):
     assert [turn["role"] for turn in it.episode.messages] == "system user assistant tool tool assistant".split()
     assert len(it.episode.sequences) == 1
     assert_exact(it.episode, it.sampler)
+
+
+def test_a_history_that_is_sent_again_and_again_is_stored_once():
+    store, history = responses.Store(), [user(f"{turn:10000}") for turn in range(40)]
+    tracemalloc.start()
+    for turn in range(1, len(history) + 1):
+        body = json.loads(json.dumps({"input": history[:turn]}))
+        responses.Response(body, store).response([AgentReply(str(turn), "yes", "", [], False, 1, 1)])
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 4 * len(json.dumps(history))
+    again = responses.Response({"input": "and?", "previous_response_id": "resp_2"}, store)
+    assert again.request.conversation.messages == [*history[:2], assistant("yes"), user("and?")]
 
 
 @pytest.mark.skipif(not os.environ.get("OPENAI_OPENAPI"), reason="OPENAI_OPENAPI does not name OpenAI's openapi.json")
