@@ -162,8 +162,11 @@ def libraries_after(last_of_ours: str) -> list[str]:
 
 def _is_users(name: str, module: ModuleType | None) -> bool:
     file = getattr(module, "__dict__", {}).get("__file__")
-    is_own_file = isinstance(file, str) and not is_library(file) and "-packages" not in file
-    return is_own_file or name.startswith(USER_PREFIX)
+    return (isinstance(file, str) and is_users_file(file)) or name.startswith(USER_PREFIX)
+
+
+def is_users_file(file: str) -> bool:
+    return not is_library(file) and "-packages" not in file
 
 
 def _position(file: io.IOBase) -> Any:

@@ -11,12 +11,13 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any, NamedTuple, SupportsFloat
 
 from dsrlhf.config.env import EnvSettings
 from dsrlhf.data.images import opened, without_keys
 from dsrlhf.data.rows import cell_for_code
-from dsrlhf.envs.module_state import ModuleState, libraries_after, returns_a_value
+from dsrlhf.envs.module_state import ModuleState, is_users_file, libraries_after, returns_a_value
 from dsrlhf.envs.packing import unpack
 from dsrlhf.envs.protocol import Description, Failure
 from dsrlhf.envs.session import UserProgram, outcome_of, started_programs, valid_text
@@ -29,6 +30,7 @@ from dsrlhf.workers.worker import Preload
 _OFFERED = ("base_url", "api_key", "model", "seed")
 _LONGEST_ANSWER = 10**6  # characters
 _LONGEST_ERROR = 2000
+_CLOSING_SECONDS = 0.1  # clients and streams close in tasks of their own
 
 
 class Address(NamedTuple):
@@ -43,7 +45,7 @@ class Returned(NamedTuple):
     reward: float | None = None
     answer: str | None = None
     error: str = ""
-    has_strays: bool = False  # programs that it has started still run
+    has_strays: bool = False  # programs, threads or tasks that it has started still run
 
 
 class AgentProgram(UserProgram):
@@ -66,6 +68,7 @@ class AgentProgram(UserProgram):
         self._file = code.co_filename if code and callables else str(Path(path).resolve())
         self._modules = ModuleState(self._last_of_ours, copies)
         self._programs = started_programs()
+        self._threads = set(threading.enumerate())
 
         parameters = inspect.signature(self._agent).parameters.values()
         self._named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
@@ -95,8 +98,12 @@ class AgentProgram(UserProgram):
     async def play(self, address: Address, columns: Mapping[str, Any], seed: int) -> Returned:
         self._modules.begin_episode(seed)
         variables = dict(os.environ)
+        own_tasks: set[asyncio.Task[Any]] = set()
         try:
-            returned = self._understood(await awaited(self._agent(**self._arguments(address, columns, seed))))
+            value = self._agent(**self._arguments(address, columns, seed))
+            if inspect.isawaitable(value):
+                own_tasks = await awaited(_tasks_of_loop())
+            returned = self._understood(await awaited(value))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
@@ -107,8 +114,17 @@ class AgentProgram(UserProgram):
             for name in os.environ.keys() - variables.keys():  # so that no later episode finds this one's address
                 del os.environ[name]
             os.environ.update(variables)
+        # What goes on working would find the next episode's key in a global, and train there.
+        is_busy = await _has_tasks_left(own_tasks) or self._has_threads_left()
         gc.collect()
-        return returned._replace(has_strays=bool(started_programs() - self._programs))
+        return returned._replace(has_strays=is_busy or bool(started_programs() - self._programs))
+
+    def _has_threads_left(self) -> bool:
+        """In the user's code. Libraries keep idle ones."""
+        tops = sys._current_frames()
+        new = (thread.ident for thread in set(threading.enumerate()) - self._threads)
+        files = {frame.f_code.co_filename for ident in new if ident in tops for frame, _ in walk_stack(tops[ident])}
+        return any(map(is_users_file, files))
 
     def _arguments(self, address: Address, columns: Mapping[str, Any], seed: int) -> dict[str, Any]:
         present = (name for name in columns if name in self._named or self._takes_all)
@@ -136,3 +152,14 @@ class AgentProgram(UserProgram):
             return Returned("error", error=f"it returned a {kind}. Return a reward, its answer as text, or nothing")
         reward = float(value)
         return Returned(reward=reward) if math.isfinite(reward) else Returned("error", error=f"the reward is {reward}")
+
+
+async def _tasks_of_loop() -> set[asyncio.Task[Any]]:
+    return asyncio.all_tasks()
+
+
+async def _has_tasks_left(own: set[asyncio.Task[Any]]) -> bool:
+    """On any loop, as a library may keep one for its synchronous calls. Only an `async` agent has `own` tasks."""
+    if own and (closing := asyncio.all_tasks() - own):
+        await asyncio.wait(closing, timeout=_CLOSING_SECONDS)
+    return any(type(each) is asyncio.Task and not each.done() and each not in own for each in gc.get_objects())

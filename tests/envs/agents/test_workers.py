@@ -56,6 +56,47 @@ def test_episodes_at_once_are_never_crossed(count, tmp_path):
     assert not agents.env_processes(tmp_path)
 
 
+LEAVING = """
+import asyncio
+POOL, LOOP, KEPT = ThreadPoolExecutor(), asyncio.new_event_loop(), []
+
+def step():
+    global IS_WAITING
+    if IS_WAITING:
+        IS_WAITING = False
+        ask(ADDRESS, [user("stray")])
+
+def in_thread():
+    while not step():
+        time.sleep(0.01)
+
+async def in_task():
+    while not step():
+        await asyncio.sleep(0.01)
+
+async def by_task(base_url, leaves):
+    global ADDRESS, IS_WAITING
+    ADDRESS, IS_WAITING = base_url, not leaves
+    ask(base_url, [user("own")])
+    await asyncio.to_thread(time.sleep, 0.1)
+    if leaves:
+        KEPT.append(POOL.submit(in_thread) if leaves == "thread" else asyncio.create_task(in_task()))
+    return os.getpid()
+
+def by_kept_loop(base_url, leaves):
+    return LOOP.run_until_complete(by_task(base_url, leaves))
+"""
+
+
+@pytest.mark.parametrize(("name", "leaves"), [("by_task", "task"), ("by_task", "thread"), ("by_kept_loop", "task")])
+def test_work_that_an_episode_leaves_behind_never_asks_in_the_next(name, leaves, tmp_path):
+    agent = write(tmp_path, LEAVING).removesuffix("agent") + name
+    with player(agent, repeat, workers=1) as found:
+        episodes = found.play([{"leaves": each} for each in (leaves, "", "")])
+    assert [[turn.text for turn in episode.turns] for episode in episodes] == [["own"]] * 3
+    assert episodes[1].env_reward == episodes[2].env_reward, "an idle thread costs no worker"
+
+
 FAILING = """
 import asyncio, ctypes, subprocess, sys
 
