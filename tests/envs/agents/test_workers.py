@@ -231,6 +231,20 @@ def test_a_program_finds_the_endpoint_in_its_variables_whatever_the_proxy(tmp_pa
     assert (episode.error, episode.response) == ("", "hello!")
 
 
+@own_agents.needs_libraries
+def test_langchain_finds_the_endpoint_whatever_address_the_shell_has(tmp_path, monkeypatch):
+    source = """
+    from langchain_openai import ChatOpenAI
+    def agent():
+        return ChatOpenAI(max_retries=0).invoke("hello").text
+    """
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("OPENAI_API_BASE", f"http://127.0.0.1:{closed.getsockname()[1]}/v1")
+        (episode,) = play(tmp_path, source)
+    assert (episode.error, episode.response) == ("", "hello")
+
+
 def test_an_agent_that_never_asks_is_told_why(tmp_path):
     (episode,) = play(tmp_path, "def agent(base_url): return 1")
     assert "it has asked the policy nothing" in episode.error
