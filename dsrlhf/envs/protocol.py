@@ -126,6 +126,7 @@ class Transcript:
     last_turn: int
     last_sequence: int
     answer: str | None  # that the agent has returned
+    forfeits: bool  # the agent has raised over what the model did, and so given no reward
 
 
 class Env(Protocol):

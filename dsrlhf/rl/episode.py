@@ -102,6 +102,18 @@ async def run_agent_episode(sampler: EpisodeSampler, env: AgentEnv) -> Episode:
     return Episode(start.prompt, turns, sequences, messages, *end, renormalised=renormalised, transcript=transcript)
 
 
+def with_forfeits(episodes: list[Episode]) -> list[Episode]:
+    """An episode that has cost the agent its reward gets the lowest. With 0, that would pay where others get less."""
+    lowest = min([0.0, *(episode.env_reward for episode in episodes if not episode.error)])
+
+    def settled(episode: Episode) -> Episode:
+        if not (episode.transcript and episode.transcript.forfeits):
+            return episode
+        return replace(episode, turns=[*episode.turns[:-1], replace(episode.turns[-1], reward=lowest)])
+
+    return list(map(settled, episodes))
+
+
 def _small(seed: tuple[int, ...]) -> int:
     """For users' code, where numpy takes 32 bits."""
     return integer_seed(seed) % 2**32

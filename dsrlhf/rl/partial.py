@@ -23,7 +23,7 @@ from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.examples import Prompt
 from dsrlhf.envs.protocol import Observation
 from dsrlhf.files import writing
-from dsrlhf.rl.episode import Envs, EpisodeSampler, EpisodeStart, Generate
+from dsrlhf.rl.episode import Envs, EpisodeSampler, EpisodeStart, Generate, with_forfeits
 from dsrlhf.rl.playing import EpisodeLoop, Interruptible
 from dsrlhf.rl.types import Episode
 from dsrlhf.run.checkpoint_files import UNFINISHED
@@ -160,7 +160,8 @@ class PartialRollouts:
                 break
         self._members = [member for member in self._members if member.start.task_seed not in whole]
         numbered = [replace(member.start, group=n) for n, group in enumerate(whole.values()) for member in group]
-        return numbered, [replace(each, group=start.group) for each, start in zip(ended, numbered, strict=True)]
+        grouped = [replace(each, group=start.group) for each, start in zip(ended, numbered, strict=True)]
+        return numbered, with_forfeits(grouped)
 
     def _advance(self, tokens: int | None, version: int, interruptible: Interruptible) -> None:
         world = self._generator.world

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from dsrlhf.envs.protocol import EpisodeLost
-from dsrlhf.rl.episode import Envs, EpisodeSampler, EpisodeStart
+from dsrlhf.rl.episode import Envs, EpisodeSampler, EpisodeStart, with_forfeits
 from dsrlhf.rl.types import Episode
 from dsrlhf.sampling.generator import Generator
 from dsrlhf.sampling.sampler import Completion, Request
@@ -40,7 +40,7 @@ def play(
         samplers = {key: EpisodeSampler(start, partial(loop.generate, key)) for key, start in mine.items()}
         ended = loop.run(samplers, interruptible)
     played = [amend(replace(ended[key], group=start.group, sampled_by=world.rank)) for key, start in mine.items()]
-    return [episode for share in world.gather(played) for episode in share]
+    return with_forfeits([episode for share in world.gather(played) for episode in share])
 
 
 class _Asked(NamedTuple):

@@ -253,6 +253,7 @@ class AgentEnv:
             for exchange in in_order
         ]
         continued = {exchange.parent for exchange in trained}
+        end = self._end(returned, last, last_wave)
         transcript = Transcript(
             messages=last.messages,
             tools=last.request.conversation.tools,
@@ -260,9 +261,9 @@ class AgentEnv:
             last_turn=in_order.index(last),
             last_sequence=next(index for index, chain in enumerate(lines) if last in chain),
             answer=returned.answer,
+            forfeits=bool(returned.failure) and not end.error,
         )
         renormalised = any(exchange.completion.renormalised for exchange in trained)
-        end = self._end(returned, last, last_wave)
         return Played(turns, list(map(sequence_of, lines)), end, transcript, renormalised)
 
     def close(self) -> None:
@@ -294,13 +295,14 @@ class AgentEnv:
         limit = self._refusal.limit if self._refusal else None
         # Other branches may have gone on asking since one was refused.
         named = next((met for code, met in self._limits_met.items() if code in returned.error), None)
-        # The Agents SDK raises on a reply that was cut. Left out, such a reply would cost the model nothing.
-        cuts = [self._ending_of(each) for each in last_wave if each.completion.finish_reason == "length"]
-        if returned.failure == "error" and (cause := named or limit or min(cuts, default=None)):
+        # The Agents SDK raises on a reply that was cut, or on an unknown tool. Left out, those would cost nothing.
+        at_fault = [self._ending_of(each) for each in last_wave if _is_faulty(each)]
+        if returned.failure == "error" and (cause := named or limit or min(at_fault, default=None)):
+            what = "made a malformed call" if cause == "stop" else f"reached a limit ({cause})"
             self._agents.say_once(
                 cause,
-                f"An episode has reached a limit ({cause}), and the agent raised {returned.error:.300}. Such episodes "
-                "are scored as they stand, with 0 for the agent's own reward.",
+                f"An episode has {what}, and the agent raised {returned.error:.300}. Such episodes are scored as they "
+                "stand, with the batch's lowest for the agent's own reward, and at most 0.",
             )
             return End(cause)
         if returned.failure:
@@ -330,6 +332,12 @@ class AgentEnv:
         return Turn(
             parsed.text, len(completion.ids), completion.finish_reason, reward, calls, seconds, parsed.thinking_tag
         )
+
+
+def _is_faulty(exchange: Exchange) -> bool:
+    tools = exchange.request.conversation.tools or []
+    is_cut = exchange.completion.finish_reason == "length"
+    return is_cut or not all(_fits(call, tools) for call in exchange.parsed.calls)
 
 
 def _fits(call: Call, tools: list[dict[str, Any]]) -> bool:

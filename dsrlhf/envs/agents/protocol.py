@@ -23,7 +23,7 @@ SAMPLING_SETTINGS = {
 }
 # These change no reply.
 _BOOKKEEPING = frozenset(
-    "model metadata user store safety_identifier service_tier prediction include client_metadata "
+    "model metadata user store safety_identifier service_tier prediction client_metadata "
     "prompt_cache_key prompt_cache_retention prompt_cache_options".split()
 )
 

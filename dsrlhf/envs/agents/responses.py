@@ -43,6 +43,7 @@ class _Body(Body):
     reasoning: Reasoning = Reasoning()
     text: Json = Field({})
     store: bool = True
+    include: list[str] = Field([])
 
 
 class _Message(BaseModel):
@@ -90,6 +91,8 @@ class Response:
         self._store = store
         self.streams = body.stream
         require_free_text(body.text.get("format"), "text.format")
+        if "message.output_text.logprobs" in body.include:
+            raise unsupported("include", "Remove the logprobs from it.")
         self._earlier = earlier = store.by_id.get(body.previous_response_id or "")
         if body.previous_response_id and not earlier:
             message = f"Previous response with id '{body.previous_response_id:.100}' not found."

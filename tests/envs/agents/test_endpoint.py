@@ -82,6 +82,8 @@ def test_responses(streams, by_id, live):
         second = (
             ask(input=results, previous_response_id=first.id) if by_id else ask(input=[*HELLO, *first.output, *results])
         )
+        with pytest.raises(openai.BadRequestError, match="logprobs"):
+            ask(input="?", include=["message.output_text.logprobs"])
         with pytest.raises(openai.BadRequestError, match="not found"):
             ask(input="?", previous_response_id="resp_1")
     assert [item.type for item in first.output] == ["message", "function_call", "function_call"]

@@ -109,3 +109,23 @@ def test_an_openenv_environment(monkeypatch):
 def is_listening(port):
     with socket.socket() as probe:
         return not probe.connect_ex(("127.0.0.1", port))
+
+
+def test_a_tool_that_the_model_makes_up_never_pays(tmp_path):
+    source = """
+    from agents import Agent, Runner, function_tool, set_default_openai_client
+    from openai import AsyncOpenAI
+
+    async def agent(base_url, api_key, question):
+        set_default_openai_client(AsyncOpenAI(base_url=base_url, api_key=api_key))
+        echo = function_tool(lambda word: word, name_override="echo", strict_mode=False)
+        return -len((await Runner.run(Agent(name="Parrot", tools=[echo]), question)).final_output)
+    """
+
+    def say(context):
+        return call("shout") if "qzinvent" in context else "long" if "qzlong" in context else "a"
+
+    with own_agents.player(own_agents.write(tmp_path, source), say, own_agents.real_chat("qwen2_5")) as found:
+        episodes = found.play([{"question": word} for word in ("qzinvent", "qzlong", "short")])
+    assert [(each.error, each.env_reward) for each in episodes] == [("", -4), ("", -4), ("", -1)]
+    assert any("made a malformed call" in line and "shout" in line for line in found.said)
