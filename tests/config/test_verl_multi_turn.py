@@ -31,6 +31,7 @@ def test_the_limits_default_to_verls():
         ("M.format=qwen3_coder", {"env.hermes_calls": False}),
         ("env.response_template=glm.json", {"env.hermes_calls": False}),
         ("env.factory=e.py:Game", {"env.verl_agent": None, "reward.verl_manager": None}),
+        ("M.tool_config_path=null env.agent=a.py:f", {"env.verl_agent": None, "reward.verl_manager": None}),
         ("M.max_parallel_calls=3", {"env.max_calls_per_turn": 3}),
         ("M.max_tool_response_length=9", {"env.max_observation_length": 9}),
         ("M.tool_response_truncate_side=left", {"env.observation_cut": "left"}),

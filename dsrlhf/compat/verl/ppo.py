@@ -74,7 +74,7 @@ def ppo_settings(verl: CommandValues, hardware: Hardware) -> Flat:
         settings |= _overlong_penalty(verl, response_length, settings)
         settings |= _estimator(verl) | _dynamic_sampling(verl) | _kl(verl)
         settings |= _loss(verl, has_critic(verl))
-    if verl.given.get("env.factory"):  # its episodes are dsrlhf's, and are read as such
+    if verl.given.get("env.factory") or verl.given.get("env.agent"):  # its episodes are dsrlhf's, and are read as such
         settings.pop("reward.verl_manager", None)
     settings |= _rollout_correction(verl) | _actor(verl)
     settings |= _distillation(verl, settings)
@@ -167,8 +167,8 @@ def _overlong_penalty(verl: CommandValues, response_length: int, settings: Flat)
     switches = [f"{group}.enable" for group in OVERLONG_BUFFERS]
     if not verl.is_on(*switches):
         return {}
-    if verl.given.get("env.factory"):
-        verl.lack(verl.origin(*switches), "a penalty on the whole length of an episode of env.factory")
+    for key in filter(verl.given.get, ("env.factory", "env.agent")):
+        verl.lack(verl.origin(*switches), f"a penalty on the whole length of an episode of {key}")
     for key in ("reward.reward_kwargs.max_resp_len", "reward_model.reward_kwargs.max_resp_len"):
         if verl[key] not in (None, response_length):
             verl.lack(key, "a penalty that ends anywhere but at data.max_response_length")
@@ -394,7 +394,7 @@ def _env(verl: CommandValues) -> Flat:
     files = _tool_files(verl)
     agent = verl.first(AGENT_LOOP)
     if agent not in ("single_turn_agent", "tool_agent"):
-        verl.lack(AGENT_LOOP, "agent loops of your own; write a class for env.factory")
+        verl.lack(AGENT_LOOP, "agent loops of your own; write a class for env.factory, or a function for env.agent")
     if not (files or verl.given.get("env.tools") or verl.given.get("env.factory")):
         if agent == "tool_agent":
             verl.notices.append(f"{AGENT_LOOP} has no effect: no tools are named, so an episode is one reply.")

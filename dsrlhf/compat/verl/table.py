@@ -353,7 +353,9 @@ _ROLLOUT: Table = {
     "enable_rollout_routing_replay": Lacking("replaying the sampler's choice of experts", (False,)),
     "skip_rollout": Lacking("training on stored responses", (False,)),
     "agent.default_agent_loop": Mapped("env.verl_agent", "single_turn_agent"),
-    "agent.agent_loop_config_path": Lacking("agent loops of your own; write a class for env.factory"),
+    "agent.agent_loop_config_path": Lacking(
+        "agent loops of your own; write a class for env.factory, or a function for env.agent"
+    ),
     **_idle(DEPENDENT, "skip_dump_dir"),
     **_idle(_OUTPUT, "trace.* prometheus.* disable_log_stats moe_load_balance_metrics_interval"),
     **_idle(_CHANCE, "seed full_determinism"),
