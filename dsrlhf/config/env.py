@@ -60,8 +60,8 @@ class EnvSettings(Section):
     agent: Common[NotKept[Location | None]] = Field(
         None, description="`FILE.py:NAME` of a function that [plays an episode through OpenAI's API](own-agent.md)"
     )
-    agent_host: Free[NotKept[str]] = Field(
-        "127.0.0.1", min_length=1, description="The address at which agents reach the policy"
+    agent_host: Free[NotKept[Location | None]] = Field(
+        None, description="The address at which agents reach the policy. Default: loopback"
     )
     max_turns: Repeats = Field(
         10, description=f"Most replies in an episode. With `agent`, the default is {_AGENT_TURNS}"

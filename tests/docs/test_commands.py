@@ -18,7 +18,7 @@ from torch.distributed import run as torchrun
 
 from dsrlhf.cli.main import main
 from dsrlhf.data.tables import write_table
-from tests.helpers import judge_mock, own_agents, plain, preparing, running, tiny
+from tests.helpers import judge_mock, own_agents, pictures, plain, preparing, running, tiny
 
 PAGES = [running.ROOT / "README.md", *sorted(running.ROOT.glob("docs/*.md"))]
 TRAINING = ("sft", "train-rm", "dpo", "kto", "grpo", "ppo", "pipeline")
@@ -90,6 +90,11 @@ def stand_ins(tmp_path_factory):
             (folder / name).write_text(example(page, name))
         (folder / "my_agent.py").write_text(example("own-agent.md", "my_agent.py"))
         write_policy("Qwen/Qwen2.5-0.5B-Instruct")
+        pictures.save("qwen2_5_vl", folder / "Qwen/Qwen2.5-VL-3B-Instruct")
+        (folder / "rows.jsonl").write_text(blocks(running.ROOT / "docs/images.md", "json")[0])
+        (folder / "photos").mkdir()
+        for seed, name in enumerate(("photos/street.jpg", "a.png", "b.png")):
+            pictures.picture(seed).save(name)
         judge_mock.write_mt_bench(folder / "mt_bench")
 
         short = ("common.trainer.max_steps=1", "common.trainer.logger=console", "common.trainer.report=false")
@@ -99,7 +104,7 @@ def stand_ins(tmp_path_factory):
             shutil.copytree(f"outputs/demo/{stage}", f"outputs/{stage}")
         for copy in ("OTHER_REWARD_MODEL", "TEACHER"):
             shutil.copytree("outputs/rm/final", copy)
-        for copy in ("outputs/a", "outputs/b", "outputs/grpo"):
+        for copy in ("outputs/a", "outputs/b", "outputs/grpo", "outputs/vision-demo/ppo"):
             shutil.copytree("outputs/ppo", copy)
         shutil.copy("outputs/ppo/metrics.jsonl", ".")
         shutil.copytree("outputs/ppo", "outputs/instructions/ppo")

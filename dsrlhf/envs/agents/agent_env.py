@@ -41,7 +41,7 @@ class Agents(UserEnvs):
     def __init__(
         self, settings: EnvSettings, say: Callable[[str], None] = print, callables: Callables | None = None
     ) -> None:
-        self.endpoint = Endpoint(settings.agent_host)
+        self.endpoint = Endpoint(settings.agent_host or "127.0.0.1")
         self._said: set[str] = set()
         try:
             super().__init__(settings, say, callables)

@@ -291,3 +291,11 @@ def test_settings_that_cannot_work(tmp_path):
             EnvSettings(**more)
     with pytest.raises(InputError, match="must be a function"):
         Agents(EnvSettings(agent=agent))
+
+
+def test_it_listens_where_it_is_told(tmp_path):
+    source = "def agent(base_url): return ask(base_url, [user(base_url.split(':')[1])])['content']"
+    assert [play(tmp_path, source, agent_host=host)[0].response for host in (None, "127.0.0.2")] == [
+        "//127.0.0.1",
+        "//127.0.0.2",
+    ]
