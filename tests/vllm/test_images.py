@@ -16,7 +16,7 @@ if "qwen" in FAMILY:
         "mrope_section": [12, 10, 10],
         "mrope_interleaved": FAMILY != "qwen2_5_vl",
     }
-TOWER = {"model.train_vision": True, "actor.optim.lr": 0.003}
+TOWER = {"model.train_vision": True, "actor.optim.lr": 0.01}
 FULL = {"model.lora_rank": 0, "actor.optim.lr": 0.0005}
 IN_PROCESS = {
     "SmolVLM": ONE_TILE | {"model.path": SMOL, "actor.optim.lr": 0.002},
