@@ -136,8 +136,9 @@ class AgentProgram(UserProgram):
             "seed": seed if given.get("seed") is None else given["seed"],
         }
         if "base_url" not in self._named:  # it can find the endpoint in no other way
-            os.environ.update(OPENAI_BASE_URL=address.url_with_key, OPENAI_API_KEY=address.api_key)
-            os.environ["OPENAI_API_BASE"] = address.url_with_key  # LangChain reads this one first
+            # Without the key in the address, or a judge's client with a key of its own would get in, and be trained.
+            os.environ.update(OPENAI_BASE_URL=address.base_url, OPENAI_API_KEY=address.api_key)
+            os.environ["OPENAI_API_BASE"] = address.base_url  # LangChain reads this one first
         arguments: dict[str, Any] = opened(copy.deepcopy(given), {})
         return arguments | {name: value for name, value in offered.items() if name in self._named}
 

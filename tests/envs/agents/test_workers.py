@@ -299,3 +299,15 @@ def test_it_listens_where_it_is_told(tmp_path):
         "//127.0.0.1",
         "//127.0.0.2",
     ]
+
+
+@own_agents.needs_libraries
+def test_a_judge_that_has_only_another_key_is_refused_and_not_trained(tmp_path):
+    source = """
+    from openai import OpenAI
+    def agent():
+        OpenAI().responses.create(model="m", input="policy")
+        OpenAI(api_key="the-judges").responses.create(model="m", input="judge")
+    """
+    (episode,) = play(tmp_path, source)
+    assert "Incorrect API key" in episode.error and [turn.text for turn in episode.turns] == ["policy"]
