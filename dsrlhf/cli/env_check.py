@@ -5,14 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from dsrlhf.cli.transcripts import tokens_as_text
-from dsrlhf.config.adapter import why_blind
 from dsrlhf.config.stages import PPOSettings
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Question, parse_conversation, with_variable_columns
@@ -113,7 +112,7 @@ def _questions(
         inputs.reward_fns.of(settings.reward_parts(TRAIN)).check_columns(TRAIN, column_names(file))
     chosen = set(evenly(range(count_rows(files)), prompts))
     seed = settings.trainer.seed
-    rules = ImageRules(cache(partial(why_blind, settings.model.path)), settings.data.fetch_images)
+    rules = ImageRules.of_models(settings.model.path, fetches=settings.data.fetch_images)
     claimed = inputs.reward_fns.named_columns.union(user_envs.description.columns or ())
     for index, row in enumerate(read_rows(files)):
         if index in chosen:

@@ -11,12 +11,14 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import urllib3
 
+from dsrlhf.config import adapter
 from dsrlhf.data import images
 from dsrlhf.data.images import MARK
 from dsrlhf.data.rows import (
@@ -223,6 +225,11 @@ class ImageRules(NamedTuple):
     # Says why the model reads no image, or None. Such a column may then hold a note, or be for a reward.
     why_blind: Callable[[], str | None]
     fetches: bool = False  # those that have a web address
+
+    @classmethod
+    def of_models(cls, *names: str, fetches: bool = False) -> "ImageRules":
+        """Before they are loaded. Their configs are read once a row has an image."""
+        return cls(cache(partial(adapter.why_blind, *names)), fetches)
 
 
 def with_images(values: Values, folder: Path | None, rules: ImageRules, claimed: Collection[str] = ()) -> Values:

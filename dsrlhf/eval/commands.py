@@ -3,12 +3,10 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import cache, partial
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
 
-from dsrlhf.config.adapter import why_blind
 from dsrlhf.config.eval import EvalCommandSettings, PairEvalSettings
 from dsrlhf.config.loading import fields, load_command_settings
 from dsrlhf.config.reward import ScoringSettings
@@ -98,7 +96,7 @@ def _of_policies(
             envs.is_only_reward = not parts
         data = settings.data
         convention = "undecided" if may_not_suit and data.convention == "trl" else data.convention
-        rules = ImageRules(cache(partial(why_blind, *names)), data.fetch_images)
+        rules = ImageRules.of_models(*names, fetches=data.fetch_images)
         task = load_task(settings.eval, reward_fns, data.chat_template_kwargs, rules, envs, data.prompt_key, convention)
         for note in task.notes:
             console.say(note)
@@ -125,7 +123,7 @@ def _of_reward_models(
     settings = load_command_settings(PairEvalSettings, "eval", given)
     sources = find_sources(settings.eval.files, "eval.files", "test", notes.append)
     with Conversion.of(sources, Reading(), choices, Path(gettempdir())) as data:
-        rules = ImageRules(cache(partial(why_blind, *names)), fetches)
+        rules = ImageRules.of_models(*names, fetches=fetches)
         task = PairTask(data, ", ".join(map(shown, sources)), settings.eval.limit, rules)
         task.notes += notes
         with _claimed(out, settings.eval.files):

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dsrlhf.config.adapter import why_blind
 from dsrlhf.config.reward import ScoringSettings
 from dsrlhf.data.conversations import parse_conversation
 from dsrlhf.data.fingerprint import forget_work, lasting_part
@@ -150,7 +149,7 @@ class OfflineReward:
     def check_prompts(self, data: Conversion, policy: str) -> None:
         """For a policy that is to answer them."""
         self.check_rows(data, range(len(data.rows)))
-        rules = ImageRules(cache(partial(why_blind, policy)))
+        rules = ImageRules.of_models(policy)
         for name, number, values in (data.rows[row] for row in range(len(data.rows))):
             with naming_row(name, number):
                 with_images(values, None, rules, self.reward_fns.named_columns)
@@ -165,7 +164,7 @@ class OfflineReward:
     @cached_property
     def _image_rules(self) -> ImageRules:
         readers = [part.value for part in self.parts if part.loads_weights and part.options.input != "response"]
-        return ImageRules(cache(partial(why_blind, *readers)))
+        return ImageRules.of_models(*readers)
 
     def margins(self, data: Conversion, rows: NDArray[np.intp]) -> NDArray[np.float64]:
         """For the pairs in `rows`: the score of `chosen` minus that of `rejected`."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from dsrlhf.data.batching import BatchOrder
 from dsrlhf.data.conversations import Message
 from dsrlhf.data.examples import Prompt
+from dsrlhf.data.image_tokens import without_images
 from dsrlhf.data.sequence import Sequence, per_token
 from dsrlhf.envs.protocol import CallRecord, Ending, Transcript, Turn
 from dsrlhf.rewards.reward import Scores
@@ -69,9 +70,7 @@ class Episode:
     def ids_after_prompt(self) -> list[int]:
         """The replies and the observations between them, but for images."""
         last = self.sequences[self.transcript.last_sequence if self.transcript else -1]
-        ids = last.ids[last.loss_mask.argmax() if self.transcript else len(self.prompt.tokens) :]
-        after: list[int] = ids[ids >= 0].tolist()
-        return after
+        return without_images(last.ids[last.loss_mask.argmax() if self.transcript else len(self.prompt.tokens) :])
 
     @property
     def calls(self) -> list[CallRecord]:

@@ -3,7 +3,6 @@
 import importlib.util
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from dsrlhf.config.adapter import (
     plain_model,
     settings_of_checkpoint,
     settle_adapter,
-    why_blind,
 )
 from dsrlhf.config.env import EnvSettings
 from dsrlhf.config.model_paths import check_model_folder, is_unfinished, weights_folder
@@ -82,7 +80,7 @@ def check_inputs(
             data = settings.data
             own = reward_fns.of(settings.eval_parts())
             like = first_model if settings.model.path in still_to_come else settings.model.path
-            images = ImageRules(cache(partial(why_blind, like)), data.fetch_images)
+            images = ImageRules.of_models(like, fetches=data.fetch_images)
             task = load_task(settings.eval, own, data.chat_template_kwargs, images, convention=data.convention)
     to_convert = {
         key for key, found in entries.items() if not _are_ready(key, list(chain(*found)), settings, reward_fns)

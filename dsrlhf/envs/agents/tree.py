@@ -73,6 +73,10 @@ class Exchange:
         return ids + self.new_context.tolist()
 
     @property
+    def ids(self) -> list[int]:
+        return self.context + self.completion.ids
+
+    @property
     def observation(self) -> Observation:
         return Observation(self.context, self.max_new_tokens, self.request.stop)
 
@@ -127,7 +131,7 @@ class ReplyTree:
                 limit="max_length",
             )
 
-        known = parent.context + parent.completion.ids if parent else []
+        known = parent.ids if parent else []
         extends = bool(parent) and context[: len(known)] == known
         new_context = np.array(context[len(known) * extends :], np.int32)
         room = min(most, total - len(context), request.max_tokens or most)
@@ -166,8 +170,8 @@ class ReplyTree:
         # Where the agent has dropped the reasoning, the model will not see it at inference either.
         if parent and parent.is_whole and reasoning_field(parent.message) == reasoning_field(messages[at]):
             history = replace(whole, messages=whole.messages[: before - 1])
-            ids, sampled = parent.context + parent.completion.ids, parent.reply_start + parent.parsed.text
-            return context_after(chat, ids, sampled, history, whole.messages[before - 1], text, self.limits.total)
+            sampled, turn = parent.reply_start + parent.parsed.text, whole.messages[before - 1]
+            return context_after(chat, parent.ids, sampled, history, turn, text, self.limits.total)
         return chat.encoder.encode(text, most=self.limits.total)
 
     def answer(self, exchange: Exchange, context: list[int], completion: Completion, versions: list[int]) -> AgentReply:
@@ -210,7 +214,7 @@ def chains(trained: list[Exchange]) -> list[list[Exchange]]:
 
 
 def sequence_of(chain: list[Exchange]) -> Sequence:
-    ids = np.array(chain[-1].context + chain[-1].completion.ids, np.int32)
+    ids = np.array(chain[-1].ids, np.int32)
     loss_mask = np.zeros(len(ids), bool)
     for exchange in chain:
         loss_mask[exchange.context_length :][: len(exchange.completion.ids)] = True
