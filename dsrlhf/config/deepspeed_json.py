@@ -23,9 +23,18 @@ _SET_ELSEWHERE = {
     "torch_autocast": "engine.dtype (bf16 or fp32)",
     "activation_checkpointing": "model.gradient_checkpointing",
     "sequence_parallel_size": "engine.sequence_parallel_size",
+    "expert_parallel": "engine.expert_parallel_size",
 }
 # These change which ranks see which data, and the engine would then average the wrong gradients.
-_UNSUPPORTED = ("tensor_parallel", "pipeline", "expert_parallel", "hybrid_engine")
+_UNSUPPORTED = ("tensor_parallel", "pipeline", "hybrid_engine")
+# Of zero_optimization, with the value that turns each off. They take every weight to be sharded over all ranks.
+_NOT_WITH_EXPERT_GROUPS = {
+    "zero_hpz_partition_size": 1,
+    "mics_shard_size": -1,
+    "zero_quantized_gradients": False,
+    "zero_quantized_weights": False,
+    "zero_quantized_nontrainable_weights": False,
+}
 
 
 def read_deepspeed_json(engine: EngineSettings, training: StageSettings | None = None) -> dict[str, Any]:
@@ -48,6 +57,8 @@ def read_deepspeed_json(engine: EngineSettings, training: StageSettings | None =
     for key, needed in (("param_offload", 3), ("optimizer_offload", 1)):
         if getattr(engine, key) and zero["stage"] < needed:
             raise InputError(f"engine.{key} does not work with ZeRO-{zero['stage']}. Use engine.ds_config=zero3.")
+    if engine.expert_parallel_size > 1:
+        _require_suits_expert_groups(zero, name)
     for key in _UNSUPPORTED:
         if key in config:
             raise InputError(f'{name}: "{key}" is not supported. Remove it.')
@@ -61,6 +72,20 @@ def read_deepspeed_json(engine: EngineSettings, training: StageSettings | None =
     if "enabled" in bf16 and engine.dtype not in ("auto", "bf16" if bf16["enabled"] else "fp32"):
         raise InputError(f'{name}: "bf16" contradicts engine.dtype={engine.dtype}. Remove one.')
     return config
+
+
+def _require_suits_expert_groups(zero: dict[str, Any], name: str) -> None:
+    if zero["stage"] < 3:
+        raise InputError(
+            f"engine.expert_parallel_size does not work with ZeRO-{zero['stage']}. Use engine.ds_config=zero3."
+        )
+    keys = [key for key, off in _NOT_WITH_EXPERT_GROUPS.items() if zero.get(key, off) != off]
+    if keys := keys + (["nvme"] if keeps_weights_on_nvme(zero) else []):
+        raise InputError(f'{name}: "{keys[0]}" does not work with engine.expert_parallel_size. Remove one.')
+
+
+def keeps_weights_on_nvme(zero: dict[str, Any]) -> bool:
+    return bool(zero.get("offload_param", {}).get("device") == "nvme")
 
 
 def for_ranks(

@@ -416,6 +416,9 @@ class EngineSettings(Section):
     param_offload: Roles = Field([], description="The roles whose weights are offloaded to the CPU, or `all`")
     optimizer_offload: Roles = Field([], description="The roles whose optimizer is offloaded to the CPU, or `all`")
     sequence_parallel_size: NotKept[PositiveInt] = Field(1, description="Ranks that share each sequence (Ulysses)")
+    expert_parallel_size: NotKept[PositiveInt] = Field(
+        1, description="Ranks that [divide a mixture's experts](experts.md#expert-parallelism) among them"
+    )
     fused_layers: Switch = Field("auto", description="Compiled norms, rotary positions and SwiGLU. `auto`: on a GPU")
     activation_offload: bool = Field(False, description="Offload the inputs of checkpointed blocks to the CPU")
     mlp_tile_tokens: PositiveInt | None = Field(None, description="Run each dense MLP on so many tokens at a time")
@@ -430,6 +433,9 @@ class EngineSettings(Section):
         if device == "cpu" or not self.use_token_budget or self.max_tokens_per_rank:
             return [budget]
         return [budget, *(smaller for smaller in (8192, 4096) if smaller < budget)]
+
+    def group_sizes(self) -> dict[str, int]:
+        return {f"engine.{key}": getattr(self, key) for key in ("sequence_parallel_size", "expert_parallel_size")}
 
     def fuses_layers(self, device: str) -> bool:
         return device == "cuda" if self.fused_layers == "auto" else self.fused_layers

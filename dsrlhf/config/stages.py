@@ -91,6 +91,11 @@ class StageSettings(Section):
         self._check_offload("optimizer_offload", [role for role, trains in roles.items() if trains])
         if self.trainer.ranks:
             self.require_ranks(self.trainer.ranks)
+        if self.engine.expert_parallel_size > 1 and self.model.quantization:
+            raise ValueError(
+                "model.quantization needs the whole model on each rank as it loads, which "
+                "engine.expert_parallel_size is there to avoid. Remove one."
+            )
         if self.engine.activation_offload and not self.model.gradient_checkpointing:
             raise ValueError(
                 "engine.activation_offload moves the inputs of recomputed blocks, and "
@@ -163,7 +168,7 @@ class StageSettings(Section):
 
     def group_sizes(self) -> dict[str, int]:
         """The settings that must divide the rank count."""
-        return {"engine.sequence_parallel_size": self.engine.sequence_parallel_size}
+        return self.engine.group_sizes()
 
     @property
     def output_dir(self) -> Path:

@@ -24,9 +24,11 @@ from dsrlhf.data.image_tokens import has_images
 from dsrlhf.data.sequence import PackedBatch, Sequence
 from dsrlhf.engine.activations import Activations
 from dsrlhf.engine.execution import choose_execution
+from dsrlhf.engine.expert_parallel import send_tokens_to_experts
 from dsrlhf.engine.flops import FlopCounter
 from dsrlhf.engine.frozen_base import FrozenBase
 from dsrlhf.engine.loading import (
+    Kind,
     fill_fresh_rows,
     gather_by_block,
     keep_as_reference,
@@ -50,6 +52,7 @@ from dsrlhf.models.lora import add_lora, dropping_out
 from dsrlhf.models.lora_linear import fuse_adapters
 from dsrlhf.models.network import Network, count_weights
 from dsrlhf.models.scorer import Scorer
+from dsrlhf.models.source import ModelSource
 
 N = TypeVar("N", bound=Network)
 T = TypeVar("T")
@@ -113,7 +116,8 @@ class Engine(Generic[N]):
     def __init__(
         self,
         setup: EngineSetup,
-        load: Callable[[torch.dtype], N],
+        kind: Kind[N],
+        source: ModelSource,
         optim: OptimSettings | None = None,
         base: FrozenBase | None = None,
         targets: Collection[int] = (),
@@ -125,7 +129,7 @@ class Engine(Generic[N]):
         self.setup = setup
         self.world = setup.world
         self._optim = optim
-        network, self.notes = load_network(load, setup, optim)  # notes: how it is run, for the user
+        network, self.notes = load_network(kind, source, setup, optim)  # notes: how it is run, for the user
         self.network = network
         training = setup.model if optim else None
         fill_fresh_rows(network, setup.mesh)
@@ -141,6 +145,7 @@ class Engine(Generic[N]):
             self._add_adapter(training, targets)
         self.borrowed = base.lend_to(network, setup) if base else 0.0
         quantize_frozen(network, setup, isinstance(network, Scorer))
+        send_tokens_to_experts(network.model)
         move_buffers(network, device)
         if setup.zero_stage < 3:
             move_from_files(network.model, self.world.device, base.weights.values() if base else ())

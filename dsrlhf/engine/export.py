@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -23,6 +24,8 @@ from dsrlhf.models.model_folder import Stream, save_tensors, save_tokenizer, wri
 from dsrlhf.models.network import Network
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.quantization import FOUR_BITS, is_packed
+from dsrlhf.models.sharding import ExpertShare, share_of, with_all_experts
+from dsrlhf.models.weight_files import expert_number, renumbered
 
 
 def consume_on_main(world: World, named_tensors: Iterable[tuple[str, Tensor]], use: Callable[[Stream], None]) -> None:
@@ -49,30 +52,60 @@ def plain_tensors(engine: Engine[Any], merged: bool = True) -> Iterator[tuple[st
     for names_of in _gathered_groups(engine, lambda _: True):
         for parameter, names in names_of.items():
             if not merged and names[0].startswith(in_blocks):
-                yield from ((lora.plain_name(name), parameter.detach()) for name in names)
+                tensor = with_all_experts(parameter, parameter.detach())
+                yield from ((lora.plain_name(name), tensor) for name in names)
             elif not lora.is_adapter(names[0]):
-                tensor = lora.merged_weight(model, names[0], parameter)
+                tensor = with_all_experts(parameter, lora.merged_weight(model, names[0], parameter))
                 yield from ((lora.plain_name(name), tensor) for name in names)  # tied weights stay one tensor
     yield from _saved_buffers(model).items()
 
 
 def checkpoint_tensors(engine: Engine[Any]) -> Iterator[tuple[str, Tensor]]:
     """The merged weights in the checkpoint's layout, which other programs read: experts unfused, tied weights once."""
+    return (entry for block in checkpoint_blocks(engine) for entry in block.items())
+
+
+def checkpoint_blocks(engine: Engine[Any]) -> Iterator[dict[str, Tensor]]:
+    """The same, as they are gathered: a block, or one rank's experts of it. Each lasts until the next is asked for."""
     model = engine.network.model
+    buffers = _saved_buffers(model)
     for names_of in _gathered_groups(engine, lambda _: True):
-        block = {
-            lora.plain_name(name): lora.merged_weight(model, name, parameter)
-            for parameter, (name, *_) in names_of.items()
-            if not lora.is_adapter(name)
-        }
-        yield from revert_weight_conversion(model, block).items()
-    yield from revert_weight_conversion(model, _saved_buffers(model)).items()
+        weights = {name: parameter for parameter, (name, *_) in names_of.items() if not lora.is_adapter(name)}
+        block = {lora.plain_name(name): lora.merged_weight(model, name, weight) for name, weight in weights.items()}
+        shares = {name: share for name, weight in weights.items() if (share := share_of(weight))}
+        experts = {name: block.pop(name) for name in shares}
+        # vLLM holds back a layer's weights until it has them all, so a router's bias must not come at the end.
+        owner = tuple(f"{name}." for name in engine.network.blocks if next(iter(weights), "").startswith(f"{name}."))
+        block |= {name: buffers.pop(name) for name in list(buffers) if name.startswith(owner)}
+        yield revert_weight_conversion(model, block)
+        if shares:
+            yield from _all_experts(model, experts, next(iter(shares.values())))
+    if buffers:
+        yield revert_weight_conversion(model, buffers)
+
+
+def _all_experts(model: nn.Module, own: dict[str, Tensor], share: ExpertShare) -> Iterator[dict[str, Tensor]]:
+    """In the checkpoint's layout. Only where that has all experts in one tensor does a rank hold them all at once."""
+    group = share.group
+    fused: dict[str, list[Tensor]] = defaultdict(list)
+    for rank, tensors in enumerate(zip(*map(group.in_turn, own.values()), strict=True)):
+        stored = revert_weight_conversion(model, dict(zip(own, tensors, strict=True)))
+        for name in [name for name in stored if expert_number(name) is None]:
+            fused[name].append(stored.pop(name))
+        if stored:
+            yield {renumbered(name, rank * share.shape[0] // group.size): tensor for name, tensor in stored.items()}
+    for name in list(fused):
+        yield {name: torch.cat(fused.pop(name))}
 
 
 def adapter_tensors(engine: Engine[Any]) -> Iterator[tuple[str, Tensor]]:
     """What a LoRA run trains, named as in peft's file."""
+    return ((lora.saved_adapter_name(name), tensor) for name, tensor in trained_tensors(engine))
+
+
+def trained_tensors(engine: Engine[Any]) -> Iterator[tuple[str, Tensor]]:
     for group in _gathered_groups(engine, lambda parameter: parameter.requires_grad):
-        yield from ((lora.saved_adapter_name(names[0]), parameter.detach()) for parameter, names in group.items())
+        yield from ((names[0], with_all_experts(parameter, parameter.detach())) for parameter, names in group.items())
 
 
 def _saved_buffers(model: nn.Module) -> dict[str, Tensor]:

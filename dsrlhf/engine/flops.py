@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from dsrlhf.data.sequence import PackedBatch
-from dsrlhf.memory.shape import size_in
+from dsrlhf.memory.shape import EXPERT_COUNTS, size_in
 from dsrlhf.models.network import Network
 from dsrlhf.models.quantization import unpacked_shape
 
@@ -33,7 +33,7 @@ class FlopCounter:
 
     def __init__(self, network: Network) -> None:
         config = network.model.config.get_text_config()
-        experts = size_in(config, "num_local_experts", "num_experts", "n_routed_experts")
+        experts = size_in(config, *EXPERT_COUNTS)
         active_experts = size_in(config, "num_experts_per_tok", "top_k_experts", default=experts)
         active_share = active_experts / experts if experts else 1
 

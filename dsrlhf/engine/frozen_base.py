@@ -13,11 +13,12 @@ from transformers.pytorch_utils import Conv1D
 
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.models import lora
-from dsrlhf.models.experts import Experts, fits
+from dsrlhf.models.experts import Experts, fits, for_own_experts
 from dsrlhf.models.lora_linear import FixedAdapter, adapters_beside
 from dsrlhf.models.multimodal import has_encoders
 from dsrlhf.models.network import Network, backbone_of, count_weights
-from dsrlhf.models.quantization import expert_weights, packing_of, set_weight, unpacked_shape
+from dsrlhf.models.quantization import expert_weights, packing_of, set_weight, stored_parameters, unpacked_shape
+from dsrlhf.models.sharding import ExpertShare, share_of
 from dsrlhf.models.vision import tower_modules
 
 _LINEAR = (nn.Linear, Conv1D)
@@ -43,7 +44,7 @@ class FrozenBase:
         of_tower = set(tower_modules(network.model).values() if has_encoders(network.model) else ())
         for name, layer, leaf, own in list(_frozen(network)):
             base = self.weights.get(name)
-            if base is None or unpacked_shape(base) != unpacked_shape(own):
+            if base is None or unpacked_shape(base) != unpacked_shape(own) or share_of(base) != share_of(own):
                 continue
             # A frozen tower is run from a copy of its weights, which would lack an adapter beside them.
             candidates = _candidate_adapters({} if layer in of_tower else adapters, names[layer], layer, leaf)
@@ -75,7 +76,7 @@ class FrozenBase:
             base = packing.unpack(base)
         if adapter is None:
             return wanted.equal(base)
-        merged = _merged(layer, base, adapter)
+        merged = _merged(layer, base, adapter, share_of(lent))
         allowed = _MERGE_TOLERANCE[self._setup.dtype] * wanted.float().norm()
         return merged is not None and bool((merged.float() - wanted).norm() <= allowed)
 
@@ -86,14 +87,16 @@ def _candidate_adapters(
     """What may have been merged into that weight; None is no adapter. peft only numbers those of fused experts."""
     if leaf in expert_weights(layer):
         keys = [name + ".base_layer" * depth for depth in range(len(expert_weights(layer)))]
-        return [None, *(adapters[key] for key in keys if key in adapters)]
+        weight = stored_parameters(layer)[leaf]
+        fitting = (adapters[key] for key in keys if key in adapters and fits(layer, weight, adapters[key]))
+        return [None, *(for_own_experts(weight, adapter) for adapter in fitting)]
     return [adapters.get(name) if leaf == "weight" and type(layer) in _LINEAR else None]
 
 
-def _merged(layer: nn.Module, weight: Tensor, adapter: FixedAdapter) -> Tensor | None:
+def _merged(layer: nn.Module, weight: Tensor, adapter: FixedAdapter, share: ExpertShare | None) -> Tensor | None:
     """None if their shapes do not fit."""
     if weight.ndim == 3:
-        return lora.merge_experts(layer, weight, adapter) if fits(layer, weight, adapter) else None
+        return lora.merge_experts(layer, weight, adapter, share)
     down, up, scale = adapter
     transposed = type(layer) is Conv1D
     if (len(up), down.shape[1]) != (weight.T if transposed else weight).shape:

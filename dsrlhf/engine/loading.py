@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -13,16 +15,19 @@ from torch import Tensor, nn
 
 from dsrlhf.config.adapter import PREFIX, TOKEN_ROWS, WEIGHTS, Adapter, is_4bit_merge
 from dsrlhf.config.sections import OptimSettings
+from dsrlhf.engine.expert_parallel import loading_own_experts
 from dsrlhf.engine.mesh import Mesh
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import InputError
+from dsrlhf.memory.shape import EXPERT_COUNTS, Shape, shape_of, size_in
 from dsrlhf.models import lora
 from dsrlhf.models.experts import Experts, unpack_experts_once
 from dsrlhf.models.fallback import Unsupported, why_not
 from dsrlhf.models.lora_linear import FixedAdapter
 from dsrlhf.models.network import Network
 from dsrlhf.models.quantization import FOUR_BITS, pack_blocks, unpack_model
-from dsrlhf.models.sharding import full_shape
+from dsrlhf.models.sharding import full_shape, own_experts
+from dsrlhf.models.source import ModelSource
 from dsrlhf.models.token_rows import (
     add_token_rows,
     fill_with_mean,
@@ -33,19 +38,32 @@ from dsrlhf.models.token_rows import (
 )
 
 N = TypeVar("N", bound=Network)
+Kind = Callable[[ModelSource, torch.dtype], N]  # loads a model for its part, as `Policy` or `Scorer.trained` does
 _MAX_LISTED = 8  # tokens that a note lists
 
 
 def load_network(
-    load: Callable[[torch.dtype], N], setup: EngineSetup, optim: OptimSettings | None
+    kind: Kind[N], source: ModelSource, setup: EngineSetup, optim: OptimSettings | None
 ) -> tuple[N, list[str]]:
     """Returns it, and notes for the user."""
     notes = []
+    load = partial(kind, source, setup.dtype)
+    config = setup.config(optim=None)
+    group = setup.mesh.experts
+    if group and (reason := why_undivided(source, group.size)):
+        notes.append(f"engine.expert_parallel_size does not apply to {source}: {reason}. ZeRO-3 alone shards it.")
+        group = None
+
     shards_now = setup.zero_stage == 3 and not setup.quantizes  # weights are quantised whole
     sharded: list[N] = []
-    failure = why_not(lambda: sharded.append(_load_sharded(load, setup, optim))) if shards_now else None
-    network = sharded[0] if sharded else load(setup.dtype)
-    source = network.source
+    failure = None
+    if group:
+        count = _shape(source).expert_count
+        with loading_own_experts(group, count, config, setup.dtype, bool(source.stored_format)):
+            sharded.append(load())
+    elif shards_now:
+        failure = why_not(lambda: sharded.append(_load_sharded(load, setup, optim)))
+    network = sharded[0] if sharded else load()
     trains_in_full = bool(optim and setup.model and not setup.model.lora_rank)
     if source.stored_format == FOUR_BITS and not trains_in_full:
         return network, [f"{source} is stored in 4 bits, and its frozen weights stay so."]
@@ -53,19 +71,33 @@ def load_network(
         unpack_model(network.model)
         notes.append(f"{source} is stored in {source.stored_format}. It is dequantised, and so is what is exported.")
 
-    if shards_now and (failure or source.stored_format):
+    is_whole = shards_now and not group and (failure or source.stored_format)
+    if is_whole:
         cause = failure or "it is quantised"
         notes.append(f"transformers cannot shard {source} as it loads, so each rank has read all of it: {cause}.")
-        # Left to itself, DeepSpeed would first move all of it to the device.
-        zero.Init(module=network.model, config_dict_or_path=setup.config(optim=None), dtype=setup.dtype)
+    if is_whole or group:  # left to itself, DeepSpeed would first move all that is left to the device
+        zero.Init(module=network.model, config_dict_or_path=config, dtype=setup.dtype)
     return network, notes
 
 
-def _load_sharded(load: Callable[[torch.dtype], N], setup: EngineSetup, optim: OptimSettings | None) -> N:
+def why_undivided(source: ModelSource, ranks: int) -> str | None:
+    """A clause that says why an expert group of so many cannot take the model. It reads no weights."""
+    if not size_in(source.config.get_text_config(), *EXPERT_COUNTS):
+        return "it is not a mixture of experts"
+    if any(Path(source.weights).glob("pytorch_model*.bin")) and not any(Path(source.weights).glob("*.safetensors")):
+        return "its weights are not in safetensors"
+    return _shape(source).why_undivided(ranks)
+
+
+def _shape(source: ModelSource) -> Shape:
+    return shape_of(source.key, source.path, True, source.trust_remote_code)
+
+
+def _load_sharded(load: Callable[[], N], setup: EngineSetup, optim: OptimSettings | None) -> N:
     """Some models fail at this. They read their weights' shapes as they are built, which ZeRO-3 has emptied."""
     try:
         with setup.sharded_loading(optim):
-            return load(setup.dtype)
+            return load()
     except InputError as error:  # if the checkpoint is at fault, loading it whole says so
         raise Unsupported(str(error).removesuffix(".")) from None
 
@@ -168,7 +200,7 @@ def load_adapter(network: Network, adapter: Adapter, mesh: Mesh) -> None:
         if key not in trained or full_shape(trained[key]) != tensor.shape:
             raise InputError(f"{adapter.folder} is for another model: its {key} does not fit {network.source}.")
         with mesh.full_tensors([trained[key]], write=True):
-            trained[key].copy_(tensor)
+            trained[key].copy_(own_experts(trained[key], tensor))
 
 
 def keep_as_reference(network: Network, adapter: Adapter, device: torch.device) -> None:

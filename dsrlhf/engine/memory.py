@@ -17,6 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dsrlhf.engine.expert_parallel import groups_of_experts
 from dsrlhf.engine.world import OWN_GROUP, World
 from dsrlhf.errors import DsrlhfError
 from dsrlhf.memory.role import USABLE
@@ -140,7 +141,7 @@ def collectives_started(of_own_groups: bool = True) -> list[int]:
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     # vLLM's groups for tensor parallelism each decode for as long as their own responses take.
     groups = [g for g in groups if (of_own_groups if g.group_desc == OWN_GROUP else g.size() == dist.get_world_size())]
-    return [group._get_sequence_number_for_group() for group in groups]
+    return [group._get_sequence_number_for_group() for group in groups + groups_of_experts()]
 
 
 def forget_interrupted_pass(engine: Any) -> None:

@@ -8,27 +8,31 @@ from typing import Self
 from deepspeed import zero
 from torch import Tensor, nn
 
+from dsrlhf.engine.expert_parallel import expert_group
 from dsrlhf.engine.world import World
 from dsrlhf.models.sequence_parallel import SequenceGroup
-from dsrlhf.models.sharding import shard_size
+from dsrlhf.models.sharding import ExpertGroup, is_sharded, own_experts, share_of, stored_part
 
 
 @dataclass(frozen=True)
 class Mesh:
     """Neighbouring ranks form a sequence group, which works on the same micro-batches. The groups divide the data.
 
-    ZeRO shards the weights over all ranks.
+    ZeRO shards the weights over all ranks. In an expert group, again of neighbours, each rank has other experts, and
+    ZeRO shards those over the ranks that have the same.
     """
 
     world: World
     sequence: SequenceGroup | None = None  # None where each rank runs whole sequences
+    experts: ExpertGroup | None = None  # None where each rank runs all experts
 
     @classmethod
-    def of(cls, world: World, sequence_size: int) -> Self:
+    def of(cls, world: World, sequence_size: int, expert_size: int) -> Self:
         """Collective."""
-        if sequence_size == 1:
-            return cls(world)
-        return cls(world, SequenceGroup(world.neighbours(sequence_size), world.rank % sequence_size, sequence_size))
+        sequence = None
+        if sequence_size > 1:
+            sequence = SequenceGroup(world.neighbours(sequence_size), world.rank % sequence_size, sequence_size)
+        return cls(world, sequence, expert_group(expert_size) if expert_size > 1 else None)
 
     def with_whole_sequences(self) -> Self:
         """For a model that cannot split them."""
@@ -52,12 +56,19 @@ class Mesh:
 
     @contextmanager
     def full_tensors(self, parameters: Iterable[nn.Parameter], write: bool = False) -> Iterator[None]:
-        """Collective. They are whole within it, by one gather. With `write`, rank 0's changes go into the shards."""
+        """Collective. They are whole within it, by one gather, but for other ranks' experts.
+
+        With `write`, changes go into the shards. Every rank must make the same, each to its own experts.
+        """
         with zero.GatheredParameters(list(parameters), modifier_rank=0 if write else None):
             yield
 
     def shard_of(self, full: Tensor, parameter: nn.Parameter) -> Tensor:
-        """This rank's part, under ZeRO-3, of a tensor that has the parameter's full shape."""
-        size = shard_size(parameter)
-        shard = full.flatten()[self.world.rank * size : (self.world.rank + 1) * size]
+        """What this rank would keep of a tensor that has the parameter's full shape."""
+        if not is_sharded(parameter):
+            return full
+        share = share_of(parameter)
+        place = self.world.rank // (share.group.size if share else 1)
+        size = len(stored_part(parameter))
+        shard = own_experts(parameter, full).flatten()[place * size : (place + 1) * size]
         return nn.functional.pad(shard, (0, size - len(shard)))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dsrlhf.config.sections import OptimSettings
 from dsrlhf.engine.setup import EngineSetup
-from dsrlhf.models.sharding import full_shape
+from dsrlhf.models.sharding import full_shape, own_experts, share_of, with_all_experts
 
 Part = Literal["weight", "exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Part, ...] = ("exp_avg", "exp_avg_sq")
@@ -20,9 +20,12 @@ MOMENTS: tuple[Part, ...] = ("exp_avg", "exp_avg_sq")
 class Optimizer:
     def __init__(self, trainable: Sequence[nn.Parameter], optim: OptimSettings, setup: EngineSetup) -> None:
         vector_decay = optim.weight_decay if optim.decay_vectors else 0.0
+        # ZeRO-3 takes a group's weights to be sharded over the same ranks, so experts go into groups of their own.
+        kinds = [[p for p in trainable if not share_of(p)], [p for p in trainable if share_of(p)]]
         groups = [
-            {"params": [p for p in trainable if len(full_shape(p)) > 1], "weight_decay": optim.weight_decay},
-            {"params": [p for p in trainable if len(full_shape(p)) <= 1], "weight_decay": vector_decay},
+            {"params": [p for p in kind if (len(full_shape(p)) > 1) == is_matrix], "weight_decay": decay}
+            for kind in filter(None, kinds)
+            for is_matrix, decay in ((True, optim.weight_decay), (False, vector_decay))
         ]
         # Fused, it makes one pass over the state and no temporary of its size.
         self.adamw = torch.optim.AdamW(groups, lr=optim.peak_lr, betas=optim.betas, eps=optim.eps, fused=True)
@@ -94,8 +97,8 @@ class Optimizer:
             found = self._unsharded(parameter, part)
             return torch.zeros_like(self._masters[parameter]) if found is None else found.detach()
         if part == "weight":
-            return utils.safe_get_full_fp32_param(parameter)
-        return utils.safe_get_full_optimizer_state(parameter, part)
+            return with_all_experts(parameter, utils.safe_get_full_fp32_param(parameter))
+        return with_all_experts(parameter, utils.safe_get_full_optimizer_state(parameter, part))
 
     @torch.no_grad()
     def write(self, parameter: nn.Parameter, part: Part, value: Tensor) -> None:
@@ -104,8 +107,7 @@ class Optimizer:
         stage = self._setup.zero_stage
         if part == "weight":
             with mesh.full_tensors([parameter], write=True):
-                if mesh.world.is_main or stage < 3:
-                    parameter.data.copy_(value)  # the copy that computes, which may be bf16
+                parameter.data.copy_(own_experts(parameter, value))  # the copy that computes, which may be bf16
         if stage == 0:
             target = self._unsharded(parameter, part)
             if target is not None:

@@ -51,9 +51,8 @@ class EngineSetup:
     @classmethod
     def frozen(cls, engine: EngineSettings, world: World, groups: Mapping[str, int] | None = None) -> Self:
         """For models that only score or generate. `groups` are a sampler's sizes of groups of ranks, by key."""
-        sizes = {"engine.sequence_parallel_size": engine.sequence_parallel_size, **(groups or {})}
         with _as_input_error():
-            require_groups_divide(sizes, world.size)
+            require_groups_divide({**engine.group_sizes(), **(groups or {})}, world.size)
         setup = cls._on_hardware(engine, read_deepspeed_json(engine), world, trains_in_full=False)
         setup._require_accepted(engine, optim=None)
         return setup.for_role("reward", engine)  # the one role that these commands' engine.param_offload can name
@@ -68,7 +67,7 @@ class EngineSetup:
         dtype = torch.bfloat16 if bf16 else torch.float32
         device_name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else ""
         peak = engine.peak_tflops * 1e12 if engine.peak_tflops else peak_flops(device_name, dtype)
-        mesh = Mesh.of(world, engine.sequence_parallel_size)
+        mesh = Mesh.of(world, engine.sequence_parallel_size, engine.expert_parallel_size)
         budget = engine.token_budget(world.device.type)
         return cls(mesh, dtype, budget, config, model=None, seed=0, engine=engine, peak_flops=peak)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from dsrlhf.envs.user_env import UserEnvs
 from dsrlhf.eval.answers import PlainPrompt, Played, Reply, Sampled
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.saved import SavedModel
+from dsrlhf.models.source import ModelSource
 from dsrlhf.rl.episode import Envs, EpisodeStart
 from dsrlhf.rl.playing import play
 from dsrlhf.rl.scoring import sample_of
@@ -109,13 +109,15 @@ def loaded_generator(
             source.template_variables = model.base.template_variables
         rollout = rollout.model_copy(update={"max_new_tokens": limits.reply})
         loader = GeneratorLoader(rollout, source, limits.total, setup, has_images=True)
-        engine = frozen_engine(setup, stack, console, partial(Policy, source))
+        engine = frozen_engine(setup, stack, console, Policy, source)
         generator = loader.load(engine, scratch, stack.callback, console.say)
         yield generator, Envs(source.chat, generator.limits, user_envs)
 
 
-def frozen_engine(setup: EngineSetup, stack: ExitStack, console: Console, load: Any) -> Engine[Any]:
-    engine = Engine(setup, load)
+def frozen_engine(
+    setup: EngineSetup, stack: ExitStack, console: Console, kind: Any, source: ModelSource
+) -> Engine[Any]:
+    engine = Engine(setup, kind, source)
     stack.callback(engine.close)
     for note in engine.notes:
         console.say(note)

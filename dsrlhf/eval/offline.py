@@ -35,6 +35,7 @@ from dsrlhf.run.console import Console
 if TYPE_CHECKING:
     from dsrlhf.engine.engine import Engine
     from dsrlhf.engine.setup import EngineSetup
+    from dsrlhf.models.source import ModelSource
 
 T = TypeVar("T")
 SAMPLES_AT_ONCE = 1024  # to a call of the reward
@@ -118,10 +119,10 @@ class OfflineReward:
             [prompt.identity for prompt in self.reward_fns.judge_prompts.values()],
         ]
 
-    def engine(self, load: Callable[[Any], Any]) -> "Engine[Any]":
+    def engine(self, kind: Any, source: "ModelSource") -> "Engine[Any]":
         from dsrlhf.eval.asking import frozen_engine
 
-        return frozen_engine(self.start(), self._closing, self.console, load)
+        return frozen_engine(self.start(), self._closing, self.console, kind, source)
 
     @cached_property
     def reward(self) -> WeightedSum:

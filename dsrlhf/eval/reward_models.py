@@ -154,7 +154,7 @@ def judge_reward_models(
         for name, usage in usages.items():
             console.say(f"Scoring {len(task.samples) // 2} pairs. {usage}.", bold=True)
             with ExitStack() as engines:
-                engine = frozen_engine(setup, engines, console, partial(Classifier.used, usage))
+                engine = frozen_engine(setup, engines, console, partial(Classifier.used, usage=usage), usage.source)
                 # Raw scores: clipping them would make ties.
                 scored[name] = _scored(ModelReward(engine, None, None, usage.reads), task.samples, console)
             del engine

@@ -16,11 +16,21 @@ from dsrlhf.config import shipped
 from dsrlhf.config.adapter import plain_model
 from dsrlhf.config.model import ModelSettings
 from dsrlhf.errors import InputError, first_line
+from dsrlhf.models.experts import divisible_experts
 from dsrlhf.models.lora import target_names
 from dsrlhf.models.multimodal import is_multimodal
 from dsrlhf.models.network import backbone_of, count_weights, find_blocks
-from dsrlhf.models.quantization import FOUR_BITS, expert_weights, packable, stored_parameters, unpacked_shape
+from dsrlhf.models.quantization import (
+    BY_THE_WEIGHT,
+    FOUR_BITS,
+    expert_weights,
+    packable,
+    stored_parameters,
+    unpacked_shape,
+)
 from dsrlhf.models.source import ModelSource
+
+EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")  # its names in configs
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,7 @@ class Shape:
     context: int | None
     packable: tuple[int, ...]  # the sizes of the weights that can be quantised to 4 bits
     expert_layer: int  # the most weights that one module of fused experts has
+    expert_count: int  # in each such module; 0 unless all have as many, in a form that ranks can divide
     is_stored_packed: bool
     is_plain: bool  # neither multimodal nor stored quantised
 
@@ -64,6 +75,14 @@ class Shape:
         fused |= {"gate_proj", "up_proj"} if "gate_up_proj" in fused else set()
         targets = {target.rpartition(".")[2] for target in target_names(model, self.model_type)}
         return bool(fused & targets if targets else fused)
+
+    def why_undivided(self, ranks: int) -> str | None:
+        """A clause that says why so many ranks cannot divide its experts among them."""
+        if not (self.experts or self.has_experts):
+            return "it is not a mixture of experts"
+        if not self.expert_count:
+            return "its experts are not in transformers' common form, or are stored in 4 bits or compressed"
+        return f"{ranks} ranks cannot share its {self.expert_count} experts" if self.expert_count % ranks else None
 
     def cache(self, tokens: float) -> float:
         """Keys and values."""
@@ -128,6 +147,7 @@ def shape_of_model(model: Any, source: ModelSource) -> Shape:
         context=size("max_position_embeddings") or None,
         packable=tuple(count_weights([stored_parameters(module)[name]]) for module, name in packable(blocks)),
         expert_layer=max((sum(rows * columns for _, rows, columns in own) for own in experts_of), default=0),
+        expert_count=divisible_experts(model) if source.stored_format in (None, *BY_THE_WEIGHT) else 0,
         is_stored_packed=source.stored_format == FOUR_BITS,
         is_plain=not (source.stored_format or is_multimodal(source.config)),
     )

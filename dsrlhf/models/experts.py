@@ -23,6 +23,7 @@ from dsrlhf.errors import InputError
 from dsrlhf.models.lora_linear import FixedAdapter
 from dsrlhf.models.quantization import expert_weights, packing_of, stored_parameters, unpacked_shape
 from dsrlhf.models.sequence_parallel import SequenceGroup
+from dsrlhf.models.sharding import ExpertShare, share_of
 from dsrlhf.models.source import ModelSource
 
 # A parameter's name. peft wraps the module once for each weight, and the number says how deep this one's wrapper lies.
@@ -61,14 +62,17 @@ class Experts:
         self.scale = alpha / rank
         self.trains = True
         for name in names:
-            count, outputs, inputs = unpacked_shape(stored_parameters(self._module)[name])
+            weight = stored_parameters(self._module)[name]
+            count, outputs, inputs = unpacked_shape(weight)
             if _is_transposed(self._module):
                 outputs, inputs = inputs, outputs
             down = nn.init.kaiming_uniform_(torch.empty(count * rank, inputs), a=math.sqrt(5))
-            up = torch.zeros(outputs, rank * count)
-            for side, matrix in (("A", down), ("B", up)):
-                depth = self.adapted.index(name)
-                self._module.register_parameter(f"expert_lora_{side}_{depth}", nn.Parameter(matrix.to(dtype)))
+            whole = FixedAdapter(down, torch.zeros(outputs, rank * count), self.scale)
+            for side, matrix, share in zip("AB", whole[:2], _shares(weight, whole), strict=True):
+                parameter = nn.Parameter((share.own(matrix) if share else matrix).to(dtype, copy=True))
+                self._module.register_parameter(f"expert_lora_{side}_{self.adapted.index(name)}", parameter)
+                if share:
+                    share.mark(parameter)
 
     def adapter(self, name: str) -> FixedAdapter | None:
         """The one that now applies to that weight."""
@@ -100,6 +104,23 @@ def _is_transposed(module: nn.Module) -> bool:
     return bool(getattr(module, "is_transposed", False))
 
 
+def _shares(weight: Tensor, adapter: FixedAdapter) -> list[ExpertShare | None]:
+    """How the two matrices of an adapter on all experts are divided, if that weight is."""
+    share = share_of(weight)
+    if not share:
+        return [None, None]
+    rounds = adapter.up.numel() // share.shape[0]
+    return [ExpertShare(share.group, adapter.down.shape), ExpertShare(share.group, adapter.up.shape, rounds)]
+
+
+def for_own_experts(weight: Tensor, adapter: FixedAdapter) -> FixedAdapter:
+    """The part of an adapter on all experts that goes with this rank's part of that weight."""
+    of_down, of_up = _shares(weight, adapter)
+    if not (of_down and of_up):
+        return adapter
+    return FixedAdapter(of_down.own(adapter.down).clone(), of_up.own(adapter.up).clone(), adapter.scale)
+
+
 def with_adapter(module: nn.Module, weight: Tensor, adapter: FixedAdapter) -> Tensor:
     """In the weight's dtype."""
     down = adapter.down.unflatten(0, (len(weight), -1)).to(weight.dtype)  # [experts, rank, inputs]
@@ -112,7 +133,21 @@ def fits(module: nn.Module, weight: Tensor, adapter: FixedAdapter) -> bool:
     sizes = (len(adapter.up), adapter.down.shape[1])
     if _is_transposed(module):
         sizes = sizes[::-1]
-    return weight.shape[1:] == sizes and len(adapter.down) % len(weight) == 0
+    shape = unpacked_shape(weight)
+    return shape[1:] == sizes and len(adapter.down) % shape[0] == 0
+
+
+def divisible_experts(model: nn.Module) -> int:
+    """How many each module of fused experts has. 0 unless all take transformers' common form, and have as many.
+
+    In that form a module is given the routing, and has nothing but an entry for each expert in every weight.
+    """
+    counts = set()
+    for module in filter(expert_weights, model.modules()):
+        is_common = hasattr(module, "has_gate") and not any(True for _ in module.buffers())
+        is_common &= not any(True for child in module.children() for _ in child.parameters())
+        counts |= {unpacked_shape(weight)[0] if is_common else 0 for weight in module.parameters()}
+    return counts.pop() if len(counts) == 1 else 0
 
 
 def unpack_experts_once(model: nn.Module) -> None:

@@ -25,6 +25,7 @@ from dsrlhf.models.experts import LORA_MATRIX, Experts, with_adapter
 from dsrlhf.models.lora_linear import FeatureMask, FixedAdapter
 from dsrlhf.models.network import Network
 from dsrlhf.models.quantization import expert_weights, packing_of, stored_parameters
+from dsrlhf.models.sharding import ExpertShare, share_of
 from dsrlhf.models.source import set_tied
 from dsrlhf.models.token_rows import ROWS, rows_of, switch_token_rows
 from dsrlhf.models.vision import tower_modules
@@ -225,7 +226,7 @@ def merged_weight(model: nn.Module, name: str, parameter: Tensor) -> Tensor:
         down, up = (side[_ADAPTER].weight.detach() for side in (owner.lora_A, owner.lora_B))
         return merge(weight, down, up, owner.scaling[_ADAPTER], owner.fan_in_fan_out)
     if leaf in expert_weights(owner) and (experts := Experts.found_on(owner)) and (adapter := experts.adapter(leaf)):
-        return merge_experts(owner, weight, adapter)
+        return merge_experts(owner, weight, adapter, share_of(parameter))
     rows = rows_of(owner) if leaf == "weight" else None
     return weight.index_copy(0, rows.ids, rows.values.detach()) if rows else weight
 
@@ -236,9 +237,11 @@ def merge(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bo
     return round_without_bias(merged) if weight.dtype == torch.bfloat16 else merged
 
 
-def merge_experts(module: nn.Module, weight: Tensor, adapter: FixedAdapter) -> Tensor:
+def merge_experts(module: nn.Module, weight: Tensor, adapter: FixedAdapter, share: ExpertShare | None) -> Tensor:
+    """A share is rounded as it would be within the whole weight."""
     merged = with_adapter(module, weight.float(), adapter).detach()
-    return round_without_bias(merged) if weight.dtype == torch.bfloat16 else merged
+    start = share.group.rank * merged.numel() if share else 0
+    return round_without_bias(merged, start) if weight.dtype == torch.bfloat16 else merged
 
 
 def merge_adapter(model: Any, adapter: Adapter, dtype: torch.dtype) -> Any:
@@ -319,13 +322,14 @@ def _unshare(model: nn.Module, layers: list[Any], tied: Any, adapter: Adapter) -
         base.weight = nn.Parameter(weight.detach().clone())
 
 
-def round_without_bias(values: Tensor) -> Tensor:
+def round_without_bias(values: Tensor, start: int = 0) -> Tensor:
     """Stochastic rounding from fp32 to bf16: up or down in proportion to the distance, by a fixed random pattern.
 
     An adapter often moves a weight by less than half of bf16's spacing. Rounding to the nearest would put that weight
-    back where it was, and so undo much of the training.
+    back where it was, and so undo much of the training. `start` is the first value's place in the pattern.
     """
     dither = _dither(values.device)
+    dither = dither.roll(-start % len(dither)) if start else dither
     bits = values.flatten().view(torch.int32)
     bits += dither.repeat(len(bits) // len(dither) + 1)[: len(bits)]
     return bits.bitwise_and_(-(2**16)).view(torch.float32).view_as(values).bfloat16()  # bf16 is fp32's upper half

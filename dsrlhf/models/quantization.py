@@ -26,6 +26,7 @@ _NOT_PACKED = (".router", ".gate", "_gate", ".lora_A.default", ".lora_B.default"
 
 FOUR_BITS = "4 bits"
 _DEQUANTISED = {"fp8": "FP8", "mxfp4": "MXFP4", "compressed-tensors": "a compressed-tensors format"}
+BY_THE_WEIGHT = ("FP8", "MXFP4")  # transformers dequantises each weight as it reads it
 
 
 @dataclass(frozen=True)

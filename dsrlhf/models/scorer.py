@@ -334,9 +334,9 @@ class Classifier(Scorer):
     _separator: int | None = None  # the token after which `token_type_ids` are 1, for the second text of a pair
 
     @classmethod
-    def used(cls, usage: Usage, dtype: torch.dtype) -> Self:
-        classifier = cls.trained(usage.source, dtype)
-        tokenizer = usage.source.chat.tokenizer
+    def used(cls, source: ModelSource, dtype: torch.dtype, usage: Usage) -> Self:
+        classifier = cls.trained(source, dtype)
+        tokenizer = source.chat.tokenizer
         classifier._label = usage.label
         if usage.reads == "pair" and any(tokenizer("a", "b").get("token_type_ids", ())):
             classifier._separator = tokenizer.sep_token_id

@@ -5,7 +5,7 @@ import json
 import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from json import JSONDecodeError
 from pathlib import Path
@@ -40,6 +40,7 @@ from dsrlhf.models import processor, quantization
 from dsrlhf.models.multimodal import is_multimodal, names_a_wrapper, whole_class
 from dsrlhf.models.sharding import is_sharded
 from dsrlhf.models.token_rows import vocabulary_layers
+from dsrlhf.models.weight_files import with_even_scales
 
 # By what the hub's client raised; the first that fits applies.
 _HUB_TROUBLES = {
@@ -314,7 +315,8 @@ class ModelSource:
         # Only eager attention caps attention scores as Gemma 2 defines it.
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         _import_parts(self.config)
-        with self._loading("weights"):
+        block = (self._quantization or {}).get("weight_block_size")
+        with self._loading("weights"), with_even_scales(block) if block else nullcontext():
             if find_adapter_config_file(self.weights):  # transformers would put that adapter on by itself
                 raise ValueError(
                     f"it has an {CONFIG}. If it is an adapter, merge it with `dsrlhf export`. If the weights beside "

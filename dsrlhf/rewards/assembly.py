@@ -15,7 +15,7 @@ from dsrlhf.rewards.llm_judge import LLMJudge
 from dsrlhf.rewards.model import ModelReward
 from dsrlhf.rewards.reward import Reward, Sample, Scores, WeightedSum
 
-StartEngine = Callable[[Any], Engine[Any]]
+StartEngine = Callable[[Any, ModelSource], Engine[Any]]
 
 
 class Assembly:
@@ -85,7 +85,9 @@ class Assembly:
                 )
         if usage.label is not None or usage.reads != "conversation":
             say(f"{usage}.")
-        return ModelReward(engine(partial(Classifier.used, usage)), scale, clip, usage.reads, options.probability)
+        return ModelReward(
+            engine(partial(Classifier.used, usage=usage), usage.source), scale, clip, usage.reads, options.probability
+        )
 
 
 def _sharded(world: World, reward: Reward, samples: list[Sample]) -> Scores:

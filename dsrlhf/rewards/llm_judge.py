@@ -117,7 +117,7 @@ class LLMJudge:
         part: Part,
         source: ModelSource | None,
         world: World,
-        engine: Callable[[Any], Engine[Any]],
+        engine: Callable[[Any, ModelSource], Engine[Any]],
         folder: Path,
         say: Callable[[str], None],
     ) -> None:
@@ -144,7 +144,7 @@ class LLMJudge:
             limits = LengthLimits.of(
                 source, source.context_length, options.judge_max_tokens, f"{part.prefix}.judge_max_tokens"
             )
-            self._ask = partial(self._ask_model, Generator.builtin(engine(partial(Policy, source)), limits, say))
+            self._ask = partial(self._ask_model, Generator.builtin(engine(Policy, source), limits, say))
         else:
             endpoint = Endpoint(part)
             self._ask = lambda prompts: world.on_main_without_timeout(partial(self._ask_endpoint, endpoint, prompts))

@@ -43,7 +43,7 @@ def load_roles(settings: PPOSettings, models: ModelLoader, reward_fns: RewardFun
     teacher_loader = TeacherLoader(settings.teacher, models) if settings.teacher.model else None
 
     actor = models.policy(models.source.chat.stop_ids[:1], settings.actor.optim, "actor")
-    reference = models.engine(partial(Policy, reference_source), role="reference") if settings.loads_reference else None
+    reference = models.engine(Policy, reference_source, role="reference") if settings.loads_reference else None
     for policy in filter(None, (actor, reference)):
         policy.network.ban_placeholders(actor.world.device)
     lender = actor if settings.model.lora_rank or not reference else reference
@@ -74,7 +74,7 @@ def _load_critic(
     scorer = reward.engine.network if reward else None
     if reward and scorer and (source is None or source.path == scorer.source.path):
         if reward.can_seed_critic and models.same_tokens(scorer.source) and models.long_enough(scorer.source):
-            return ValueModel(start(partial(Scorer.trained, scorer.source)), reward.scale or UNSCALED, weight)
+            return ValueModel(start(Scorer.trained, scorer.source), reward.scale or UNSCALED, weight)
         if source is None:
             models.console.say(
                 "The reward model cannot value the policy's tokens, so the critic starts from the actor."
@@ -82,9 +82,9 @@ def _load_critic(
 
     source = source or models.source
     if source.is_classifier:
-        critic = ValueModel(start(partial(Scorer.trained, source)), ScoreScale.stored_in(source.config) or UNSCALED)
+        critic = ValueModel(start(Scorer.trained, source), ScoreScale.stored_in(source.config) or UNSCALED)
     else:
-        critic = ValueModel(start(partial(NewCritic, source, seed=models.setup.seed)))
+        critic = ValueModel(start(partial(NewCritic, seed=models.setup.seed), source))
     if not critic.engine.network.has_values:
         raise InputError(f"{source} cannot give a value at each token. Set critic.model.path to a causal model.")
     return critic

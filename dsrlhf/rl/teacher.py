@@ -141,7 +141,7 @@ class TeacherLoader:
         source.processor_changes = models.source.processor_changes
         # Borrowing weights of another precision would change the teacher's.
         lender = base if settings.quantization == models.settings.model.quantization else None
-        engine = models.engine(partial(Policy, source), role="teacher", base=lender)
+        engine = models.engine(Policy, source, role="teacher", base=lender)
         engine.network.ban_placeholders(engine.world.device)
 
         def read(sequences: list[Sequence]) -> Tensor:

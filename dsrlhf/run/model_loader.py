@@ -3,16 +3,14 @@
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TypeVar
-
-import torch
 
 from dsrlhf.config.adapter import CRITIC_START, Adapter
 from dsrlhf.config.sections import OptimSettings
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.frozen_base import FrozenBase
+from dsrlhf.engine.loading import Kind
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import InputError
 from dsrlhf.models.network import Network
@@ -78,7 +76,7 @@ class ModelLoader:
         """The model that trains. `targets` are the tokens that it is to learn to write."""
         saved = self._saved_adapter(role) if self.settings.model.lora_rank else None
         trained = saved.token_ids() if saved else []  # a branch's new data may no longer have these
-        engine = self.engine(partial(Policy, self.source), optim, role, targets={*targets, *trained})
+        engine = self.engine(Policy, self.source, optim, role, targets={*targets, *trained})
         rows = rows_of(engine.network.model.get_input_embeddings())
         if saved and rows and (further := sorted(set(rows.ids.tolist()) - set(trained))):
             names = ", ".join(self.source.chat.tokenizer.convert_ids_to_tokens(further[:8]))
@@ -99,7 +97,8 @@ class ModelLoader:
 
     def engine(
         self,
-        load: Callable[[torch.dtype], N],
+        kind: Kind[N],
+        source: ModelSource,
         optim: OptimSettings | None = None,
         role: str = "model",
         base: FrozenBase | None = None,
@@ -114,7 +113,7 @@ class ModelLoader:
             model = model.model_copy(update={"train_vision": False})
         setup = replace(setup, token_budget=budget, micro_batch_size=size, model=model)
         setup = replace(setup, quantizes=settings.quantizes(role))
-        engine = Engine(setup, load, optim, base, targets)
+        engine = Engine(setup, kind, source, optim, base, targets)
         self.at_end(engine.close)
         if role == "critic":  # its checkpoints name this as their base
             engine.network.source = self.resolver.lasting(engine.network.source, settings.output_dir / CRITIC_START)

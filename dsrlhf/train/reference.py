@@ -48,7 +48,7 @@ def stored_log_probs(settings: PreferenceSettings, stage: Stage, *sets: abc.Sequ
     identity = result_name(weights, changes, stage.setup.dtype, settings.quantizes("reference"))
     tables = [torch.empty(len(sequences)) for sequences in sets]
     with stage.briefly() as brief:
-        engine = cache(lambda: brief.models.engine(partial(Policy, source), role="reference"))
+        engine = cache(lambda: brief.models.engine(Policy, source, role="reference"))
         for table, sequences in zip(tables, sets, strict=True):
             for start in range(0, len(sequences), _CHUNK):
                 end = min(start + _CHUNK, len(sequences))

@@ -63,7 +63,7 @@ def train(settings: RewardModelSettings, stage: Stage) -> None:
         if (agrees := _agreement(torch.ones_like(train_targets), train_targets)) is not None:
             stage.run.console.say(f"The teacher agrees with {agrees:.1%} of the training labels.")
     with _starting_weights(settings, stage):
-        engine = stage.models.engine(partial(Scorer.to_train, source, seed=seed), settings.optim)
+        engine = stage.models.engine(partial(Scorer.to_train, seed=seed), source, settings.optim)
     scorer = engine.network
 
     def pair_loss(chosen: Tensor, rejected: Tensor, margin: Tensor, targets: Tensor | None) -> Tensor:

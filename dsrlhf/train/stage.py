@@ -16,8 +16,9 @@ from dsrlhf.data import images
 from dsrlhf.data.fingerprint import is_intact, seal
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.launch import skip_process_group_shutdown, start
+from dsrlhf.engine.loading import why_undivided
 from dsrlhf.engine.setup import EngineSetup
-from dsrlhf.errors import naming_lost_ranks
+from dsrlhf.errors import InputError, naming_lost_ranks
 from dsrlhf.files import creating_folder, remove_folder, writing
 from dsrlhf.models.experts import require_router
 from dsrlhf.models.network import count_weights
@@ -81,6 +82,10 @@ class Stage:
         source = checkpoint.base if checkpoint else ModelSource.of_settings(model, variables, inputs.adapter)
         if model.router_aux_loss_coef:
             require_router(source)
+        if (experts := setup.mesh.experts) and (reason := why_undivided(source, experts.size)):
+            raise InputError(
+                f"engine.expert_parallel_size={experts.size} cannot apply to {source}: {reason}. Change or remove it."
+            )
         with run, images.kept_in(folder.path / images.FOLDER), ExitStack() as engines, naming_lost_ranks():
             engines.callback(inputs.reward_fns.close)
             if settings.trainer.report:
@@ -122,6 +127,7 @@ class Stage:
             f"{setup.world.size} x {setup.world.device.type}",
             budget if engine.use_token_budget else "micro-batches of a set size",
             *([f"sequences split over {group.size} ranks"] if group else []),
+            *([f"experts divided among {setup.mesh.experts.size} ranks"] if setup.mesh.experts else []),
         ]
         lowered = " (lowered after running out of memory)" if setup.memory.tokens else ""
         say(f"{settings.command}: {', '.join(facts)}{lowered}", bold=True)

@@ -1,5 +1,3 @@
-from functools import partial
-
 import deepspeed
 import numpy as np
 import pytest
@@ -30,8 +28,8 @@ def make_engine(files):
     def make(**changes):
         flat = {"model.path": files.policy, "data.train_files": "unused", "model.lora_rank": 0, "engine.dtype": "fp32"}
         settings = build_settings(SFTSettings, flat | {key.replace("__", "."): value for key, value in changes.items()})
-        load = partial(Policy, ModelSource("model.path", files.policy))
-        engines.append(Engine(EngineSetup.of(settings, start()), load, settings.optim))
+        source = ModelSource("model.path", files.policy)
+        engines.append(Engine(EngineSetup.of(settings, start()), Policy, source, settings.optim))
         return engines[-1]
 
     yield make

@@ -14,7 +14,7 @@ from dsrlhf.models.fused_layers import any_rows
 from dsrlhf.models.mixers import map_nested
 from dsrlhf.models.model_folder import ignored_key_patterns
 from dsrlhf.models.quantization import forget_weight_conversions, stored_parameters
-from dsrlhf.models.sharding import full_shape, is_sharded, shard_size
+from dsrlhf.models.sharding import full_shape, is_sharded, stored_part
 from tests.helpers import plain
 
 
@@ -59,7 +59,7 @@ def test_zero3_records_a_parameters_shape_and_shard():
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
     zero.Init(module=layer, config_dict_or_path=config, dtype=torch.float32)
     assert is_sharded(layer.weight)
-    assert (layer.weight.numel(), full_shape(layer.weight), shard_size(layer.weight)) == (0, (5, 3), 15)
+    assert (layer.weight.numel(), full_shape(layer.weight), len(stored_part(layer.weight))) == (0, (5, 3), 15)
 
 
 @pytest.mark.filterwarnings("ignore")

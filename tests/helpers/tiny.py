@@ -32,6 +32,10 @@ _SIZES = {
 }
 _WINDOWED = {"sliding_window": 16, "head_dim": 8}  # longer than the start-up check's sequences
 _EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LATENT = {
+    **{"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    **{"num_key_value_heads": 4, "first_k_dense_replace": 1},
+}
 FAMILIES = {
     "llama": {},
     "qwen2": {"tie_word_embeddings": True},
@@ -47,6 +51,7 @@ FAMILIES = {
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.5, "init_std": 0.15},
     "qwen3_moe": _EXPERTS,
     "mixtral": _EXPERTS,
+    "deepseek_v3": _EXPERTS | _LATENT | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_hidden_layers": 3},
     "gpt_oss": _WINDOWED | _EXPERTS,
     "granitemoe": _EXPERTS,
     "llama4_text": {"attention_chunk_size": 16, "head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 32},
