@@ -178,5 +178,5 @@ def _check_sampling(rollout: RolloutSettings, parts: list[Part]) -> None:
     validation_keys = ("val_temperature", "val_top_p", "val_top_k", "val_n")
     correction_keys = ("importance_cap", "importance_level", "importance_floor", "normalize_importance", "reject")
     training_keys = ("bypass_old_log_probs", "max_logprob_gap", "merge_lora", "max_staleness", "partial_tokens")
-    if keys := rollout.changed(*validation_keys, *correction_keys, *training_keys):
+    if keys := rollout.changed(*validation_keys, *correction_keys, *training_keys, "routing_replay"):
         raise ValueError(f"rollout.{keys[0]} acts only in training. Remove it.")

@@ -22,6 +22,7 @@ from dsrlhf.config.sections import (
     Responses,
     Seconds,
     Section,
+    Switch,
     TokenCount,
     as_json,
     as_list,
@@ -56,6 +57,7 @@ _DECIDED = {
     **dict.fromkeys(("logprobs_mode", "generation_config", "override_generation_config"), "rollout.temperature"),
     **{name: f"rollout.{name}" for name in ("max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization")},
     "enforce_eager": "rollout.enforce_eager",
+    "enable_return_routed_experts": "rollout.routing_replay",
     "enable_sleep_mode": "rollout.sleep_level",
     "skip_tokenizer_init": "rollout.stop",
     "max_model_len": "data.max_length",
@@ -146,6 +148,17 @@ class RolloutSettings(Section):
         description="A response that is unfinished after so many new tokens in a step "
         "[goes on in the next](scaling.md#partial-rollouts)",
     )
+    routing_replay: Switch = Field(
+        "auto",
+        description="A mixture's update [takes the experts that the sampler chose](experts.md#routing-replay). "
+        "`auto`: where the sampler can tell them",
+    )
+    weight_sync: Free[Literal["auto", "files", "direct"]] = Field(
+        "auto",
+        description="How a server gets weights: through the run folder, or "
+        "[straight from the shards](scaling.md#direct-weight-transfer). `auto`: directly where it offers that, "
+        "unless an adapter will do",
+    )
     merge_lora: Free[bool] = Field(False, description="Send vLLM or a server merged weights, in place of the adapter")
 
     tensor_model_parallel_size: Free[NotKept[PositiveInt]] = Field(
@@ -222,6 +235,11 @@ class RolloutSettings(Section):
             raise ValueError(f"{ENGINE_KWARGS} holds a secret, and settings are stored. Give it in the environment.")
         if self.name in SERVERS and not self.url:
             raise ValueError(f"rollout.name={self.name} needs rollout.url, such as http://127.0.0.1:8000.")
+        if self.weight_sync == "direct" and self.name not in SERVERS:
+            raise ValueError(
+                f"rollout.weight_sync=direct does nothing with rollout.name={self.name}, which takes its weights "
+                f"within the process. Remove it, or use {' or '.join(SERVERS)}."
+            )
         for url in self.url:
             check_address("rollout.url", url, API_KEY)
         self.allow_temperature("rollout.temperature", self.temperature)

@@ -22,6 +22,8 @@ BEFORE_THE_KEY_EXISTED: Flat = {
     "model.train_vision": False,
     "engine.fused_layers": False,
     "algorithm.kl_sample_size": 0,
+    "rollout.routing_replay": False,
+    "rollout.weight_sync": "files",
 }
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from dsrlhf.data.image_tokens import is_within_an_image
 
 Ids = NDArray[np.int32]
+Keys = NDArray[np.integer]  # ids, or `Sequence.prefix_keys`
 Places = NDArray[np.int64]
 
 _LEAST_SHARE = 1 / 16  # of a sequence. A shorter prefix saves less than gathering its keys costs
@@ -24,20 +25,21 @@ _GATHERED = 4  # the keys that one call of attention gathers, as a multiple of t
 STRETCH = 8  # a micro-batch may pass the token budget until it is this many times the prefix that a cut would repeat
 
 
-def common_length(one: Ids, other: Ids) -> int:
+def common_length(one: Keys, other: Keys) -> int:
     length = min(len(one), len(other))
     differing = np.flatnonzero(one[:length] != other[:length])
     length = int(differing[0]) if len(differing) else length
-    while is_within_an_image(one, length) or is_within_an_image(other, length):  # whose tokens may attend both ways
+    ids = [keys[: length + 1].astype(np.int32, copy=False) for keys in (one, other)]
+    while any(is_within_an_image(each, length) for each in ids):  # whose tokens may attend both ways
         length -= 1
     return length
 
 
-def lexicographic_order(sequences: list[Ids]) -> list[int]:
+def lexicographic_order(sequences: list[Keys]) -> list[int]:
     return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
 
 
-def _shared_length(before: Ids, ids: Ids) -> int:
+def _shared_length(before: Keys, ids: Keys) -> int:
     length = common_length(before, ids)
     return length if length >= max(2, _LEAST_SHARE * len(ids)) else 0
 
@@ -106,7 +108,7 @@ class SharedPrefixes:
     segments: list[Segments]  # whose queries are the distinct tokens, in order
 
     @classmethod
-    def of(cls, sequences: list[Ids], device: torch.device) -> Self | None:
+    def of(cls, sequences: list[Keys], device: torch.device) -> Self | None:
         order = lexicographic_order(sequences)
         lenders = {index: before for before, index in pairwise(order)}
         shared = {index: _shared_length(sequences[before], sequences[index]) for index, before in lenders.items()}
@@ -150,10 +152,10 @@ class Bundle(NamedTuple):
 class PrefixTree:
     """Of a batch's items. An item is one sequence, or several that stay together, such as a preference pair."""
 
-    def __init__(self, items: list[list[Ids]], saving: float = 1.0) -> None:
+    def __init__(self, items: list[list[Keys]], saving: float = 1.0) -> None:
         """`saving` is how much of a token's cost sharing spares."""
 
-        def saved(before: Ids, ids: Ids) -> int:
+        def saved(before: Keys, ids: Keys) -> int:
             return int(saving * _shared_length(before, ids))
 
         items = [[item[index] for index in lexicographic_order(item)] for item in items]

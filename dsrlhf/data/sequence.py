@@ -1,8 +1,9 @@
 """One sequence of tokens, and several packed into a row."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dsrlhf.data.prefixes import Ids, Segments, SharedPrefixes, on_device
+
+# [tokens, mixtures, top k]: the experts that a sampler has sent each token to, in ascending order.
+Routing = NDArray[np.integer]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +26,7 @@ class Sequence:
     # By name, [loss tokens, ...]. An episode's sequences get `sampler_log_probs` and `policy_versions` as they are
     # sampled, and an update adds what its loss reads. Each follows its tokens to every rank and micro-batch.
     per_token: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    routing: Routing | None = None  # of all tokens but the last, which no sampler reads. A policy then replays it
 
     def __post_init__(self) -> None:
         if self.per_token:
@@ -42,12 +47,26 @@ class Sequence:
     def loss_count(self) -> int:
         return int(self.loss_mask.sum())
 
+    @cached_property
+    def prefix_keys(self) -> NDArray[np.integer]:
+        """[length]. Two sequences have the same states for as long as they agree in these."""
+        if self.routing is None:
+            return self.ids
+        choices = np.ascontiguousarray(self.routing).reshape(len(self.routing), -1)
+        digests = np.array([*(zlib.crc32(row.data) for row in choices), 0], np.int64)
+        return digests << 32 | self.ids.view(np.uint32)  # the id stays in the lower half
+
     def first(self, count: int) -> "Sequence":
         """For data, which has no per-token values."""
         return Sequence(self.ids[:count], self.loss_mask[:count])
 
     def with_per_token(self, **values: NDArray[Any]) -> Self:
         return replace(self, per_token={**self.per_token, **values})
+
+
+def joined_routing(parts: list[Routing | None]) -> Routing | None:
+    known = [part for part in parts if part is not None]
+    return np.concatenate(known) if known else None
 
 
 def per_token(sequences: list[Sequence], name: str) -> Tensor:
@@ -97,7 +116,7 @@ class PackedBatch:
             position_ids=tensor(np.concatenate([np.arange(length) for length in lengths])),
             boundaries=tensor(np.cumsum([0, *lengths]), dtype=torch.int32),
             loss_positions=tensor(np.flatnonzero(np.concatenate([tokens.loss_mask for tokens in chosen])) - 1),
-            shared=SharedPrefixes.of([tokens.ids for tokens in chosen], device),
+            shared=SharedPrefixes.of([tokens.prefix_keys for tokens in chosen], device),
         )
 
     @property

@@ -51,6 +51,7 @@ from dsrlhf.models.fused_layers import FusedLayers
 from dsrlhf.models.lora import add_lora, dropping_out
 from dsrlhf.models.lora_linear import fuse_adapters
 from dsrlhf.models.network import Network, count_weights
+from dsrlhf.models.path_check import add_replay
 from dsrlhf.models.scorer import Scorer
 from dsrlhf.models.source import ModelSource
 
@@ -197,6 +198,10 @@ class Engine(Generic[N]):
             reason = why_not(partial(self._ds, work))
         self.release()
         return next(filter(None, self.world.gather(reason)), None)
+
+    def start_replay(self) -> str | None:
+        """Collective. Sequences then take the experts of their `routing`. Returns why they cannot."""
+        return add_replay(self.network, self._why_not, self.world.device, self.setup.dtype)
 
     def _items(self, batch: list[Sequence], items: list[list[int]]) -> Items:
         sequences = [[batch[index] for index in item] for item in items]

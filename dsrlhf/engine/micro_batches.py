@@ -30,7 +30,7 @@ class Items:
         self._tree = None
         if network.shares_prefixes and not max_items:
             saving = _SAVING_BESIDE_MIXERS if network.separate_layers else 1.0
-            self._tree = PrefixTree([[sequence.ids for sequence in item] for item in items], saving)
+            self._tree = PrefixTree([[sequence.prefix_keys for sequence in item] for item in items], saving)
         self.sizes = self._tree.sizes if self._tree else [self._together(list(map(len, item))) for item in items]
 
     @property

@@ -27,6 +27,7 @@ from dsrlhf.run.console import Console
 from dsrlhf.run.resolver import ModelResolver
 from dsrlhf.sampling.generator import LengthLimits
 from dsrlhf.sampling.sampler import SamplingParams
+from dsrlhf.sampling.sglang_server import match_servers_nccl
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Evaluation:
     envs: UserEnvs | None = None
 
     def run(self, names: Sequence[str]) -> Summary:
+        match_servers_nccl(self.settings.rollout)
         world = start(self.settings.engine.timeout_minutes)
         options = self.settings.eval
         models = self._find_models(names)

@@ -30,6 +30,7 @@ from dsrlhf.rl.playing import play
 from dsrlhf.rl.scoring import sample_of
 from dsrlhf.sampling.generator import LengthLimits
 from dsrlhf.sampling.sampler import SamplingParams
+from dsrlhf.sampling.sglang_server import match_servers_nccl
 
 _PROMPTS_AT_ONCE = 256  # also the most work that a kill loses
 
@@ -45,6 +46,7 @@ class Sampling:
 
 def scored_groups(prompts: Conversion, sampling: Sampling, scorer: OfflineReward) -> Generator[Group, None, None]:
     """Collective. A prompt that is too long is recorded in `prompts` as rejected."""
+    match_servers_nccl(sampling.settings.rollout)
     setup = scorer.start(sampling.settings.rollout.tensor_model_parallel_size)
     console = scorer.console
     rollout = sampling.settings.rollout

@@ -27,6 +27,7 @@ from dsrlhf.models.multimodal import (
     set_attention,
 )
 from dsrlhf.models.quantization import unpacked_shape
+from dsrlhf.models.routing import OWN_CHOICE, RoutingReplay
 from dsrlhf.models.sequence_parallel import SequenceGroup
 from dsrlhf.models.source import ModelSource
 from dsrlhf.models.vision import ImageInputs, Tower, tower_modules
@@ -63,6 +64,7 @@ class Network:
         self.starting_adapter: dict[nn.Module, FixedAdapter] = {}
         self.sequence_group: SequenceGroup | None = None
         self.router_loss: RouterLoss | None = None
+        self.replay: RoutingReplay | None = None  # for sequences that have a routing
         self.trains_vision = False
         self.tower: Tower | None = None  # from the first image on
         # Some models hand this argument on without naming it. A recomputed block would add to a cache twice.
@@ -104,6 +106,7 @@ class Network:
         options: dict[str, Any] = self._no_cache | ({"output_router_logits": True} if router_loss else {})
         is_real: Tensor | slice = slice(None)  # of the tokens that the backbone computes
         images = ImageInputs.of([tokens.ids for tokens in batch.sequences], self.tower) if self.tower else None
+        forced = self.replay.table_of(batch) if self.replay else None
         if self.path is ForwardPath.PACKED:
             if self.tells_boundaries:
                 options |= boundary_arguments(batch)
@@ -121,11 +124,17 @@ class Network:
             images = images and images.arranged(computed)
             inputs = packed_inputs(images.ids if images else computed(batch.input_ids), computed(batch.position_ids))
             inputs |= {"packed_batch": batch, "sequence_group": group}
+            forced = None if forced is None else computed(forced)[0]
         else:
             ids, mask = batch.padded(self.pad_id)
             images = images and images.padded(mask)
             inputs = {"input_ids": images.ids if images else ids, "attention_mask": mask.long()}
             is_real = mask.flatten()
+            if forced is not None:
+                padded = forced.new_full((len(is_real), *forced.shape[1:]), OWN_CHOICE)
+                forced = padded.masked_scatter(is_real[:, None, None], forced)
+        if self.replay:
+            self.replay.forced = forced
         with images.given_to(self.model) if images else nullcontext():
             output = self.backbone(**inputs, **options)
         if router_loss and getattr(output, "router_logits", None):
@@ -142,6 +151,15 @@ class Network:
         if self.sequence_group:
             return self.sequence_group.read(hidden, positions, head)
         return head(rows_at(hidden, positions), slice(None))
+
+    def routing_mismatch(self, batch: PackedBatch) -> Tensor:
+        """[loss tokens], after a replay: the share of mixtures whose router would have chosen other experts."""
+        assert self.replay
+        counts = self.replay.overruled
+        if self.path is not ForwardPath.PACKED:
+            counts = counts[batch.padded(self.pad_id)[1].flatten()]
+        found = self.read(counts[:, None], batch, batch.loss_positions, lambda rows, _: rows.T.float())
+        return found[0] / len(self.replay.form.mixtures)
 
     def own_logits(self, batch: PackedBatch) -> Tensor:
         """What the model's own forward returns for the right-padded batch."""

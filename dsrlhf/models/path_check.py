@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from dsrlhf.data.image_tokens import spans_of
 from dsrlhf.data.images import MARKER, open_image
-from dsrlhf.data.sequence import PackedBatch, Sequence
+from dsrlhf.data.sequence import PackedBatch, Routing, Sequence
 from dsrlhf.errors import InputError
 from dsrlhf.models.experts import RouterLoss, recording
 from dsrlhf.models.fallback import Expected, Unsupported, last_bits_changed, random_ids
@@ -21,6 +22,8 @@ from dsrlhf.models.mixers import SeparateLayers
 from dsrlhf.models.multimodal import decoder_of, is_multimodal
 from dsrlhf.models.network import ForwardPath, Network
 from dsrlhf.models.policy import Policy
+from dsrlhf.models.quantization import expert_weights, stored_parameters, unpacked_shape
+from dsrlhf.models.routing import RoutingForm, RoutingReplay, mixtures_in, watching
 from dsrlhf.models.sequence_parallel import SequenceGroup
 from dsrlhf.models.vision import for_model, probe_keys, probe_prompt
 
@@ -212,6 +215,49 @@ def add_router_loss(network: Network, loss: RouterLoss, why_not: WhyNot, device:
     reason = why_not(record_once)
     if reason:
         network.router_loss = None
+    return reason
+
+
+def add_replay(network: Network, why_not: WhyNot, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Set `network.replay`, or return why the model's experts cannot be chosen for it."""
+    mixtures = mixtures_in(network.blocks)
+    if not mixtures:
+        return "it has no experts in transformers' fused form"
+    if network.path is ForwardPath.OWN:
+        return "it needs its own forward pass"
+    ids = random_ids(network.source, _LENGTHS[_WHOLE])
+    alone = Sequence.of(ids, [True] * len(ids))
+
+    def routed(routing: Routing | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The outputs, and the experts and their weights as they would stand in a `Routing`."""
+        with watching(mixtures) as calls:
+            outputs = network.outputs(PackedBatch.pack([replace(alone, routing=routing)], [0], device))
+        if len(calls) != len(mixtures) or len({experts.shape for experts, _ in calls}) > 1:
+            raise Unsupported("its mixtures do not each route every token once, and to as many experts")
+        experts, weights = (torch.stack(parts, 1)[:-1].cpu() for parts in zip(*calls, strict=True))
+        return outputs, experts.sort().values, weights
+
+    def replays() -> None:
+        expected = Expected.of(lambda: routed(None)[0], network.model, dtype, are_log_probs=True)
+        own = routed(None)[1]
+        fused = stored_parameters(mixtures[0].experts)[expert_weights(mixtures[0].experts)[0]]
+        count = unpacked_shape(fused)[0]
+        form = RoutingForm(tuple(mixture.block for mixture in mixtures), len(network.blocks), count, own.shape[2])
+        network.replay = RoutingReplay(mixtures, form)
+        same = routed(own.numpy())[0]
+        others = ((own + max(1, count // 2)) % count).sort().values  # in other groups, where experts have any
+        _, experts, weights = routed(others.numpy())
+        if not experts.equal(others) or not weights.isfinite().all() or not weights.all():
+            raise Unsupported("its routers do not choose by a top-k over all experts")
+        expected.require(same, "with its own choice of experts replayed, its outputs")
+
+    group, network.sequence_group = network.sequence_group, None  # each rank takes the whole sequence
+    reason = why_not(replays)
+    network.sequence_group = group
+    if network.replay:
+        network.replay.forced = None
+    if reason:
+        network.replay = None
     return reason
 
 

@@ -28,7 +28,8 @@ class SequenceGroup:
 
     def my_slice(self, row: Tensor) -> Tensor:
         width = self.width(len(row))
-        return pad(row, (0, width * self.size - len(row))).view(self.size, width)[self.rank]
+        padded = pad(row, (*(0, 0) * (row.ndim - 1), 0, width * self.size - len(row)))
+        return padded.unflatten(0, (self.size, width))[self.rank]
 
     def attend(
         self, attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, tokens: int

@@ -9,7 +9,7 @@ import numpy as np
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Question
 from dsrlhf.data.examples import Prompt
-from dsrlhf.data.sequence import Sequence
+from dsrlhf.data.sequence import Sequence, joined_routing
 from dsrlhf.envs.agents.agent_env import AgentEnv, Agents
 from dsrlhf.envs.agents.tree import Parsers, ReplyTree
 from dsrlhf.envs.chat_env import ChatEnv
@@ -43,15 +43,21 @@ class EpisodeSampler:
         self.start = start
         self._generate = generate
 
-    async def sample(self, observation: Observation, turn: int) -> tuple[Completion, list[int]]:
-        """The reply, and the policy version of each of its tokens. `turn` is a number that no other reply has."""
-        completion = await self._generate(self._request(observation, turn))
+    async def sample(self, observation: Observation, turn: int, read: int) -> tuple[Completion, list[int]]:
+        """The reply, and the policy version of each of its tokens. `turn` is a number that no other reply has.
+
+        The context's first `read` tokens keep the experts that they had for an earlier reply of the same sequence.
+        """
+        completion = await self._generate(self._request(observation, turn, read))
         return completion, [self.start.policy_version] * len(completion.ids)
 
-    def _request(self, observation: Observation, turn: int) -> Request:
+    def _request(self, observation: Observation, turn: int, read: int) -> Request:
+        params = self.start.params
         seed = (*self.start.seed, turn) if turn else self.start.seed
-        request = self.start.params.request(observation.context, seed, observation.max_new_tokens)
-        return replace(request, stop=request.stop + observation.stop)
+        request = params.request(observation.context, seed, observation.max_new_tokens)
+        return replace(
+            request, stop=request.stop + observation.stop, routing_from=read if params.with_routing else None
+        )
 
 
 async def run_episode(sampler: EpisodeSampler, env: Env) -> Episode:
@@ -62,9 +68,11 @@ async def run_episode(sampler: EpisodeSampler, env: Env) -> Episode:
 
     state = await env.reset()
     while isinstance(state, Observation):
-        completion, versions = await sampler.sample(state, len(turns))
+        extends = bool(sequences) and np.array_equal(sequences[-1].ids, state.context[: len(sequences[-1])])
+        earlier = sequences.pop() if extends else None
+        completion, versions = await sampler.sample(state, len(turns), len(earlier) - 1 if earlier else 0)
         renormalised |= completion.renormalised
-        _add_reply(sequences, state.context, completion, versions)
+        sequences.append(_with_reply(earlier, state.context, completion, versions))
         turn, state = await env.step(completion)
         turns.append(turn)
 
@@ -94,7 +102,7 @@ async def run_agent_episode(sampler: EpisodeSampler, env: AgentEnv) -> Episode:
     await env.start(start.prompt.columns, _small(start.task_seed))
     while exchange := await env.next():
         observation = exchange.observation
-        completion, versions = await sampler.sample(observation, exchange.key)
+        completion, versions = await sampler.sample(observation, exchange.key, exchange.read)
         env.answer(observation.context, completion, versions)
 
     turns, sequences, end, transcript, renormalised = env.finish()
@@ -119,19 +127,20 @@ def _small(seed: tuple[int, ...]) -> int:
     return integer_seed(seed) % 2**32
 
 
-def _add_reply(sequences: list[Sequence], context: list[int], completion: Completion, versions: list[int]) -> None:
-    """A reply trains after exactly the ids that it was sampled after. It extends the last sequence where those do."""
+def _with_reply(earlier: Sequence | None, context: list[int], completion: Completion, versions: list[int]) -> Sequence:
+    """A reply trains after exactly the ids that it was sampled after. Those start with all of `earlier`."""
     ids = np.array(context + completion.ids, np.int32)
     loss_mask = np.arange(len(ids)) >= len(context)
     values = {
         "sampler_log_probs": np.array(completion.log_probs, np.float32),
         "policy_versions": np.array(versions, np.int32),
     }
-    if sequences and np.array_equal(sequences[-1].ids, ids[: len(context)][: len(sequences[-1])]):
-        earlier = sequences.pop()
+    routing = completion.routing
+    if earlier:
+        routing = joined_routing([earlier.routing, routing])
         loss_mask[: len(earlier)] = earlier.loss_mask
         values = {name: np.concatenate([earlier.per_token[name], new]) for name, new in values.items()}
-    sequences.append(Sequence(ids, loss_mask, values))
+    return Sequence(ids, loss_mask, values, routing)
 
 
 class Envs:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dsrlhf.config.rollout import RolloutSettings
 from dsrlhf.config.stages import PPOSettings
-from dsrlhf.data.sequence import PackedBatch
+from dsrlhf.data.sequence import PackedBatch, Sequence
 from dsrlhf.engine.engine import Engine
 from dsrlhf.models.lora import as_reference
 from dsrlhf.models.policy import Policy
@@ -91,10 +91,10 @@ class LogProbPasses:
         with self.run.timed("old_log_prob"):
             if plan.infers_old and _is_renormalised(rollout):
                 # The sampler has divided by the mass that top-k and top-p kept. That is no gap to correct for.
-                old, log_kept_mass = self.actor.infer(rollout.sequences, self._with_kept_mass).unbind(1)
+                old, log_kept_mass = self.actor.infer(rollout.as_sampled, self._with_kept_mass).unbind(1)
                 sampler = sampler + log_kept_mass
             elif plan.infers_old:
-                old = infer_log_probs(self.actor, rollout, self.settings.temperature)
+                old = infer_log_probs(self.actor, rollout.as_sampled, self.settings.temperature)
         with self.run.timed("ref"):
             reference = old if plan.reference_is_old else self._of_reference(rollout, plan.reference_rows)
         assert reference is not None
@@ -123,15 +123,15 @@ class LogProbPasses:
         actions = rollout.for_actions(rows)
         reference = torch.zeros(len(actions))
         if rows.any():
-            chosen = rollout.of_rows(rows.nonzero()[:, 0].tolist())
+            chosen = rollout.of_rows(rows.nonzero()[:, 0].tolist()).sequences
             with nullcontext() if self.reference else as_reference(self.actor.network):
                 reference[actions] = infer_log_probs(self.reference or self.actor, chosen, self.settings.temperature)
         return reference
 
 
-def infer_log_probs(engine: Engine[Policy], rollout: Rollout, temperature: float) -> Tensor:
+def infer_log_probs(engine: Engine[Policy], sequences: list[Sequence], temperature: float) -> Tensor:
     """[actions]"""
-    return engine.infer(rollout.sequences, lambda batch: engine.network.log_probs(batch, temperature).log_probs)
+    return engine.infer(sequences, lambda batch: engine.network.log_probs(batch, temperature).log_probs)
 
 
 def _is_renormalised(rollout: Rollout) -> bool:

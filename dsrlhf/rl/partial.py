@@ -6,6 +6,7 @@ played again from its seeds, and each recorded reply serves for as long as it me
 """
 
 import hashlib
+import io
 import json
 from collections import abc, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
@@ -21,6 +22,7 @@ import pyarrow.parquet as pq
 
 from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.examples import Prompt
+from dsrlhf.data.sequence import Routing, joined_routing
 from dsrlhf.envs.protocol import Observation
 from dsrlhf.files import writing
 from dsrlhf.rl.episode import Envs, EpisodeSampler, EpisodeStart, Generate, with_forfeits
@@ -61,25 +63,30 @@ class _PausingSampler(EpisodeSampler):
         self.tokens_left: int | None = None  # in this step
         self.version = start.policy_version
 
-    async def sample(self, observation: Observation, turn: int) -> tuple[Completion, list[int]]:
-        seen = np.array([observation.max_new_tokens, *observation.context], np.int64)
+    async def sample(self, observation: Observation, turn: int, read: int) -> tuple[Completion, list[int]]:
+        routing_from = [read] if self.start.params.with_routing else []
+        seen = np.array([observation.max_new_tokens, *observation.context, *routing_from], np.int64)
         context = hashlib.sha256(seen.tobytes()).hexdigest()
         if turn not in self.replies or self.replies[turn].context != context:
             self.replies[turn] = _Recorded(context, Completion([], [], "length"), [], is_whole=False)
         while not self.replies[turn].is_whole:
             if self.tokens_left == 0:
                 await self._pause()
-            self.replies[turn] = await self._continued(self.replies[turn], observation, turn)
+            self.replies[turn] = await self._continued(self.replies[turn], observation, turn, read)
         return self.replies[turn].completion, self.replies[turn].versions
 
-    async def _continued(self, reply: _Recorded, observation: Observation, turn: int) -> _Recorded:
+    async def _continued(self, reply: _Recorded, observation: Observation, turn: int, read: int) -> _Recorded:
         before = reply.completion
         room = observation.max_new_tokens - len(before.ids)
         asked = min(room, self.tokens_left or room)
-        request = self._request(Observation(observation.context + before.ids, asked, observation.stop), turn)
+        context = observation.context + before.ids
+        request = self._request(
+            Observation(context, asked, observation.stop), turn, len(context) - 1 if before.ids else read
+        )
         more = await self._generate(replace(request, offset=len(before.ids)))
         renormalised = before.renormalised or more.renormalised
         joined = Completion(before.ids + more.ids, before.log_probs + more.log_probs, more.finish_reason, renormalised)
+        joined = replace(joined, routing=joined_routing([before.routing, more.routing]))
         joined = cut_at_stop(self._chat, joined, request.stop)  # which may have begun before the pause
         added = len(joined.ids) - len(before.ids)
         if self.tokens_left:
@@ -215,7 +222,9 @@ class PartialRollouts:
         replies = {
             reply.get("turn", index): _Recorded(
                 reply["context"],
-                Completion(reply["ids"], reply["log_probs"], reply["finish_reason"], reply["renormalised"]),
+                Completion(
+                    reply["ids"], reply["log_probs"], reply["finish_reason"], reply["renormalised"], _routing(reply)
+                ),
                 reply["policy_versions"],
                 reply["is_whole"],
             )
@@ -235,8 +244,20 @@ def _as_row(member: _Member) -> dict[str, Any]:
             "finish_reason": reply.completion.finish_reason,
             "renormalised": reply.completion.renormalised,
             "is_whole": reply.is_whole,
+            "routing": _as_npy(reply.completion.routing),
         }
         for turn, reply in member.replies.items()
     ]
     seeds = {"seed": json.dumps(member.start.seed), "task_seed": json.dumps(member.start.task_seed)}
     return {"row": member.row, "rank": member.rank, **seeds, "replies": replies}
+
+
+def _as_npy(routing: Routing | None) -> bytes | None:
+    if routing is None:
+        return None
+    np.save(file := io.BytesIO(), routing)
+    return file.getvalue()
+
+
+def _routing(reply: dict[str, Any]) -> Routing | None:
+    return np.load(io.BytesIO(reply["routing"])) if reply.get("routing") else None

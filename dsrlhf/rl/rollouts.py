@@ -9,6 +9,7 @@ import queue
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,7 @@ from dsrlhf.sampling.builtin import BuiltinSampler
 from dsrlhf.sampling.gap import GapCheck, Probe
 from dsrlhf.sampling.generator import Generator
 from dsrlhf.sampling.sampler import SamplingParams
+from dsrlhf.sampling.weight_sync import WeightSync
 
 _CLOSING_SECONDS = 20  # after which a thread that still waits for a server is left behind
 
@@ -57,8 +59,8 @@ class _StepJob:
     version: int  # of the weights that sample it
     tokens: int | None  # that it may add to an episode, under partial rollouts
     log: StepLog = field(default_factory=StepLog)
-    # The rest is for a job of the thread's.
-    weights: Path | None = None
+    is_ahead: bool = False  # the thread's, which the rest is for
+    load_weights: Callable[[], None] = lambda: None  # unless the trainer's thread has sent them
     expected: Tensor | None = (
         None  # by the probe. None for a version from a checkpoint, which the trainer no longer has
     )
@@ -107,8 +109,8 @@ class RolloutQueue:
         # timing of the tools, which decides what shares a batch.
         self._timing_shows = bool(envs.user and not envs.user.settings.lockstep) and actor.setup.dtype == torch.float32
         self._timing_shows &= isinstance(generator.sampler, BuiltinSampler)
-        params = SamplingParams.of(settings.rollout)
-        self._partial = PartialRollouts(generator, envs, prompts.train, params, lockstep=self._timing_shows)
+        self._params = replace(SamplingParams.of(settings.rollout), with_routing=bool(generator.sampler.routing))
+        self._partial = PartialRollouts(generator, envs, prompts.train, self._params, lockstep=self._timing_shows)
         self._jobs: dict[int, _StepJob] = {}  # by step
         self._expected: dict[int, Tensor] = {}  # by version
         self._failure: BaseException | None = None  # of a job, which the later ones then share
@@ -169,12 +171,12 @@ class RolloutQueue:
         seed = training_seed(self._order.seed, job.attempt, job.step, number)
         prompts = [self._prompts[row] for row in rows]
         n = self._settings.n
-        starts = group_starts(prompts, n, SamplingParams.of(self._settings), seed, job.version)
+        starts = group_starts(prompts, n, self._params, seed, job.version)
         # A signal cuts generation short, which can take longer than a scheduler's grace period.
-        interruptible: Interruptible = job.unless_cancelled if job.weights else self._run.signals.interruptible
+        interruptible: Interruptible = job.unless_cancelled if job.is_ahead else self._run.signals.interruptible
 
         with job.log.timed("gen"), ExitStack() as awake:
-            if not job.weights:
+            if not job.is_ahead:
                 with job.log.timed("sync"):
                     awake.enter_context(self._generator.awake())
             if self._settings.partial_tokens or self._partial.unfinished_groups:
@@ -192,7 +194,8 @@ class RolloutQueue:
     def _greedy(self, starts: list[EpisodeStart], interruptible: Interruptible) -> list[Episode]:
         """One for each group."""
         of_groups = {start.group: start for start in starts}.values()
-        greedy = [replace(each, params=replace(each.params, temperature=0), seed=each.task_seed) for each in of_groups]
+        params = replace(self._params, temperature=0, with_routing=False)
+        greedy = [replace(each, params=params, seed=each.task_seed) for each in of_groups]
         episodes = play(self._generator, self._envs, greedy, interruptible)
         self._envs.require_working(episodes)
         return episodes
@@ -249,25 +252,36 @@ class RolloutQueue:
         jobs = self._jobs.values()
         if any((job.version, job.tokens) != (schedule.get(job.step), self._tokens(job.step, guard)) for job in jobs):
             self._cancel()
-        for later, version in schedule.items():
-            if later not in self._jobs:
-                job = _StepJob(later, run.attempt, version, self._tokens(later, guard))
-                job.weights, job.expected = weights.versions[version], self._expected.get(version)
-                self._jobs[later] = job
-                self._submitted.put(job)
+        sent = None
+        for later, version in [(later, version) for later, version in schedule.items() if later not in self._jobs]:
+            job = _StepJob(later, run.attempt, version, self._tokens(later, guard), is_ahead=True)
+            job.expected = self._expected.get(version)
+            if isinstance(weights, WeightSync):
+                job.load_weights = partial(weights.send_kept, weights.versions[version], self._generator.world)
+            elif version != sent:
+                self._wait_for(list(self._jobs.values()))
+                with run.timed("sync"):
+                    weights.send_version(sent := version)
+            self._jobs[later] = job
+            self._submitted.put(job)
         weights.drop(version for version in weights.versions if version < schedule[step])
         self._expected = {version: table for version, table in self._expected.items() if version in weights.versions}
+
+    def _wait_for(self, jobs: list[_StepJob]) -> None:
+        run = self._run
+
+        def wait_for_jobs() -> None:
+            with run.signals.interruptible():
+                for job in jobs:
+                    job.result.result()
+
+        with run.timed("wait_for_sampler"):
+            run.world.on_each(wait_for_jobs)
 
     def _result_of(self, step: int) -> Rollout:
         run = self._run
         job = self._jobs[step]
-
-        def wait_for_job() -> None:
-            with run.signals.interruptible():
-                job.result.result()
-
-        with run.timed("wait_for_sampler"):
-            run.world.on_each(wait_for_job)
+        self._wait_for([job])
         del self._jobs[step]
         rollout = job.result.result()
         if self._late_scoring:
@@ -288,8 +302,7 @@ class RolloutQueue:
                 if self._failure:  # a server that is down would take as long again to say so
                     raise self._failure
                 with job.log.timed("gen"):
-                    assert job.weights
-                    self._weights.send_kept(job.weights, world)
+                    job.load_weights()
                     if job.expected is not None:
                         job.log.record({"rollout/probe_gap": self._probe.check(self._generator, job.expected)})
                 job.result.set_result(self._collect(job))
@@ -300,7 +313,7 @@ class RolloutQueue:
             idle_since = time.monotonic()
 
     def wait_until_idle(self) -> None:
-        """Then the trainer's thread may use the sampler, as each job loads its own weights."""
+        """Then the trainer's thread may use the sampler, as each later job is sent its own weights."""
         if self._settings.max_staleness:
             wait([job.result for job in self._jobs.values()])
             self._run.world.gather(None)
@@ -325,9 +338,10 @@ class RolloutQueue:
     # and the replies of unfinished groups.
 
     def save_files(self, checkpoint: Path, step: int) -> list[Path]:
-        """For rank 0 alone."""
+        world = self._run.world
+        unfinished = world.on_main(lambda: self._partial.save_files(checkpoint, step))
         versions = [v for v in self._weights.versions if step - self._settings.max_staleness <= v < step]
-        return self._weights.save_into(checkpoint, versions) + self._partial.save_files(checkpoint, step)
+        return self._weights.save_into(checkpoint, versions) + (unfinished if world.is_main else [])
 
     def load_files(self, checkpoint: Path) -> None:
         """After a rollback, that drops the episodes of the abandoned weights."""

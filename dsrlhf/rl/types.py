@@ -5,7 +5,7 @@ padding. Tokens that it did not choose (the prompt, an observation) have none.
 """
 
 from collections import abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -121,6 +121,12 @@ class Rollout:
 
     @property
     def sequences(self) -> list[Sequence]:
+        """For a model that chooses its own experts."""
+        return [each if each.routing is None else replace(each, routing=None) for each in self.as_sampled]
+
+    @property
+    def as_sampled(self) -> list[Sequence]:
+        """For the actor: with the sampler's experts, where those are replayed."""
         return [sequence for episode in self.episodes for sequence in episode.sequences]
 
     @cached_property
@@ -160,7 +166,7 @@ class Rollout:
 
     def per_token(self, name: str) -> Tensor:
         """[actions], of a value that the sampler has left on the sequences."""
-        return per_token(self.sequences, name)
+        return per_token(self.as_sampled, name)
 
     def for_actions(self, values: Tensor) -> Tensor:
         """[actions], from [episodes]."""

@@ -26,6 +26,8 @@ from dsrlhf.rl.user_functions import UserLoss
 from dsrlhf.run.run import Run
 from dsrlhf.user_code import UserFunction, call_by_name
 
+_MISMATCH = "routing_mismatch"
+
 
 @dataclass(frozen=True)
 class MiniBatches:
@@ -37,6 +39,7 @@ class MiniBatches:
     norm: float  # for `seq-mean-token-sum-norm`
     seed: int
     masks_truncated: bool = False
+    replays_routing: bool = True
 
     @classmethod
     def of_actor(cls, settings: PPOSettings) -> Self:
@@ -58,6 +61,7 @@ class MiniBatches:
             epochs=settings.critic.ppo_epochs or actors.epochs,
             aggregations={"weights": actors.aggregations["weights"]},
             masks_truncated=False,
+            replays_routing=False,
         )
 
     def is_one_update(self, rollout: Rollout) -> bool:
@@ -74,7 +78,8 @@ class MiniBatches:
         """
         count = rollout.group_count
         masked = rollout.for_actions(rollout.unfinished & self.masks_truncated)
-        sequences = iter(with_per_token(rollout.sequences, counted=rollout.counted & ~masked, masked=masked, **values))
+        every = rollout.as_sampled if self.replays_routing else rollout.sequences
+        sequences = iter(with_per_token(every, counted=rollout.counted & ~masked, masked=masked, **values))
         of_groups: list[list[list[Sequence]]] = [[] for _ in range(count)]  # each episode's
         for group, episode in zip(rollout.groups.tolist(), rollout.episodes, strict=True):
             of_groups[group].append(list(islice(sequences, len(episode.sequences))))
@@ -149,6 +154,9 @@ class Actor:
                     updates.append(self.engine.update(sequences, loss, no_gradient=no_gradient))
         if gives_old:
             log_probs = replace(log_probs, old=updates[0].outputs)
+        mismatches = [update.metrics.pop(_MISMATCH) for update in updates if _MISMATCH in update.metrics]
+        if mismatches:
+            run.record({f"rollout/{_MISMATCH}": mismatches[0]})  # before any update has moved the routers
         run.record(update_metrics("actor", updates) | self._correction.metrics(rollout, log_probs))
         return log_probs
 
@@ -194,6 +202,8 @@ class Actor:
         losses = losses * correction.weights(gap, inputs.counts) / importance_divisor
         losses = batch.per_token("policy_weights") * accepted * losses
         metrics |= {"pg_loss": losses, "entropy": entropy, "ppo_kl": inputs.old_log_probs - log_probs}
+        if batch.sequences[0].routing is not None:
+            metrics[_MISMATCH] = self.engine.network.routing_mismatch(batch)
 
         weights = batch.per_token("weights") * accepted
         if settings.use_kl_loss:

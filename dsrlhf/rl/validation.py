@@ -56,7 +56,7 @@ class Validation:
     def _teacher_metrics(self, rollout: Rollout) -> dict[str, float]:
         if self.teacher is None:
             return {}
-        student = infer_log_probs(self.actor, rollout, self.settings.temperature)
+        student = infer_log_probs(self.actor, rollout.sequences, self.settings.temperature)
         return {"val/teacher_kl_per_token": (student - self.teacher.log_probs(rollout)).mean().item()}
 
     def show_replies(self) -> None:

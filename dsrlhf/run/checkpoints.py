@@ -32,7 +32,7 @@ class HasFiles(Protocol):
     """State that is too large for JSON."""
 
     def save_files(self, checkpoint: Path, step: int) -> list[Path]:
-        """For rank 0 alone. Returns what it has written."""
+        """Collective. Returns what this rank has written."""
 
     def load_files(self, checkpoint: Path) -> None:
         """Collective. The checkpoint may have none."""
@@ -108,8 +108,7 @@ class Checkpoints:
                 (partial / "state.json").write_text(json.dumps(states))
                 # So that the guard's interventions go along if the checkpoint starts a run elsewhere.
                 shutil.copyfile(self.folder.journal.events_file, partial / "events.jsonl")
-            of_others = [file for other in self.others for file in other.save_files(partial, step)]
-            return [partial / "state.json", partial / "events.jsonl", *of_others]
+            return [partial / "state.json", partial / "events.jsonl"]
 
         def seal(files: list[Path]) -> dict[str, str]:
             with writing(target):
@@ -129,6 +128,7 @@ class Checkpoints:
         try:
             common = world.on_main(begin)
             mine = [file for role, engine in self.engines.items() for file in save_state(engine, partial / role)]
+            mine += [file for other in self.others for file in other.save_files(partial, step)]
             shares = world.on_each(lambda: seal(mine + common if world.is_main else mine))
             world.on_main(lambda: publish({name: found for share in shares for name, found in share.items()}))
         except DsrlhfError:

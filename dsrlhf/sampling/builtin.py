@@ -28,8 +28,9 @@ from dsrlhf.memory.role import KEPT_BESIDE_TRAINING, SamplerMemory
 from dsrlhf.memory.shape import shape_of_model
 from dsrlhf.models.fallback import Expected, random_ids, reasons_against, why_not
 from dsrlhf.models.multimodal import has_encoders, set_attention
-from dsrlhf.models.network import ForwardPath
+from dsrlhf.models.network import ForwardPath, find_blocks
 from dsrlhf.models.policy import Policy
+from dsrlhf.models.routing import mixtures_in
 from dsrlhf.models.vision import FrozenTower, own_inputs, probe_keys, probe_prompt, tower_weights
 from dsrlhf.sampling.continuous_batch import BatchLimits, ContinuousBatch, Job
 from dsrlhf.sampling.decoders import CudaGraph, Decoder, OwnDecoder, PackedDecoder, UncachedDecoder
@@ -85,6 +86,8 @@ class BuiltinSampler(Sampler):
         modes = [mode for mode in DecodeMode if device.type == "cuda" or not mode.is_graphed]
         self._ruled_out = {mode: _rules_out(mode, policy, settings) for mode in modes}  # fastest first
         self.mode = modes[0]
+        self.routing = policy.replay.form if policy.replay else None
+        self._mixtures = mixtures_in(find_blocks(self._model)) if self.routing else []
         self._is_checked = False
         self._trains_vision = policy.trains_vision
         self._tower: FrozenTower | None = None  # from the first image on
@@ -165,8 +168,7 @@ class BuiltinSampler(Sampler):
                 for batch in self._batches(jobs, limits.rows):
                     own = limits if arrivals else BatchLimits.of(batch, min(limits.rows, len(batch)))
                     for index, done in self._decode(batch, own, self._source.chat.stop_ids, admitting(batch[0], own)):
-                        del left[index]
-                        yield index, done
+                        yield index, done.with_routing(left.pop(index), self.routing)
                 continue
             except Exception as error:
                 if is_asking or not is_out_of_memory(error):
@@ -270,15 +272,14 @@ class BuiltinSampler(Sampler):
         self, jobs: list[Job], limits: BatchLimits, stop_ids: list[int], arrivals: Callable[[], list[Job]] = list
     ) -> Iterator[tuple[int, Completion]]:
         decoder: Decoder
+        parts = self._model, self._tower, self._mixtures
         if self.mode.packs:
             next_token = FlashNextToken if self.mode is DecodeMode.FLASH else NextToken
-            decoder = PackedDecoder(
-                self._model, self._setup.tokens_per_micro_batch, next_token, self._kept, self._tower
-            )
+            decoder = PackedDecoder(*parts, self._setup.tokens_per_micro_batch, next_token, self._kept)
         elif self.mode is DecodeMode.UNCACHED:
-            decoder = UncachedDecoder(self._model, self._tower)
+            decoder = UncachedDecoder(*parts)
         else:
-            decoder = OwnDecoder(self._model, self.mode is DecodeMode.PADDED, self._tower)
+            decoder = OwnDecoder(*parts, pads=self.mode is DecodeMode.PADDED)
         record = CudaGraph if self.mode.is_graphed else None
         chat, banned = self._source.chat, self._source.placeholder_ids
         batch = ContinuousBatch(jobs, limits, decoder, record, chat, stop_ids, banned, self._device)

@@ -27,6 +27,8 @@ def sends_adapter(
     """Whether vLLM or a server keeps the base weights, and is sent only the adapter. `start` is `model.adapter`."""
     if not model.lora_rank or rollout.merge_lora or rollout.sleep_level == 2:  # that level discards the base
         return False
+    if rollout.weight_sync == "direct":  # a server reads an adapter only from a folder
+        return False
     if in_fp32_on_gpu and rollout.name not in SERVERS:  # vLLM has no such kernels for adapters
         return False
     # They have no place for token rows, and have ignored adapters on fused experts and on multimodal models.

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -258,9 +258,11 @@ class ContinuousBatch:
             assert job
             self._running[row] = None
             tokens = ids[: job.count].tolist()
-            self._decoder.finish(row, job.request, tokens)
+            routing = self._decoder.finish(row, job.request, tokens)
             has_stopped = tokens[-1] in self._stop_ids or row in at_string
             completion = Completion(tokens, log_probs[: job.count].tolist(), "stop" if has_stopped else "length")
+            if routing is not None and job.request.routing_from is not None:
+                completion = replace(completion, routing=routing[job.request.routing_from :].numpy())
             yield job.index, cut_at_stop(self._chat, completion, job.request.stop)
 
     def _rows_at_stop_string(self, counts: list[int]) -> set[int]:

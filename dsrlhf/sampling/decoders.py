@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dsrlhf.data.prefixes import Ids, Places, Segments, chunks_within, common_length, on_device
 from dsrlhf.models.attention import packed_inputs
 from dsrlhf.models.fallback import Unsupported
+from dsrlhf.models.routing import Mixture, watching
 from dsrlhf.models.vision import ImageInputs, Tower, next_position
 from dsrlhf.sampling.kv_cache import KeptRow, KeptRows, KVCache, NextToken, Prefill
 from dsrlhf.sampling.sampler import Request
@@ -63,6 +64,20 @@ class CudaGraph:
 
 
 class Decoder:
+    def __init__(self, model: Any, tower: Tower | None, mixtures: list[Mixture]) -> None:
+        """It notes the experts that those `mixtures` choose."""
+        self._model = model
+        self._tower = tower
+        self._mixtures = mixtures
+
+    def _run(self, **inputs: Any) -> tuple[Any, Tensor | None]:
+        """The model's output, and its routing: [rows, tokens, mixtures, top k]."""
+        with watching(self._mixtures) as calls:
+            output = self._model(**inputs)
+        if not calls:
+            return output, None
+        return output, torch.stack([experts for experts, _ in calls], 1).short().unflatten(0, inputs["input_ids"].shape)
+
     def reserve(self, rows: int, capacity: int, most_rows: int) -> None:
         """Room for so many tokens in each row. Only a `PackedDecoder` takes more rows later."""
 
@@ -70,8 +85,9 @@ class Decoder:
         """Starts these rows afresh. Returns [rows, vocabulary]. Equal prompts are computed once."""
         raise NotImplementedError
 
-    def finish(self, row: int, request: Request, ids: list[int]) -> None:
-        """The row has sampled those, and has read all but the last."""
+    def finish(self, row: int, request: Request, ids: list[int]) -> Tensor | None:
+        """The row has sampled those, and has read all but the last. Returns the routing of all that it has read."""
+        raise NotImplementedError
 
     def keep(self, rows: list[int], span: int) -> None:
         """Goes on with these rows alone, in this order. None holds more than `span` tokens."""
@@ -95,10 +111,15 @@ class PackedDecoder(Decoder):
     """For models that suit packed sequences. It computes no padding, and no prefix that the cache has."""
 
     def __init__(
-        self, model: Any, budget: int, next_token: type[NextToken], kept: KeptRows, tower: Tower | None
+        self,
+        model: Any,
+        tower: Tower | None,
+        mixtures: list[Mixture],
+        budget: int,
+        next_token: type[NextToken],
+        kept: KeptRows,
     ) -> None:
-        self._model = model
-        self._tower = tower
+        super().__init__(model, tower, mixtures)
         self._offsets: Tensor | None = None  # [most rows]; of each one's positions, as an image may take fewer
         self._budget = budget
         self._next_token = next_token
@@ -163,6 +184,9 @@ class PackedDecoder(Decoder):
             return 0
         common = common_length(kept.ids, ids)
         self._cache.fill(row, common, kept.layers)
+        if kept.routing is not None:
+            routing = kept.routing[:common].to(self._model.device)
+            self._cache.routing_like(routing)[row, :common] = routing
         return common
 
     def _places(self, row: int, count: int) -> Places:
@@ -195,11 +219,15 @@ class PackedDecoder(Decoder):
         computed = on_device(np.flatnonzero(is_computed), self._model.device)
         return images.arranged(lambda values: values[computed][None])
 
-    def finish(self, row: int, request: Request, ids: list[int]) -> None:
+    def finish(self, row: int, request: Request, ids: list[int]) -> Tensor | None:
         prompt = self._running.pop(row)
+        routing = self._cache.routing
+        if routing is not None:
+            routing = routing[row, : len(prompt) + len(ids) - 1].to("cpu", copy=True)
         if request.episode:
             read = np.concatenate([prompt, np.array(ids[:-1], np.int32)])
-            self._kept.keep(request.episode, KeptRow(read, self._cache.start_of(row, len(read))))
+            self._kept.keep(request.episode, KeptRow(read, self._cache.start_of(row, len(read)), routing))
+        return routing
 
     def keep(self, rows: list[int], span: int) -> None:
         moved = [place for place, row in enumerate(rows) if place != row]
@@ -217,21 +245,44 @@ class PackedDecoder(Decoder):
 
     def _forward(self, ids: Tensor, positions: Tensor, attention: Prefill | NextToken, wanted: Tensor | int) -> Tensor:
         inputs = packed_inputs(ids, positions)
-        logits: Tensor = self._model(**inputs, use_cache=False, logits_to_keep=wanted, decoding=attention).logits
+        output, routing = self._run(**inputs, use_cache=False, logits_to_keep=wanted, decoding=attention)
+        if routing is not None:
+            self._cache.routing_like(routing)[attention.rows, attention.positions] = routing.flatten(0, 1)
+        logits: Tensor = output.logits
         if isinstance(wanted, Tensor) and logits.shape[1] != len(wanted):
             raise Unsupported("it cannot give the logits of chosen tokens alone")
         return logits
 
 
-class OwnDecoder(Decoder):
+class _WaveDecoder(Decoder):
+    """Its rows start together, with their prompts padded on the left to one width."""
+
+    _width = 0
+    _routing: Tensor | None = None  # [rows, tokens read, mixtures, top k]
+
+    def _run_and_note(self, **inputs: Any) -> Any:
+        output, routing = self._run(**inputs)
+        if routing is not None:
+            self._routing = routing if self._routing is None else torch.cat([self._routing, routing[:, -1:]], 1)
+        return output
+
+    def finish(self, row: int, request: Request, ids: list[int]) -> Tensor | None:
+        if self._routing is None:
+            return None
+        return self._routing[row, self._width - len(request.prompt) : self._width + len(ids) - 1].cpu()
+
+    def keep(self, rows: list[int], span: int) -> None:
+        self._routing = None if self._routing is None else self._routing[rows]
+
+
+class OwnDecoder(_WaveDecoder):
     """With the model's own attention and cache, which take one prefill of all rows.
 
     Without `pads`, the prompts must be of one length.
     """
 
-    def __init__(self, model: Any, pads: bool, tower: Tower | None) -> None:
-        self._model = model
-        self._tower = tower
+    def __init__(self, model: Any, tower: Tower | None, mixtures: list[Mixture], pads: bool) -> None:
+        super().__init__(model, tower, mixtures)
         self._pads = pads
         self._cache: Any = None
         self._accepted = inspect.signature(model.forward).parameters
@@ -241,7 +292,7 @@ class OwnDecoder(Decoder):
     def prefill(self, requests: Mapping[int, Request]) -> Tensor:
         prompts = [request.prompt for request in requests.values()]
         places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
-        width = max(map(len, places))
+        width = self._width = max(map(len, places))
         tensor = partial(torch.tensor, device=self._model.device)
         self._mask = tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in places])
         self._offsets = tensor([0] * len(places))  # of each row's positions, as an image may take fewer
@@ -257,6 +308,7 @@ class OwnDecoder(Decoder):
 
     def keep(self, rows: list[int], span: int) -> None:
         if rows != list(range(len(self._mask))):
+            super().keep(rows, span)
             self._cache.reorder_cache(torch.tensor(rows, device=self._mask.device))
             self._mask, self._offsets = self._mask[rows], self._offsets[rows]
 
@@ -270,19 +322,18 @@ class OwnDecoder(Decoder):
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :] + self._offsets[:, None]
             optional |= {"attention_mask": self._mask, "position_ids": positions}
         arguments = {name: value for name, value in optional.items() if name in self._accepted}
-        output = self._model(input_ids=ids, use_cache=True, **{self._cache_name: self._cache}, **arguments)
+        output = self._run_and_note(input_ids=ids, use_cache=True, **{self._cache_name: self._cache}, **arguments)
         self._cache = getattr(output, self._cache_name, None)
         if not hasattr(self._cache, "reorder_cache"):
             raise Unsupported("it has no cache whose rows can be reordered")
         return output.logits[:, -1]
 
 
-class UncachedDecoder(Decoder):
+class UncachedDecoder(_WaveDecoder):
     """For a model whose cache does not give what its plain forward pass does. The prompts must be of one length."""
 
-    def __init__(self, model: Any, tower: Tower | None) -> None:
-        self._model = model
-        self._tower = tower
+    def __init__(self, model: Any, tower: Tower | None, mixtures: list[Mixture]) -> None:
+        super().__init__(model, tower, mixtures)
         usual = {"logits_to_keep": 1, "use_cache": False}
         self._options = {
             name: value for name, value in usual.items() if name in inspect.signature(model.forward).parameters
@@ -290,9 +341,11 @@ class UncachedDecoder(Decoder):
 
     def prefill(self, requests: Mapping[int, Request]) -> Tensor:
         self._ids = torch.tensor([request.prompt for request in requests.values()], device=self._model.device)
+        self._width = self._ids.shape[1]
         return self._last_logits()
 
     def keep(self, rows: list[int], span: int) -> None:
+        super().keep(rows, span)
         self._ids = self._ids[rows]
 
     def step(self, tokens: Tensor, positions: Tensor, span: int) -> Tensor:
@@ -302,7 +355,7 @@ class UncachedDecoder(Decoder):
     def _last_logits(self) -> Tensor:
         images = _padded_images(self._ids.tolist(), torch.ones_like(self._ids), self._tower) if self._tower else None
         with images.given_to(self._model) if images else nullcontext():
-            return self._model(input_ids=images.ids if images else self._ids, **self._options).logits[:, -1]
+            return self._run_and_note(input_ids=images.ids if images else self._ids, **self._options).logits[:, -1]
 
 
 def _padded_images(sequences: list[Any], mask: Tensor, tower: Tower | None) -> ImageInputs | None:

@@ -8,18 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from dsrlhf.config.deepspeed_json import keeps_weights_on_nvme
 from dsrlhf.config.rollout import SERVERS, RolloutSettings
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.engine.world import World
 from dsrlhf.errors import InputError
-from dsrlhf.memory.shape import shape_of
+from dsrlhf.memory.shape import EXPERT_COUNTS, shape_of, size_in
 from dsrlhf.models.network import count_weights
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.quantization import is_packed
 from dsrlhf.models.source import ModelSource
 from dsrlhf.sampling.builtin import BuiltinSampler
 from dsrlhf.sampling.choices import choose_sampler, sends_adapter
+from dsrlhf.sampling.direct_sync import DirectSync
 from dsrlhf.sampling.sampler import Completion, Request, Sampler, SamplerSetup, cut_at_stop
 from dsrlhf.sampling.server import Server, ServerSampler, connect_all
 from dsrlhf.sampling.sglang_server import SGLangServer
@@ -56,7 +58,7 @@ class Generator:
     source: ModelSource
     world: World
     sampler: Sampler
-    weights: WeightSync
+    weights: WeightSync | DirectSync
     limits: LengthLimits
     wait_until_free: Callable[[], None] = lambda: None  # where another thread uses the sampler too
 
@@ -107,11 +109,50 @@ class GeneratorLoader:
             if sends_adapter(rollout, model, shape, self._on_gpu and setup.dtype.itemsize > 2, source.adapter):
                 adapter_rank = model.lora_rank
         has_images = has_images and bool(source.chat.images)
-        self._options = SamplerSetup(rollout, source.length_limit(max_length), adapter_rank, has_images)
+        why_dense = (
+            None if size_in(source.config.get_text_config(), *EXPERT_COUNTS) else "it is not a mixture of experts"
+        )
+        self._require_unless_auto(rollout, source, why_dense)
+        wants_routing = bool(model and rollout.routing_replay and not why_dense)
+        limit = source.length_limit(max_length)
+        self._options = SamplerSetup(rollout, limit, adapter_rank, has_images, wants_routing, setup.world.device)
         self._servers = []
+        self._why_not_direct: str | None = None
         if rollout.name in SERVERS:
             self._servers = [_SERVER_KINDS[rollout.name](url, source, self._options) for url in rollout.url]
             connect_all(self._servers, setup.world)
+            self._why_not_direct = self._check_offers(rollout, setup)
+
+    @staticmethod
+    def _require_unless_auto(rollout: RolloutSettings, source: ModelSource, why_no_replay: str | None) -> None:
+        if why_no_replay and rollout.routing_replay is True:
+            raise InputError(f"rollout.routing_replay=true cannot apply to {source}: {why_no_replay}. Remove it.")
+
+    def _check_offers(self, rollout: RolloutSettings, setup: EngineSetup) -> str | None:
+        """Refuses servers that lack what the settings ask for. Returns why weights cannot go to them directly."""
+        why_not_direct = None
+        for server in self._servers:
+            if server.why_no_routing and rollout.routing_replay is True:
+                raise server.client.error(f"{server.why_no_routing}, which rollout.routing_replay=true cannot use.")
+            if server.why_not_direct and rollout.weight_sync == "direct":
+                raise server.client.error(f"takes no weights directly, as it {server.why_not_direct}.")
+            why_not_direct = why_not_direct or (
+                server.why_not_direct and f"{server.client.url} {server.why_not_direct}"
+            )
+        if rollout.max_staleness and keeps_weights_on_nvme(setup.base_config["zero_optimization"]):
+            why_not_direct = "weights on NVMe cannot be kept for a sampler that lags"
+            if rollout.weight_sync == "direct":
+                raise InputError(f"rollout.weight_sync=direct: {why_not_direct}. Set it to files.")
+        return why_not_direct
+
+    def _start_replay(self, engine: Engine[Policy]) -> str | None:
+        """Returns why there is none, for a mixture that was to have one."""
+        if not self._options.wants_routing:
+            return None
+        silent = next((server for server in self._servers if server.why_no_routing), None)
+        reason = f"{silent.client.url} {silent.why_no_routing}" if silent else engine.start_replay()
+        self._require_unless_auto(self._options.rollout, engine.network.source, reason)
+        return reason
 
     def load(
         self,
@@ -125,13 +166,17 @@ class GeneratorLoader:
         world = engine.world
         options = self._options
         rollout = options.rollout
-        if options.adapter_rank and outgrew_adapter(policy):
+        takes_adapter = all(server.takes_adapter for server in self._servers)
+        if options.adapter_rank and (outgrew_adapter(policy) or not takes_adapter):
             options = replace(options, adapter_rank=0)
         name, reason = self._choose(is_packed(policy.model))
         line = f"Sampler: {name}{f', as {reason}' if reason else ''}."
         sends = f"Each sync sends {'the adapter' if options.adapter_rank else 'all weights'}."
 
+        why_no_replay = self._start_replay(engine)
+
         sampler: Sampler
+        weights: WeightSync | DirectSync | None = None
         if name == "builtin":
             unused = ", ".join(f"rollout.{key}" for key in rollout.unused_by(name))
             say(line + (f" It does not use {unused}." if unused else ""))
@@ -145,16 +190,34 @@ class GeneratorLoader:
         else:
             assert name in SERVERS
             say(f"{line} {sends}")
-            if not options.adapter_rank:
-                gigabytes = count_weights(policy.model.parameters()) * engine.setup.dtype.itemsize / 1e9
-                say(
-                    f"At each step rank 0 writes {gigabytes:.3g} GB to {folder / '.sampler'}, and each server reads it."
-                )
-            sampler = ServerSampler(self._servers, world, options, policy.source.embedding_rows)
-
-        weights = WeightSync(engine, sampler, folder, is_adapter=bool(options.adapter_rank))
-        weights.clear()
-        at_end(weights.clear)
+            routing = policy.replay.form if policy.replay else None
+            sampler = ServerSampler(self._servers, world, options, policy.source.embedding_rows, routing)
         at_end(sampler.close)
+        if isinstance(sampler, ServerSampler) and not options.adapter_rank:
+            weights = self._direct_sync(engine, sampler, folder, say)
+
+        why_no_replay = why_no_replay or sampler.why_no_routing
+        self._require_unless_auto(rollout, policy.source, why_no_replay)
+        if options.wants_routing:
+            say(f"No routing replay: {why_no_replay}." if why_no_replay else "Updates replay the sampler's experts.")
+
+        through_files = WeightSync(engine, sampler, folder, is_adapter=bool(options.adapter_rank))
+        through_files.clear()
+        at_end(through_files.clear)
         limits = LengthLimits(options.max_length, rollout.max_new_tokens)
-        return Generator(policy.source, world, sampler, weights, limits)
+        return Generator(policy.source, world, sampler, weights or through_files, limits)
+
+    def _direct_sync(
+        self, engine: Engine[Policy], sampler: ServerSampler, folder: Path, say: Callable[[str], None]
+    ) -> DirectSync | None:
+        """None where all weights go through files."""
+        gigabytes = count_weights(engine.network.model.parameters()) * engine.setup.dtype.itemsize / 1e9
+        if self._options.rollout.weight_sync != "files" and not self._why_not_direct:
+            sampler.join()
+            say(f"At each step rank 0 broadcasts {gigabytes:.3g} GB to each server.")
+            return DirectSync(engine, sampler)
+        reason = f" Not directly: {self._why_not_direct}." if self._options.rollout.weight_sync == "auto" else ""
+        say(
+            f"At each step rank 0 writes {gigabytes:.3g} GB to {folder / '.sampler'}, and each server reads it.{reason}"
+        )
+        return None

@@ -3,6 +3,7 @@
 transformers' cache copies itself for each token, and its masked attention repeats the keys for every query head.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,7 @@ class KVCache:
         self.capacity = 0
         self._allocated_rows = 0
         self._layers: Layers = []  # [allocated rows, capacity, key heads, head size]
+        self.routing: Tensor | None = None  # [allocated rows, capacity, mixtures, top k]; it goes where they go
 
     def reserve(self, rows: int, capacity: int, most_rows: int) -> None:
         """Only one layer at a time is held twice. Rows that may come one by one are allocated ahead."""
@@ -51,21 +53,32 @@ class KVCache:
                 self._layers[layer] = self._zeros(*held)
                 for states, old in zip(self._layers[layer], held, strict=True):
                     states[kept] = old[kept]
+            if (routing := self.routing) is not None:
+                self.routing = None
+                self.routing_like(routing)[kept] = routing[kept]
         self.rows = rows
 
     def copy_rows(self, sources: list[int], targets: list[int], columns: int) -> None:
         if not sources:
             return
         from_rows, to_rows = torch.tensor([sources, targets], device=self._layers[0][0].device)
-        for held in self._layers:
-            for states in held:
-                states[to_rows, :columns] = states[from_rows, :columns]
+        for states in self._tensors():
+            states[to_rows, :columns] = states[from_rows, :columns]
 
     def copy_places(self, sources: Tensor, targets: Tensor) -> None:
-        for held in self._layers:
-            for states in held:
-                by_place = states.flatten(0, 1)
-                by_place.index_copy_(0, targets, by_place.index_select(0, sources))
+        for states in self._tensors():
+            by_place = states.flatten(0, 1)
+            by_place.index_copy_(0, targets, by_place.index_select(0, sources))
+
+    def _tensors(self) -> Iterator[Tensor]:
+        yield from (states for held in self._layers for states in held)
+        yield from () if self.routing is None else [self.routing]
+
+    def routing_like(self, example: Tensor) -> Tensor:
+        """To write into."""
+        if self.routing is None:
+            self.routing = example.new_zeros(self._allocated_rows, self.capacity, *example.shape[-2:])
+        return self.routing
 
     def write(self, layer: int, rows: Tensor, positions: Tensor, *new: Tensor) -> tuple[Tensor, Tensor]:
         """Store a layer's keys and values, [tokens, key heads, head size]. Returns all that it has."""
@@ -97,6 +110,7 @@ class KVCache:
 class KeptRow(NamedTuple):
     ids: Ids
     layers: Layers  # [ids, key heads, head size]
+    routing: Tensor | None = None  # [ids, mixtures, top k], in host memory
 
     @property
     def nbytes(self) -> int:
@@ -124,7 +138,7 @@ class KeptRows:
         """It makes a copy."""
         self.pop(episode)
         if self.nbytes + row.nbytes <= self._room:
-            self._rows[episode] = KeptRow(row.ids, [(keys.clone(), values.clone()) for keys, values in row.layers])
+            self._rows[episode] = row._replace(layers=[(keys.clone(), values.clone()) for keys, values in row.layers])
             self.nbytes += row.nbytes
 
     def pop(self, episode: Seed) -> KeptRow | None:
@@ -138,14 +152,14 @@ class Prefill:
 
     def __init__(self, cache: KVCache, rows: Tensor, positions: Tensor, segments: list[Segments]) -> None:
         self._cache = cache
-        self._rows = rows
-        self._positions = positions
+        self.rows = rows
+        self.positions = positions
         self._segments = segments
         self._layer = 0
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, window: Window, module: Any, **options: Any) -> Tensor:
         query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        keys, values = self._cache.write(self._layer, self._rows, self._positions, key, value)
+        keys, values = self._cache.write(self._layer, self.rows, self.positions, key, value)
         self._layer += 1
         keys, values = keys.flatten(0, 1), values.flatten(0, 1)
         return attend(module, query, keys, values, window, self._segments, **options)[None]
@@ -156,23 +170,23 @@ class NextToken:
 
     def __init__(self, cache: KVCache, positions: Tensor, span: int) -> None:
         self._cache = cache
-        self._positions = positions
+        self.positions = positions
         self._span = span
         self._layer = 0
-        self._rows = torch.arange(len(positions), device=positions.device)
+        self.rows = torch.arange(len(positions), device=positions.device)
         self._visible: dict[Window, Tensor] = {}
         self._bags: dict[tuple[Window, torch.Size, torch.Size], Bags] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, window: Window, **options: Any) -> Tensor:
         """Returns [rows, 1, heads, head size]."""
-        keys, values = self._cache.write(self._layer, self._rows, self._positions, key[:, :, 0], value[:, :, 0])
+        keys, values = self._cache.write(self._layer, self.rows, self.positions, key[:, :, 0], value[:, :, 0])
         self._layer += 1
         scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
         cap, sinks = options.get("softcap"), options.get("s_aux")
         if query.is_cpu:
             kind = window, query.shape, key.shape
             if kind not in self._bags:
-                self._bags[kind] = Bags.of(self._positions, window.size, query.shape[1], keys)
+                self._bags[kind] = Bags.of(self.positions, window.size, query.shape[1], keys)
             output = self._bags[kind].attend(query[:, :, 0], key[:, :, 0], keys, values, scale, cap, sinks)
         else:
             output = self._read(query[:, :, 0], keys, values, window, scale, cap, sinks)
@@ -190,7 +204,7 @@ class NextToken:
     ) -> Tensor:
         keys, values = (states[:, : self._span].transpose(1, 2) for states in (keys, values))
         if window not in self._visible:
-            ages = self._positions[:, None, None, None] - torch.arange(self._span, device=query.device)
+            ages = self.positions[:, None, None, None] - torch.arange(self._span, device=query.device)
             self._visible[window] = (ages >= 0) & (ages < (window.size or self._span))
         # The query heads that share a key head are treated as that many tokens, so the keys need no copies.
         grouped = query.unflatten(1, (keys.shape[1], -1))

@@ -2,22 +2,26 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dsrlhf.config.rollout import RolloutSettings
 from dsrlhf.data.chat import ChatFormat
+from dsrlhf.data.sequence import Routing
 from dsrlhf.engine.world import World
 from dsrlhf.errors import InputError
+from dsrlhf.models.routing import RoutingForm
 from dsrlhf.models.source import ModelSource
 
 FinishReason = Literal["stop", "length"]
 NamedTensors = Iterable[tuple[str, Tensor]]
 Seed = tuple[int, ...]
+WITHOUT_REPLAY = "To train with the trainer's own choice of experts, set rollout.routing_replay=false."
 _LOWEST_BIAS = -100.0  # that vLLM takes
 
 
@@ -32,6 +36,12 @@ class Request:
     max_new_tokens: int | None = None  # where it is to be shorter than the sampler's own limit
     offset: int = 0  # how many of the prompt's last tokens this seed has already drawn, in an earlier request
     episode: Seed | None = None  # where a later request may go on from this one: what those two have in common
+    routing_from: int | None = None  # the prompt's first token whose experts are wanted, if any are
+
+    def routed_tokens(self, new_tokens: int) -> int:
+        """How many of them a completion of that length has the experts of."""
+        assert self.routing_from is not None
+        return len(self.prompt) - self.routing_from + new_tokens - 1
 
     def limit(self, samplers_own: int) -> int:
         return min(samplers_own, self.max_new_tokens or samplers_own)
@@ -59,6 +69,7 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0
     stop: tuple[str, ...] = ()
+    with_routing: bool = field(default=False, repr=False)  # stored evaluations are known by the rest
 
     @classmethod
     def of(cls, settings: RolloutSettings) -> Self:
@@ -80,10 +91,20 @@ class Completion:
     log_probs: list[float]  # of each id, at the request's temperature
     finish_reason: FinishReason
     renormalised: bool = False  # whether the log-probs are among what top-k and top-p keep, and not among all tokens
+    routing: Routing | None = field(default=None, compare=False)  # from `routing_from` on, without the last id's
 
     def first(self, count: int, finish_reason: FinishReason) -> Self:
         """Every field that has an entry for each id must be cut here."""
-        return replace(self, ids=self.ids[:count], log_probs=self.log_probs[:count], finish_reason=finish_reason)
+        ids = self.ids[:count]
+        routing = None if self.routing is None else self.routing[: len(self.routing) - len(self.ids) + len(ids)]
+        return replace(self, ids=ids, log_probs=self.log_probs[:count], finish_reason=finish_reason, routing=routing)
+
+    def with_routing(self, request: Request, form: RoutingForm | None) -> Self:
+        """Checks and trims what a sampler has put in `routing`. A ValueError's message is a clause."""
+        if request.routing_from is None:
+            return replace(self, routing=None)
+        assert form
+        return replace(self, routing=form.read(self.routing, request.routed_tokens(len(self.ids))))
 
 
 class Sampler:
@@ -91,6 +112,8 @@ class Sampler:
 
     takes_tensors = True  # whether it has `load_tensors`. An adapter alone always comes as a folder
     is_collective = False  # whether every rank must call `generate` together, as under tensor parallelism
+    routing: RoutingForm | None = None  # where it tells the experts that it chose
+    why_no_routing = ""  # a clause, where it was to and cannot
 
     @property
     def admits_requests(self) -> bool:
@@ -137,11 +160,16 @@ class SamplerSetup:
     max_length: int  # of a prompt with its response
     adapter_rank: int  # of the adapter that each sync sends; 0 where it sends all weights
     has_images: bool = False  # whether a prompt may have any
+    wants_routing: bool = False  # whether it is to tell a mixture's experts, if it can
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (it cannot change); the trainer's
 
 
 def vllm_sampling(request: Request, max_new_tokens: int, source: ModelSource) -> dict[str, Any]:
     """For vLLM, in the process or as a server. A field that is left out could come from the checkpoint."""
+    # Where it reports experts and none are wanted, it is told to skip the prompt's.
+    skipped = len(request.prompt) - 1 if request.routing_from is None else request.routing_from
     return {
+        "routed_experts_prompt_start": skipped,
         "max_tokens": request.limit(max_new_tokens),
         "temperature": request.temperature,
         "seed": request.integer_seed,

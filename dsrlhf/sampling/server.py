@@ -1,20 +1,31 @@
 """A sampler whose work is done by servers, over HTTP."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import cycle, islice
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
+from uuid import uuid4
 
 import urllib3
+from torch import Tensor
 
 from dsrlhf.config.rollout import API_KEY, RolloutSettings
 from dsrlhf.connections import CONNECT_SECONDS, Connections
 from dsrlhf.engine.world import World
 from dsrlhf.errors import ServerError, first_line
+from dsrlhf.models.routing import RoutingForm
 from dsrlhf.redaction import redact
-from dsrlhf.sampling.sampler import Completion, Request, Sampler, SamplerSetup
+from dsrlhf.sampling.broadcast import Broadcaster, BroadcastFailed
+from dsrlhf.sampling.sampler import WITHOUT_REPLAY, Completion, Request, Sampler, SamplerSetup
+
+_DIRECT_FIX = (
+    "It must reach this node, on GPUs other than the trainer's. Restart it, and the same command resumes. "
+    "With rollout.weight_sync=files, weights go through the run folder instead."
+)
 
 
 class HttpResponse(NamedTuple):
@@ -96,9 +107,24 @@ class Server(Protocol):
     """One server, in its project's routes and fields. An adapter is named after its folder."""
 
     client: Client
+    takes_adapter: bool  # of this run's rank, as far as it says
+    why_no_routing: str | None  # a clause, unless it tells the experts that it chose
+    why_not_direct: str | None  # a clause, unless it offers direct transfer
 
     def connect(self) -> None:
-        """Refuse a server that cannot serve this run."""
+        """Refuse a server that cannot serve this run, and find out the above."""
+
+    def join(self) -> Broadcaster:
+        """For direct transfer, as are the next four."""
+
+    def begin_update(self, version: str) -> None:
+        """It then answers no request until the update has ended, and so never with half a model."""
+
+    def receive(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None: ...
+
+    def end_update(self) -> None: ...
+
+    def leave(self) -> None: ...
 
     def load_model(self, folder: Path) -> None: ...
 
@@ -125,8 +151,17 @@ def connect_all(servers: Sequence[Server], world: World) -> None:
 class ServerSampler(Sampler):
     takes_tensors = False
 
-    def __init__(self, servers: Sequence[Server], world: World, options: SamplerSetup, vocabulary: int) -> None:
+    def __init__(
+        self,
+        servers: Sequence[Server],
+        world: World,
+        options: SamplerSetup,
+        vocabulary: int,
+        routing: RoutingForm | None,
+    ) -> None:
+        self.routing = routing
         self._servers = servers
+        self._broadcasters: dict[Server, Broadcaster] = {}  # rank 0's
         self._world = world
         self._settings = options.rollout
         self._takes_adapter = bool(options.adapter_rank)
@@ -135,7 +170,7 @@ class ServerSampler(Sampler):
 
     def load_folder(self, folder: Path, world: World) -> None:
         """No rank may have a request under way."""
-        self.close()
+        self._unload_adapter()
         self._adapter = folder.name if self._takes_adapter else None
 
         def load(server: Server) -> None:
@@ -143,17 +178,59 @@ class ServerSampler(Sampler):
             with server.client.parsing_response():
                 server.clear_cache()
 
-        def load_all() -> None:
-            with ThreadPool(len(self._servers)) as threads:
-                threads.map(load, self._servers)
+        world.on_main(lambda: self._on_each_server(load))
 
-        world.on_main(load_all)
+    def _on_each_server(self, work: Callable[[Server], None]) -> None:
+        def explained(server: Server) -> None:
+            try:
+                work(server)
+            except BroadcastFailed as error:
+                raise server.client.error(f"takes no weights from this rank: {error}.", _DIRECT_FIX) from None
+
+        with ThreadPool(len(self._servers)) as threads:
+            threads.map(explained, self._servers)
+
+    def join(self) -> None:
+        """Collective, before `load_blocks`."""
+
+        def join(server: Server) -> None:
+            self._broadcasters[server] = server.join()
+
+        self._world.on_main(lambda: self._on_each_server(join))
+
+    def load_blocks(self, blocks: Iterator[dict[str, Tensor]]) -> None:
+        """Collective, as each block is. No rank may have a request under way."""
+        version = f"dsrlhf-{uuid4().hex[:12]}"
+
+        def send(block: dict[str, Tensor], server: Server) -> None:
+            dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in block.values()]
+            shapes = [list(tensor.shape) for tensor in block.values()]
+            self._broadcasters[server].send(block.values(), partial(server.receive, list(block), dtypes, shapes))
+
+        def end(server: Server) -> None:
+            server.end_update()
+            with server.client.parsing_response():
+                server.clear_cache()
+
+        def load() -> None:
+            try:
+                if self._world.is_main:
+                    self._on_each_server(lambda server: server.begin_update(version))
+                    for block in filter(None, blocks):
+                        self._on_each_server(partial(send, {name: each.contiguous() for name, each in block.items()}))
+                    self._on_each_server(end)
+            except ServerError:
+                deque(blocks, maxlen=0)  # every rank must take part in every gather
+                raise
+            deque(blocks, maxlen=0)
+
+        self._world.on_each(load)
 
     def generate(self, requests: list[Request]) -> list[Completion]:
         def complete(job: tuple[int, tuple[Request, Server]]) -> tuple[int, Completion]:
             index, (request, server) = job
             with server.client.parsing_response():
-                return index, self._checked(server, server.complete(request, self._adapter))
+                return index, self._checked(server, request, server.complete(request, self._adapter))
 
         servers = islice(cycle(self._servers), self._world.rank, None)
         # This pool's threads are daemons, so neither an error nor a signal waits for the requests under way.
@@ -162,7 +239,7 @@ class ServerSampler(Sampler):
             done = dict(threads.imap_unordered(complete, enumerate(zip(requests, servers, strict=False))))
         return [done[index] for index in range(len(requests))]
 
-    def _checked(self, server: Server, completion: Completion) -> Completion:
+    def _checked(self, server: Server, request: Request, completion: Completion) -> Completion:
         ids = completion.ids
         log_probs = completion.log_probs
         most = self._settings.max_new_tokens
@@ -174,9 +251,19 @@ class ServerSampler(Sampler):
             raise server.client.error(f"returned {len(ids)} tokens, where 1 to {most} were asked for.")
         if len(log_probs) != len(ids) or not all(isinstance(value, int | float) for value in log_probs):
             raise server.client.error("did not return a number as the log-prob of each token.")
-        return completion
+        try:
+            return completion.with_routing(request, self.routing)
+        except ValueError as error:
+            raise server.client.error(f"chose experts that cannot be replayed: {error}.", WITHOUT_REPLAY) from None
 
-    def close(self) -> None:
+    def _unload_adapter(self) -> None:
         for server in self._servers:
             if self._adapter and self._world.is_main:
                 server.unload_adapter(self._adapter)
+
+    def close(self) -> None:
+        self._unload_adapter()
+        while self._broadcasters:
+            server, broadcaster = self._broadcasters.popitem()
+            server.leave()
+            broadcaster.close()

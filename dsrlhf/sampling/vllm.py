@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, get_args
@@ -29,6 +29,7 @@ from dsrlhf.errors import DsrlhfError, InputError, did_you_mean, first_line
 from dsrlhf.models.multimodal import is_multimodal
 from dsrlhf.models.policy import Policy
 from dsrlhf.sampling.sampler import (
+    WITHOUT_REPLAY,
     Completion,
     FinishReason,
     NamedTensors,
@@ -42,6 +43,7 @@ from dsrlhf.sampling.sampler import (
 _CPU_CACHE_BYTES = 2**30
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _ABOUT_THE_NETWORK = re.compile(r"gloo|connect|socket|timed out", re.IGNORECASE)
+_ABOUT_ROUTING = re.compile(r"AuxOutput|routed.experts", re.IGNORECASE)
 
 
 class VLLMSampler(Sampler):
@@ -65,7 +67,7 @@ class VLLMSampler(Sampler):
             with _undoing_side_effects(setup.world.device), TemporaryDirectory(prefix="dsrlhf-") as folder:
                 policy.source.chat.tokenizer.save_pretrained(folder)  # it may have more tokens than the model's own
                 arguments = _engine_arguments(policy, setup, options) | _users_arguments(options.rollout.engine_kwargs)
-                self._llm = vllm.LLM(**arguments, tokenizer=folder)
+                self._llm = self._start(partial(vllm.LLM, **arguments, tokenizer=folder), policy)
         except (ImportError, ValueError, TypeError, RuntimeError, AssertionError) as error:
             cause = _cause(error)
             fix = _fix_for(cause, bool(options.adapter_rank))
@@ -74,6 +76,22 @@ class VLLMSampler(Sampler):
             raise InputError(f"vLLM cannot start with {policy.source}: {cause}\n{fix}") from None
         spare_process_group(self._llm)
         self.sleep()
+
+    def _start(self, start: Callable[..., Any], policy: Policy) -> Any:
+        """Whether it can report a mixture's experts depends on its device, runner and kernels. So it is asked."""
+        if not policy.replay:
+            return start()
+        try:
+            llm = start(enable_return_routed_experts=True)
+        except ValueError as error:
+            if not _ABOUT_ROUTING.search(_cause(error)):
+                raise
+            self.why_no_routing = f"vLLM says: {_cause(error).removeprefix('Value error, ').removesuffix('.')}"
+        else:
+            self.routing = policy.replay.form
+            return llm
+        free_memory()
+        return start()
 
     def load_tensors(self, named_tensors: NamedTensors) -> None:
         with self._loading():
@@ -144,9 +162,11 @@ class VLLMSampler(Sampler):
             if has_images(request.prompt):
                 require_same_prompt(output.prompt_token_ids, request.prompt, self._source, "Use rollout.name=builtin.")
         start = sum(map(len, shares[:place]))
-        return [
-            _completion(request, output.outputs[0]) for request, output in zip(requests, outputs[start:], strict=False)
-        ]
+        mine = zip(requests, outputs[start:], strict=False)
+        try:
+            return [_completion(asked, output.outputs[0]).with_routing(asked, self.routing) for asked, output in mine]
+        except ValueError as error:
+            raise DsrlhfError(f"The experts that vLLM chose cannot be replayed: {error}. {WITHOUT_REPLAY}") from None
 
     def _prompt(self, request: Request, pictures: Callable[[str], Any]) -> dict[str, Any]:
         if not has_images(request.prompt):
@@ -179,7 +199,7 @@ class VLLMSampler(Sampler):
 def _completion(request: Request, output: Any) -> Completion:
     log_probs = [found[token].logprob for token, found in zip(output.token_ids, output.logprobs, strict=True)]
     reason: FinishReason = "stop" if output.finish_reason == "stop" else "length"
-    return Completion(list(output.token_ids), log_probs, reason, renormalised=request.truncates)
+    return Completion(list(output.token_ids), log_probs, reason, request.truncates, output.routed_experts)
 
 
 def _engine_arguments(policy: Policy, setup: EngineSetup, options: SamplerSetup) -> dict[str, Any]:

@@ -1,16 +1,23 @@
 """The routes of `vllm serve`, as in vLLM 0.32 to 0.36."""
 
+import base64
+import importlib.util
+import io
 import json
 import shlex
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import numpy as np
+
 from dsrlhf.data.image_tokens import has_images, spans_of
 from dsrlhf.data.images import url_of
 from dsrlhf.models.source import ModelSource
+from dsrlhf.sampling.broadcast import Broadcaster, Meeting, vllm_group
 from dsrlhf.sampling.sampler import Completion, Request, SamplerSetup, require_same_prompt, vllm_sampling
 from dsrlhf.sampling.server import Client
 
@@ -23,7 +30,12 @@ class VLLMServer:
         self._settings = options.rollout
         self._rank = options.adapter_rank
         self._max_length = options.max_length
+        self._device = options.device
         self._most_stop_strings = 0
+        self._may_be_mid_transfer = False
+        self.takes_adapter = False
+        self.why_no_routing: str | None = None
+        self.why_not_direct: str | None = None
         command = f"VLLM_SERVER_DEV_MODE=1 vllm serve {shlex.quote(source.path)} --logprobs-mode processed_logprobs"
         if (address := urlsplit(url)).hostname in ("127.0.0.1", "localhost"):
             # It would listen on every interface, and its routes for weights take no key.
@@ -37,6 +49,13 @@ class VLLMServer:
             command += " --enable-scale-out"
         if options.has_images and source.processor_changes:
             command += f" --mm-processor-kwargs {shlex.quote(json.dumps(source.processor_changes))}"
+        on_gpu = options.device.type == "cuda"
+        if options.wants_routing and (on_gpu or options.rollout.routing_replay is True):
+            command += " --enable-return-routed-experts"
+        if options.rollout.weight_sync == "direct" or (
+            options.rollout.weight_sync == "auto" and on_gpu and not self._rank
+        ):
+            command += f" --weight-transfer-config {shlex.quote(json.dumps({'backend': 'nccl'}))}"
         if self._rank:
             room = next((rank for rank in _LORA_RANKS if rank >= self._rank), self._rank)
             command = f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 {command} --enable-lora --max-lora-rank {room}"
@@ -51,10 +70,7 @@ class VLLMServer:
         length = self._max_length
         if model["logprobs_mode"] != "processed_logprobs":
             raise self.client.error("reports log-probs that leave the temperature out.")
-        if self._rank and (not lora or lora["max_lora_rank"] < self._rank):
-            raise self.client.error(
-                f"takes no adapter of rank {self._rank}. Restart it, or set rollout.merge_lora=true."
-            )
+        self.takes_adapter = bool(lora and lora["max_lora_rank"] >= self._rank)
         if model["max_model_len"] < length:
             fix = f"Start it with --max-model-len {length}, or lower data.max_length."
             raise self.client.error(f"reads only {model['max_model_len']} tokens.", fix)
@@ -62,27 +78,74 @@ class VLLMServer:
         if device == "cpu" and config["scheduler_config"]["enable_chunked_prefill"]:
             problem = "runs on a CPU, where it crashes when it splits a seeded request's prompt."
             raise self.client.error(problem, "Start it with --no-enable-chunked-prefill.")
-        if config["load_config"]["load_format"] == "dummy" and self._rank:
+        self._note_offers(config, device)
+        if self._rank and not self.takes_adapter and (self.why_not_direct or self._settings.weight_sync == "files"):
+            raise self.client.error(
+                f"takes no adapter of rank {self._rank}. Restart it, or set rollout.merge_lora=true."
+            )
+        if config["load_config"]["load_format"] == "dummy" and self._rank and self.takes_adapter:
             raise self.client.error("has random weights, and this run sends only an adapter.")
         if config["load_config"]["load_format"] not in ("auto", "hf", "safetensors") and not self._rank:
             # A reload would take the loader that the server started with.
             loader = {"method": "update_config", "args": [{"load_config": {"load_format": "auto"}}]}
             self.client.ask("/collective_rpc", loader)
-        self.client.ask("/resume", {})  # a run that ended in the middle of a reload has left it paused
+
+    def _note_offers(self, config: dict[str, Any], device: str | None) -> None:
+        reports = config.get("aux_output_config") or {}
+        if not reports.get("enable_return_routed_experts"):
+            self.why_no_routing = "was started without --enable-return-routed-experts"
+        elif reports.get("object_key_prefix"):
+            self.why_no_routing = "puts the experts into an object store"
+        backend = (config.get("weight_transfer_config") or {}).get("backend")
+        self._may_be_mid_transfer = bool(backend)
+        if backend != "nccl":
+            self.why_not_direct = "was started without NCCL in --weight-transfer-config"
+        elif (device == "cpu") != (self._device.type == "cpu"):
+            self.why_not_direct = "runs on another kind of device than the trainer"
+        elif not importlib.util.find_spec("vllm"):
+            self.why_not_direct = "needs vLLM on the trainer's side too: pip install 'dsrlhf[vllm]'"
 
     def load_model(self, folder: Path) -> None:
-        """Its cache takes all the memory that the weights leave. Only while paused does it lend that to a reload."""
-        self.client.ask("/update_weight_version", {"new_version": folder.name})
-        self.client.ask("/pause?clear_cache=true", {})
+        self._pause(folder.name)
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         self.client.ask("/collective_rpc", reload, once=True)
         self.client.ask("/resume", {})
+
+    def _pause(self, version: str) -> None:
+        """Its cache takes all the memory that the weights leave. Only while paused does it lend that to a reload."""
+        self.client.ask("/update_weight_version", {"new_version": version})
+        self.client.ask("/pause?clear_cache=true", {})
+        if self._may_be_mid_transfer:  # a run that ended in the middle of a transfer has left that open
+            self._may_be_mid_transfer = False
+            self.client.ask("/finish_weight_update", {}, unless="without a matching", once=True)
+
+    def join(self) -> Broadcaster:
+        with self.client.parsing_response():
+            meeting = Meeting.with_server(self.client.url, self.client.ask("/get_world_size").json["world_size"])
+        ask = partial(self.client.ask, "/init_weight_transfer_engine", {"init_info": meeting._asdict()}, once=True)
+        return Broadcaster(self._device, partial(vllm_group, meeting), ask)
+
+    def begin_update(self, version: str) -> None:
+        self._pause(version)
+        self.client.ask("/start_weight_update", {}, once=True)
+
+    def receive(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
+        info = {"names": names, "dtype_names": dtypes, "shapes": shapes}
+        self.client.ask("/update_weights", {"update_info": info}, once=True)
+
+    def end_update(self) -> None:
+        self.client.ask("/finish_weight_update", {}, once=True)
+        self.client.ask("/resume", {})
+
+    def leave(self) -> None:
+        self.client.tell("/shutdown_weight_transfer_engine", {})
 
     def load_adapter(self, folder: Path) -> None:
         with self.client.parsing_response():
             version = self.client.ask("/weight_info").json["weight_version"]
         if str(version).startswith("dsrlhf-"):
             raise self.client.holds_other_weights()
+        self.client.ask("/resume", {})  # someone may have left it paused
         body = {"lora_name": folder.name, "lora_path": str(folder)}
         self.client.ask("/v1/load_lora_adapter", body, unless="already been loaded")  # by a try that timed out
 
@@ -111,7 +174,9 @@ class VLLMServer:
             log_probs = choice["logprobs"]["token_logprobs"]
         if (reason := choice["finish_reason"]) not in ("stop", "length"):
             raise self.client.error(f"cut a response short: {reason}.", "See its log.")
-        return Completion(choice["token_ids"], log_probs, reason, renormalised=request.truncates)
+        reported = None if request.routing_from is None else choice.get("routed_experts")
+        routing = np.load(io.BytesIO(base64.b64decode(reported))) if reported else None
+        return Completion(choice["token_ids"], log_probs, reason, request.truncates, routing)
 
 
 def generate_after_images(

@@ -4,7 +4,7 @@
 | --- | --- | --- |
 | Built-in | The plain model, with an adapter merged or beside it | Tensors, the trainer's own where possible |
 | vLLM in the process | The adapter, or every weight | A folder, or tensors |
-| A server | The same | A folder |
+| A server | The same | A folder, or see direct_sync.py |
 
 A sampler that lags behind the trainer takes each version some steps after the trainer had it, so versions wait on disk.
 Rank 0 writes every folder, into the run folder, which all nodes see.
@@ -137,9 +137,10 @@ class WeightSync:
             self._remove(self._folder / ".versions")
 
     def save_into(self, checkpoint: Path, versions: Iterable[int]) -> list[Path]:
-        """For rank 0 alone. Returns the files."""
-        kept = self._folder_in(checkpoint)
-        return [file for version in versions for file in _link(self.versions[version], kept / f"version_{version}")]
+        """Returns the files that this rank has written."""
+        links = [(self.versions[version], self._folder_in(checkpoint) / f"version_{version}") for version in versions]
+        files = self._world.on_main(lambda: [file for source, target in links for file in _link(source, target)])
+        return files if self._world.is_main else []
 
     def restore_from(self, checkpoint: Path) -> None:
         self.drop(self.versions)

@@ -32,6 +32,7 @@ from dsrlhf.run.guard.events import Event
 from dsrlhf.run.model_loader import ModelLoader
 from dsrlhf.run.resolver import ModelResolver
 from dsrlhf.run.run import Run
+from dsrlhf.sampling.sglang_server import match_servers_nccl
 from dsrlhf.train.data import StageData
 from dsrlhf.train.preflight import Inputs
 
@@ -72,6 +73,8 @@ class Stage:
         headline: Headline,
         callbacks: Sequence[Callback],
     ) -> Iterator["Stage"]:
+        if isinstance(settings, PPOSettings):
+            match_servers_nccl(settings.rollout)
         run = Run(settings, folder, start(settings.engine.timeout_minutes), headline, callbacks)
         model = settings.model
         setup = EngineSetup.of(settings, run.world)

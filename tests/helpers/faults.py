@@ -1,17 +1,21 @@
 """Real failures at chosen moments, planted from outside the package. Each is a context manager."""
 
+import json
 import os
 import signal
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.world import World
-from dsrlhf.models import attention, fused_layers
+from dsrlhf.models import attention, fused_layers, weight_files
+from dsrlhf.models.source import ModelSource
 from dsrlhf.rl.update import Actor
 from dsrlhf.run import checkpoints
 from dsrlhf.run.run import Run
@@ -267,3 +271,52 @@ def repacked_experts():
 
     with patch.object(LLM, "reset_prefix_cache", lambda llm: llm.apply_model(repack) and original(llm)):
         yield
+
+
+def no_weights():
+    return patch.object(ModelSource, "load", side_effect=AssertionError("weights were loaded"))
+
+
+@contextmanager
+def noting_reads(file):
+    """Which tensors this rank reads from a checkpoint, and how many weights of blocks it holds unsharded at once."""
+    noted, opened, set_parameter = (
+        {"read": [], "most_unsharded": 0},
+        weight_files.safe_open,
+        torch.nn.Module.__setattr__,
+    )
+    loaded = []
+
+    class Slice:
+        def __init__(self, name, stored):
+            self.name, self.stored, self.get_shape, self.get_dtype = name, stored, stored.get_shape, stored.get_dtype
+
+        def __getitem__(self, part):
+            noted["read"].append(self.name)
+            return self.stored[part]
+
+    def safe_open(*args, **options):
+        real = opened(*args, **options)
+        return SimpleNamespace(keys=real.keys, get_slice=lambda name: Slice(name, real.get_slice(name)))
+
+    def setattr_(module, name, value):
+        if noted["read"] and isinstance(value, torch.nn.Parameter) and value.ndim == 3:
+            loaded.append(value)
+            noted["most_unsharded"] = max(noted["most_unsharded"], len({id(each) for each in loaded if each.numel()}))
+        set_parameter(module, name, value)
+
+    with patch.object(weight_files, "safe_open", safe_open), patch.object(torch.nn.Module, "__setattr__", setattr_):
+        yield
+    Path(f"{file}-{this_rank()}.json").write_text(json.dumps(noted))
+
+
+@contextmanager
+def gloo_for_nccl():
+    from tests.vllm import gloo
+
+    with gloo.in_place_of_nccl(), no_weight_files():
+        yield
+
+
+def no_weight_files():
+    return patch.object(WeightSync, "_write", side_effect=AssertionError("weights were written for the sampler"))

@@ -16,15 +16,16 @@ def rewrite(source, folder, tensors, quantization=None):
     return folder
 
 
-def in_fp8(tensors):
-    """DeepSeek's format, with a scale for each block of 16 x 16. Returns what is stored, and what that stands for."""
+def in_fp8(tensors, block=16):
+    """DeepSeek's format, with a scale for each block. Returns what is stored, and what that stands for."""
     stored, meant = dict(tensors), dict(tensors)
-    for name in (name for name in tensors if name.endswith("_proj.weight")):
-        scales = 2.0 ** torch.randint(-8, -4, [size // 16 for size in tensors[name].shape])
-        spread = scales.repeat_interleave(16, 0).repeat_interleave(16, 1)
+    for name in (name for name in tensors if name.endswith(("_proj.weight", "_mqa.weight"))):
+        rows, columns = tensors[name].shape
+        scales = 2.0 ** torch.randint(-8, -4, [-(-rows // block), -(-columns // block)])
+        spread = scales.repeat_interleave(block, 0).repeat_interleave(block, 1)[:rows, :columns]
         stored[name], stored[f"{name}_scale_inv"] = (tensors[name] / spread).to(torch.float8_e4m3fn), scales
         meant[name] = stored[name].float() * spread
-    return stored, meant, {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
+    return stored, meant, {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [block] * 2}
 
 
 def in_mxfp4(tensors):

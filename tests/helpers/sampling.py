@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from dsrlhf.config.rollout import RolloutSettings
+from dsrlhf.models.fallback import why_not
 from dsrlhf.models.network import ForwardPath
+from dsrlhf.models.path_check import add_replay
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.source import ModelSource
 from dsrlhf.sampling.builtin import BuiltinSampler, DecodeMode
@@ -16,12 +18,15 @@ from tests.helpers import plain
 PROMPTS = [(9,), (70, 80, 90), tuple(range(100, 130))]
 
 
-def make_sampler(path, budget=4096, mode=DecodeMode.PACKED, device="cpu", dtype=torch.float32, **settings):
+def make_sampler(
+    path, budget=4096, mode=DecodeMode.PACKED, device="cpu", dtype=torch.float32, replays=False, **settings
+):
     setup = SimpleNamespace(
         world=SimpleNamespace(device=torch.device(device)), dtype=dtype, tokens_per_micro_batch=budget
     )
     policy = Policy(ModelSource("model.path", path), dtype)
     policy.use(ForwardPath.PACKED if mode.packs else ForwardPath.PADDED)
+    assert not (replays and add_replay(policy, why_not, torch.device("cpu"), dtype))
     sampler = BuiltinSampler(policy, setup, RolloutSettings(**settings), print)
     sampler.load_tensors(policy.model.state_dict().items())
     assert sampler.mode is mode

@@ -47,6 +47,21 @@ def checked(collective):
     return call
 
 
+class ProcessGroupNCCL:
+    """A backend that is built by itself. Its other side came through `new_group`, and so has Gloo's prefix."""
+
+    Options = dict
+
+    def __init__(self, store, rank, size, options):
+        self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("cpu/", store.underlying_store), rank, size)
+        self.abort = self._gloo.abort
+
+    def broadcast(self, tensors):
+        if not all(tensor.is_cuda and tensor.is_contiguous() for tensor in tensors):
+            raise ValueError("Tensors must be contiguous and on a GPU")
+        return self._gloo.broadcast([tensor.cpu() for tensor in tensors])
+
+
 def install(on_joining):
     make_group, device_for_objects = c10d._new_process_group_helper, c10d._get_object_coll_device
 
@@ -61,6 +76,7 @@ def install(on_joining):
         return group, store
 
     c10d._new_process_group_helper = new_group
+    dist.ProcessGroupNCCL = ProcessGroupNCCL
     c10d._get_split_source = lambda group: None  # Gloo makes each group afresh
     c10d._get_object_coll_device = lambda group=None: "cuda" if is_nccl(group) else device_for_objects(group)
     c10d.default_pg_nccl_timeout = timedelta(minutes=10)

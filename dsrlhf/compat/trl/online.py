@@ -80,6 +80,7 @@ def _sampling(trl: CommandValues) -> Flat:
         "rollout.temperature": trl["temperature"],
         "rollout.top_p": trl["top_p"],
         "rollout.top_k": trl["top_k"],
+        "rollout.routing_replay": False,
     }
     if trl["max_prompt_length"]:
         settings |= {"data.max_prompt_length": trl["max_prompt_length"], "data.overlong": "left"}

@@ -110,6 +110,9 @@ def _prompts(verl: CommandValues, prompt_length: int, response_length: int) -> F
 def _sampling(verl: CommandValues, response_length: int, validates: bool) -> Flat:
     settings = {f"rollout.{key}": verl[f"{A}rollout.{key}"] for key in ("n", "temperature", "top_p", "top_k")}
     settings["rollout.max_new_tokens"] = response_length
+    # One key has the sampler report its experts, and another has the actor take them.
+    takes_them = any(key.endswith("router_replay.mode") and mode == "R3" for key, mode in verl.given.items())
+    settings["rollout.routing_replay"] = verl.is_on(f"{A}rollout.enable_rollout_routing_replay") and takes_them
     if not validates:
         return settings
     validation = f"{A}rollout.val_kwargs"

@@ -241,7 +241,7 @@ _TRAINER: Table = {
 
 _EVERYWHERE: Table = {
     "*.qat.enable": Lacking("quantisation-aware training", (False,)),
-    "*.router_replay.mode": Lacking("replaying the sampler's choice of experts", ("disabled",)),
+    "*.router_replay.mode": Lacking("replaying the trainer's own choice of experts (R2)", ("disabled", "R3")),
     **_idle(DEPENDENT, "*.qat *.qat.* *.router_replay.*"),
     **_idle(_OUTPUT, "*profiler.* *npu_profile.* *checkpoint.* hydra.*"),
     **_idle(_MACHINERY, "*_target_ *@* *.strategy *nccl_timeout *.load_weight"),
@@ -350,7 +350,7 @@ _ROLLOUT: Table = {
     "do_sample": Lacking("training on greedy responses", (True,)),
     "ignore_eos": Lacking("responses that go on past their end", (False,)),
     "over_sample_rate": Idle("verl 0.7 and later do not read it: no response is dropped for being slow"),
-    "enable_rollout_routing_replay": Lacking("replaying the sampler's choice of experts", (False,)),
+    "enable_rollout_routing_replay": Mapped("rollout.routing_replay", False),
     "skip_rollout": Lacking("training on stored responses", (False,)),
     "agent.default_agent_loop": Mapped("env.verl_agent", "single_turn_agent"),
     "agent.agent_loop_config_path": Lacking(

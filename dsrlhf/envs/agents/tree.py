@@ -19,7 +19,7 @@ from dsrlhf.data.chat import ChatFormat
 from dsrlhf.data.conversations import Conversation, Message
 from dsrlhf.data.prefixes import Ids
 from dsrlhf.data.replies import context_notes, reasoning_field
-from dsrlhf.data.sequence import Sequence
+from dsrlhf.data.sequence import Sequence, joined_routing
 from dsrlhf.envs.agents.protocol import AgentReply, AgentRequest, Refusal
 from dsrlhf.envs.chat_env import context_after
 from dsrlhf.envs.parsing import CallParser, as_message_part, numbered_call_id
@@ -71,6 +71,11 @@ class Exchange:
         earlier = self.lineage(of_tokens=True)[:-1]
         ids = [token for each in earlier for token in (*each.new_context.tolist(), *each.completion.ids)]
         return ids + self.new_context.tolist()
+
+    @property
+    def read(self) -> int:
+        """How many of its context's tokens the sampler has read for its parent."""
+        return self.context_length - len(self.new_context) - 1 if self.parent and self.extends else 0
 
     @property
     def ids(self) -> list[int]:
@@ -222,7 +227,8 @@ def sequence_of(chain: list[Exchange]) -> Sequence:
         "sampler_log_probs": np.array([value for each in chain for value in each.completion.log_probs], np.float32),
         "policy_versions": np.array([version for each in chain for version in each.versions], np.int32),
     }
-    return Sequence(ids, loss_mask, values)
+    routing = joined_routing([each.completion.routing for each in chain[-1].lineage(of_tokens=True)])
+    return Sequence(ids, loss_mask, values, routing)
 
 
 def digest(value: Any) -> str:

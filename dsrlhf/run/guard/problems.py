@@ -185,6 +185,12 @@ class Problem(Enum):
         Suggestion("check that the sampler has the precision of", "engine.dtype"),
         Suggestion("set", "rollout.name", "to builtin"),
     )
+    OTHER_EXPERTS = (
+        "The sampler chooses other experts than the trainer",
+        Impact.LEARNING,
+        Suggestion("lower", "rollout.max_staleness"),
+        Suggestion("check that the sampler has the precision of", "engine.dtype"),
+    )
     POOR_CRITIC = (
         "The critic does not predict returns",
         Impact.LEARNING,

@@ -34,6 +34,7 @@ _TURNS = "episode/turns"
 _STALENESS = "rollout/staleness"
 _CLIPPED = "rollout/importance_clipfrac"
 _MEAN_WEIGHT = "rollout/importance_weight"
+_MISMATCH = "rollout/routing_mismatch"
 _COPYING = "hacking/top_copy_share"
 _REPEATING = "hacking/top_repeat_share"
 _BORROWED = "hacking/top_words_borrowed"
@@ -53,6 +54,7 @@ _UNREADABLE_SHARE = 0.1
 _FAILED_SHARE = 0.1
 _CLIPPED_TOKEN_SHARE = 0.2
 _LOGPROB_GAP = 0.1  # a third of what stops a run in bf16
+_MISMATCH_SHARE = 0.3  # Ma et al. (2025) found a tenth between two engines on Qwen3-30B-A3B
 _NEGLIGIBLE_KL = 0.001  # per token
 _MIN_STEPS_TO_MOVE = 10
 
@@ -535,6 +537,16 @@ def weights_degrade(history: History, settings: PPOGuardSettings) -> Finding | N
     return Finding(reason, "adjust", {_CLIPPED: clipped, _MEAN_WEIGHT: mean_weight}, {"staleness": 0.5})
 
 
+def routers_disagree(history: History, settings: PPOGuardSettings) -> Finding | None:
+    """A replay keeps this out of the log-probs, and so out of the importance weights that the rule above reads."""
+    if (share := history.level(_MISMATCH) or 0) < _MISMATCH_SHARE:
+        return None
+    reason = f"The trainer's routers would have chosen other experts in {share:.0%} of their decisions."
+    if not history.row.get(_STALENESS) or history.series(_MISMATCH)[1][0] >= _MISMATCH_SHARE:  # step 1 is never stale
+        return Finding(reason, "warn", {_MISMATCH: share})
+    return Finding(reason, "adjust", {_MISMATCH: share}, {"staleness": 0.5})
+
+
 def log_probs_differ(history: History, settings: PPOGuardSettings) -> Finding | None:
     if (gap := history.level("rollout/logprob_gap") or 0) < _LOGPROB_GAP:
         return None
@@ -760,6 +772,7 @@ RULES = (
     Rule(reward_part_dies, Problem.DEAD_REWARD),
     Rule(equal_rewards, Problem.EQUAL_SCORES),
     Rule(weights_degrade, Problem.STALE),
+    Rule(routers_disagree, Problem.OTHER_EXPERTS),
     Rule(penalty_too_tight, Problem.TIGHT_KL),
     Rule(timeouts_rise, Problem.TIMEOUTS),
     Rule(turns_grow, Problem.MORE_TURNS),
