@@ -4,6 +4,7 @@ import importlib.util
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +43,7 @@ def plan(
     as_json: bool,
     words: Sequence[str],
 ) -> None:
-    """Estimate the memory per GPU in each phase of a stage (by default ppo), from the models' configs alone.
+    """Estimate each GPU's memory and traffic in a stage (by default ppo), from the models' configs alone.
 
     It needs no GPU, no weights and no data. Given local data, it counts the images.
     The exit status is 1 if the run does not fit.
@@ -58,21 +59,24 @@ def plan(
         raise InputError(f"{recipe} has no {command} stage.")
 
     from dsrlhf.cli.inspection import count_images
-    from dsrlhf.memory.advice import advise, divide_gpus, planner_of
+    from dsrlhf.memory.advice import advise, better_layout, divide_gpus, planner_of
 
     stand_ins, bases = _unwritten_models(stages) if recipe else ({_UNTRAINED: stages[0].model.path}, {})
     all_fit = True
     for settings in chosen:
         planner = planner_of(settings, stand_ins, bases)
         machine = _machine(gpus or settings.trainer.ranks or 1, gpu_memory)
+        if settings.trainer.nnodes > 1:
+            machine = replace(machine, per_node=settings.trainer.n_gpus_per_node or machine.per_node)
         _, estimate = planner(machine, {})
         advice = None if estimate.fits or estimate.obstacles else advise(planner, machine)
+        layout = better_layout(planner, estimate, {}) if estimate.fits else None
         split = divide_gpus(planner, estimate)
         all_fit &= estimate.fits
         prefix = f"{settings.stage}." if recipe else ""
         images = count_images(settings, stand_ins.get(settings.model.path, settings.model.path))
-        text = "\n".join(_as_text(settings, estimate, advice, split, images, prefix))
-        click.echo(printable(_as_json(settings, estimate, advice, split, images) if as_json else text))
+        text = "\n".join(_as_text(settings, estimate, advice or layout, split, images, prefix))
+        click.echo(printable(_as_json(settings, estimate, advice or layout, split, images) if as_json else text))
     click.get_current_context().exit(0 if all_fit else 1)
 
 
@@ -140,8 +144,14 @@ def _as_json(
         "slots": plan.slots,
         "images": images._asdict() if images else None,
         "split": split._asdict() if split else None,
-        "advice": {"gpus": advice.plan.machine.ranks, "settings": advice.changes} if advice else None,
+        "sent": plan.traffic.sent,
+        "sent_between_nodes": plan.traffic.between_nodes,
+        "sent_to_each_server": plan.to_servers,
+        "advice": None,
+        "layout": None,
     }
+    if advice:
+        record["layout" if plan.fits else "advice"] = {"gpus": advice.plan.machine.ranks, "settings": advice.changes}
     return json.dumps(record)
 
 
@@ -156,6 +166,7 @@ def _as_text(
     """`prefix` goes before each advised key: in a recipe, the stage's name."""
     yield _title(settings)
     yield from _memory_lines(plan)
+    yield from _traffic_lines(plan)
     if images:
         yield (
             f"  The data's first {images.rows} rows have {images.images} image(s), of {images.mean_tokens:.0f} tokens "
@@ -210,12 +221,28 @@ def _memory_lines(plan: "Plan") -> Iterator[str]:
         yield f"  In host memory: {_gib(plan.host)} for each GPU."
 
 
+def _traffic_lines(plan: "Plan") -> Iterator[str]:
+    if plan.traffic.sent:
+        parts = ", ".join(f"{kind} {_gib(size)}" for kind, size in plan.traffic.sent.items())
+        yield f"  In a step each GPU sends {_sent(plan)}: {parts}."
+    if plan.to_servers:
+        yield f"  Each server gets {_gib(plan.to_servers)} in a step, from rank 0."
+
+
+def _sent(plan: "Plan") -> str:
+    between = plan.traffic.between_nodes
+    return _gib(plan.traffic.total) + (f" ({_gib(between)} to other nodes)" if between else "")
+
+
 def _advice_lines(plan: "Plan", advice: "Advice", prefix: str) -> Iterator[str]:
     ranks = advice.plan.machine.ranks
     more_gpus = f" on {ranks} GPUs" if ranks > plan.machine.ranks else ""
     peak = _gib(max(advice.plan.phases.values()))
     host = f", and {_gib(advice.plan.host)} of host memory for each GPU" if advice.plan.host else ""
-    yield f"  It does not fit. It would{more_gpus}, with a peak of {peak}{host}:"
+    if plan.fits:
+        yield f"  It fits. Another layout would be faster, sending {_sent(advice.plan)}, with a peak of {peak}:"
+    else:
+        yield f"  It does not fit. It would{more_gpus}, with a peak of {peak}{host}:"
     overrides = " ".join(f"{prefix}{key}={_as_override(value)}" for key, value in advice.changes.items())
     yield f"    {overrides or '(the same settings)'}"
 

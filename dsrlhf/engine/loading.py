@@ -19,7 +19,7 @@ from dsrlhf.engine.expert_parallel import loading_own_experts
 from dsrlhf.engine.mesh import Mesh
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.errors import InputError
-from dsrlhf.memory.shape import EXPERT_COUNTS, Shape, shape_of, size_in
+from dsrlhf.memory.shape import Shape, is_mixture, shape_of
 from dsrlhf.models import lora
 from dsrlhf.models.experts import Experts, unpack_experts_once
 from dsrlhf.models.fallback import Unsupported, why_not
@@ -51,8 +51,9 @@ def load_network(
     config = setup.config(optim=None)
     group = setup.mesh.experts
     if group and (reason := why_undivided(source, group.size)):
-        notes.append(f"engine.expert_parallel_size does not apply to {source}: {reason}. ZeRO-3 alone shards it.")
         group = None
+        if is_mixture(source) or not setup.model:  # a dense model beside a mixture that trains is no surprise
+            notes.append(f"engine.expert_parallel_size does not apply to {source}: {reason}. ZeRO-3 alone shards it.")
 
     shards_now = setup.zero_stage == 3 and not setup.quantizes  # weights are quantised whole
     sharded: list[N] = []
@@ -82,7 +83,7 @@ def load_network(
 
 def why_undivided(source: ModelSource, ranks: int) -> str | None:
     """A clause that says why an expert group of so many cannot take the model. It reads no weights."""
-    if not size_in(source.config.get_text_config(), *EXPERT_COUNTS):
+    if not is_mixture(source):
         return "it is not a mixture of experts"
     if any(Path(source.weights).glob("pytorch_model*.bin")) and not any(Path(source.weights).glob("*.safetensors")):
         return "its weights are not in safetensors"

@@ -1,4 +1,4 @@
-"""Settings that make a run fit. Those that cost the least speed are tried first, and LoRA and 4 bits last."""
+"""Settings that make a run fit, or send less. The cheapest are tried first, and LoRA and 4 bits last."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -16,11 +16,12 @@ from dsrlhf.memory.estimate import Machine, Plan, StepCost, estimate, uses_vllm
 Planner = Callable[[Machine, Flat], tuple[StageSettings, Plan]]
 
 _MAX_RANKS = 1024
-_GPUS_PER_NODE = 8  # a parallel group should stay within one node
 _MIN_TOKEN_BUDGET = 1024
 _MLP_TILE_TOKENS = 4096
 _LORA_RANK = 32
 _VLLM_SHARE = "rollout.gpu_memory_utilization"
+_EXPERT_GROUP = "engine.expert_parallel_size"
+_WORTH_A_CHANGE = 0.9  # of the time that a step spends sending
 
 
 class Advice(NamedTuple):
@@ -56,9 +57,19 @@ def advise(planner: Planner, machine: Machine) -> Advice | None:
     while machine.ranks <= _MAX_RANKS:
         trial = _search(planner, machine)
         if trial.plan.fits:
-            return Advice(trial.changes, trial.plan)
+            return better_layout(planner, trial.plan, trial.changes) or Advice(trial.changes, trial.plan)
         machine = replace(machine, ranks=2 * machine.ranks)
     return None
+
+
+def better_layout(planner: Planner, plan: Plan, changes: Flat) -> Advice | None:
+    """The expert groups that fit and spend the least time sending, unless `plan`, which has `changes`, is near them."""
+    trials = (_try(planner, plan.machine, changes | size) for size in _expert_groups(plan.machine))
+    fitting = [trial for trial in trials if trial and trial.plan.fits]
+    best = min(fitting, key=lambda trial: trial.plan.traffic.seconds, default=None)
+    if not best or best.plan.traffic.seconds >= _WORTH_A_CHANGE * plan.traffic.seconds:
+        return None
+    return Advice(best.changes, best.plan)
 
 
 def divide_gpus(planner: Planner, plan: Plan) -> GpuSplit | None:
@@ -142,6 +153,7 @@ def _candidates(settings: StageSettings, machine: Machine) -> Iterator[Flat]:
     yield {"engine.fused_layers": "auto"}
     yield {"engine.ds_config": "zero3"}
     yield {"engine.dtype": "bf16"}
+    yield from _expert_groups(machine)
     budget = engine.token_budget(machine.device) // 2
     while budget >= _MIN_TOKEN_BUDGET:
         yield {"engine.max_tokens_per_rank": budget}
@@ -149,21 +161,26 @@ def _candidates(settings: StageSettings, machine: Machine) -> Iterator[Flat]:
     if isinstance(settings, PPOSettings) and uses_vllm(settings, machine):
         rollout = settings.rollout
         yield {"rollout.sleep_level": None}
-        yield from _doubled("rollout.tensor_model_parallel_size", rollout.tensor_model_parallel_size)
+        yield from _doubled("rollout.tensor_model_parallel_size", rollout.tensor_model_parallel_size, machine)
         at_once = rollout.sequences_at_once("vllm", machine.device)
         yield from ({"rollout.max_num_seqs": count} for count in (256, 128, 64, 32, 16, 8) if count < at_once)
     yield {"engine.mlp_tile_tokens": _MLP_TILE_TOKENS}
     yield {"engine.activation_offload": True}
     frozen = [role for role, trains in settings.roles().items() if not trains]
     yield {"engine.param_offload": list(dict.fromkeys([*engine.param_offload, *frozen]))}
-    yield from _doubled("engine.sequence_parallel_size", engine.sequence_parallel_size)
+    yield from _doubled("engine.sequence_parallel_size", engine.sequence_parallel_size, machine)
     yield {"engine.optimizer_offload": ["all"]}
     yield {"engine.param_offload": ["all"]}
     yield {"model.lora_rank": settings.model.lora_rank or _LORA_RANK, "engine.param_offload": ["all"]}
     yield {"model.lora_rank": settings.model.lora_rank or _LORA_RANK, "model.quantization": "nf4"}
 
 
-def _doubled(key: str, size: int) -> Iterator[Flat]:
-    while 2 * size <= _GPUS_PER_NODE:
+def _expert_groups(machine: Machine) -> Iterator[Flat]:
+    """The smallest first."""
+    return ({_EXPERT_GROUP: size} for size in range(1, machine.ranks + 1) if machine.ranks % size == 0)
+
+
+def _doubled(key: str, size: int, machine: Machine) -> Iterator[Flat]:
+    while 2 * size <= machine.per_node:  # such a group should stay within one node
         size *= 2
         yield {key: size}

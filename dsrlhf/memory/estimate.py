@@ -1,4 +1,4 @@
-"""The peak memory of each phase of a stage, with every sequence as long as the settings allow."""
+"""Each phase's peak memory, and what a step sends, with every sequence as long as the settings allow."""
 
 import math
 from collections.abc import Mapping
@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dsrlhf.config.adapter import adapted_base
-from dsrlhf.config.deepspeed_json import for_ranks, read_deepspeed_json, with_offload
+from dsrlhf.config.deepspeed_json import for_ranks, offloads, read_deepspeed_json, with_offload
 from dsrlhf.config.rollout import SERVERS
 from dsrlhf.config.stages import PPOSettings, StageSettings
 from dsrlhf.data.prefixes import STRETCH
 from dsrlhf.memory.role import KEPT_BESIDE_TRAINING, USABLE, Role, SamplerMemory, scoring_ceiling
-from dsrlhf.memory.shape import shape_of
+from dsrlhf.memory.shape import Shape, shape_of
+from dsrlhf.memory.traffic import Traffic
 from dsrlhf.sampling.choices import choose_sampler, sends_adapter
 
 GIB = 2**30
+GPUS_PER_NODE = 8
 
 # What an H100 can be expected to sustain. Only their ratio matters, and that is similar on other GPUs.
 _FLOPS_PER_SECOND = 400e12
@@ -34,6 +36,7 @@ class Machine:
     memory: float  # bytes of one device
     device: str = "cuda"
     has_vllm: bool = True
+    per_node: int = GPUS_PER_NODE
 
     @property
     def usable_memory(self) -> float:
@@ -47,7 +50,7 @@ class StepCost(NamedTuple):
     sequences: int
     prompt_tokens: float  # of the whole batch, with each prompt counted once
     new_tokens: int  # per sequence
-    weights: float
+    weights: float  # that a token passes
     weight_bytes: float
     cache_bytes: float  # the KV cache of one sequence
 
@@ -57,20 +60,20 @@ class StepCost(NamedTuple):
         rollout = settings.rollout
         sequences = settings.data.largest_batch * rollout.n
         flops_per_token = sum(
-            role.shape.weights * _flops_per_weight(role, settings.actor.ppo_epochs)
+            role.shape.active_weights * _flops_per_weight(role, settings.actor.ppo_epochs)
             for name, role in roles.items()
             if not name.startswith("eval")
         )
         if "reference" not in roles and (settings.actor.use_kl_loss or settings.algorithm.use_kl_in_reward):
-            flops_per_token += 2 * actor.shape.weights
+            flops_per_token += 2 * actor.shape.active_weights
         return cls(
             training_seconds=flops_per_token * sequences * length / _FLOPS_PER_SECOND,
             sequences=sequences,
             prompt_tokens=settings.data.largest_batch * (length - rollout.max_new_tokens),
             new_tokens=rollout.max_new_tokens,
-            weights=actor.shape.weights,
+            weights=actor.shape.active_weights,
             weight_bytes=actor.shape.weights * actor.size,
-            cache_bytes=actor.shape.cache(length) * actor.size,
+            cache_bytes=actor.shape.served_cache(length) * actor.size,
         )
 
     def generation_seconds(self, gpus: int, memory: float) -> float:
@@ -113,7 +116,9 @@ class Plan:
     machine: Machine
     at_rest: dict[str, float]  # by role: what stays resident, and so is part of every phase
     phases: dict[str, float]  # each phase's peak
-    host: float  # CPU memory for offloaded state, and for vLLM's weights while it sleeps
+    host: float  # CPU memory for offloaded state, a replay's experts, and vLLM's weights while it sleeps
+    traffic: Traffic  # of one step
+    to_servers: float = 0  # what rank 0 sends to each server in a step, or writes for them
     vllm_share: float = 0  # what rollout.gpu_memory_utilization gives vLLM
     vllm_need: float = 0
     obstacles: list[str] = field(default_factory=list)  # reasons other than memory why the run cannot start
@@ -169,15 +174,20 @@ def estimate(
     length = min(settings.data.max_length, shape.context or math.inf)
     at_rest = {name: role.at_rest() for name, role in roles.items()}
 
-    def scoring(name: str) -> float:
+    def scored_batch(name: str) -> tuple[int, int, int]:
         role = roles[name]
         ceiling = scoring_ceiling(role.shape, role.size, machine.usable_memory - sum(at_rest.values()))
-        rows = settings.data.largest_batch
-        return role.scoring(*_micro_batch(settings, machine, length, name, rows, ceiling=ceiling)[:2])
+        return _micro_batch(settings, machine, length, name, settings.data.largest_batch, ceiling=ceiling)
+
+    def scoring(name: str) -> float:
+        return roles[name].scoring(*scored_batch(name)[:2])
+
+    traffic = Traffic(machine.per_node)
+    to_servers = routing = 0.0
 
     phases: dict[str, float] = {}
     if isinstance(settings, PPOSettings):
-        at_rest |= _resident_vllm(settings, machine)
+        at_rest |= _resident_vllm(settings, machine) | _kept_versions(settings, roles["actor"])
     elif frozen := [name for name, role in roles.items() if not role.trains and not name.startswith("eval")]:
         # A teacher, or the reference of DPO or KTO, scores the data and is unloaded before training starts.
         phases["score"] = sum(at_rest[name] for name in frozen) + max(map(scoring, frozen))
@@ -194,7 +204,11 @@ def estimate(
             transient["load"] = loading
         transient["generate"] = generation.peak
         transient["score"] = max(map(scoring, roles))
-    training = _training_memory(settings, machine, roles, length, free)
+        for name in _scoring_passes(settings, roles):
+            traffic.score(roles[name], *_passes(settings, *scored_batch(name)))
+        to_servers = _sync(settings, machine, roles["actor"], traffic)
+        routing = _routing_bytes(settings, shape, length)
+    training = _training_memory(settings, machine, roles, length, free, traffic)
     transient["backward"] = training.backward
     transient["optimizer"] = training.optimizer
     phases |= {phase: sum(at_rest.values()) + size for phase, size in transient.items()}
@@ -203,10 +217,12 @@ def estimate(
         machine=machine,
         at_rest=at_rest,
         phases=phases,
-        host=sum(role.at_rest(on_host=True) for role in roles.values()) + training.host + generation.host,
+        host=sum(role.at_rest(on_host=True) for role in roles.values()) + training.host + generation.host + routing,
+        traffic=traffic,
+        to_servers=to_servers,
         vllm_share=generation.vllm_share,
         vllm_need=generation.vllm_need,
-        obstacles=_obstacles(settings, shape.heads),
+        obstacles=_obstacles(settings, shape),
         updates=training.updates,
         slots=generation.slots,
         step_cost=generation.step_cost,
@@ -214,26 +230,81 @@ def estimate(
 
 
 def _training_memory(
-    settings: StageSettings, machine: Machine, roles: Mapping[str, Role], length: float, free: float
+    settings: StageSettings, machine: Machine, roles: Mapping[str, Role], length: float, free: float, traffic: Traffic
 ) -> _Training:
-    rows = settings.data.largest_batch
-    if isinstance(settings, PPOSettings):
-        rows = settings.actor.ppo_mini_batch_size or rows
+    """It adds the updates to `traffic`."""
     trained = {name: role for name, role in roles.items() if role.trains}
     updates: dict[str, Recomputation] = {}
     backward = 0.0
     host = 0.0
     for name, role in trained.items():
+        rows, steps = _updates(settings, name)
         micro_batch = partial(_micro_batch, settings, machine, length, name, rows)
         budgets = settings.engine.update_budgets(settings.token_budget(name, machine.device), machine.device)
         budget, ceiling, recomputed = role.fit(budgets, micro_batch, free)
         updates[name] = Recomputation(budget, recomputed, role.shape.blocks)
-        tokens, loss_tokens, _ = micro_batch(budget, ceiling)
+        tokens, loss_tokens, total = micro_batch(budget, ceiling)
+        count, of_rank = _passes(settings, tokens, loss_tokens, total)
+        traffic.update(role, steps * count, steps * of_rank, recomputed, steps)
         backward = max(backward, role.backward(tokens, loss_tokens, recomputed))
         offloaded = role.block_inputs(tokens, recomputed) if settings.engine.activation_offload else 0
         host = max(host, role.stepping(on_host=True), offloaded)
     optimizer = max(role.stepping() for role in trained.values())
     return _Training(backward, optimizer, host, updates)
+
+
+def _updates(settings: StageSettings, role: str) -> tuple[int, int]:
+    """The rows of one update, and how many updates a step has."""
+    batch = settings.data.largest_batch
+    if not isinstance(settings, PPOSettings):
+        return batch, 1
+    own = settings.critic if role == "critic" else settings.actor
+    rows = own.ppo_mini_batch_size or settings.actor.ppo_mini_batch_size or batch
+    return rows, math.ceil(batch / rows) * (own.ppo_epochs or settings.actor.ppo_epochs)
+
+
+def _passes(settings: StageSettings, tokens: int, _loss_tokens: int, total: int) -> tuple[int, float]:
+    """From `_micro_batch`'s figures: how many micro-batches a rank runs, and its tokens in all of them."""
+    of_rank = total / settings.engine.sequence_parallel_size
+    return math.ceil(of_rank / tokens), of_rank
+
+
+def _scoring_passes(settings: PPOSettings, roles: Mapping[str, Role]) -> list[str]:
+    """The roles that read a step's episodes before the updates. A role's only update gives its own values."""
+    names = [name for name, role in roles.items() if not role.trains or _updates(settings, name)[1] > 1]
+    if settings.has_reference and "reference" not in roles:
+        names.append("actor")  # without its adapter
+    return [name for name in names if not name.startswith("eval")]
+
+
+def _sends_adapter(settings: PPOSettings, actor: Role) -> bool:
+    return sends_adapter(settings.rollout, settings.model, actor.shape, in_fp32_on_gpu=actor.size > 2)
+
+
+def _sync(settings: PPOSettings, machine: Machine, actor: Role, traffic: Traffic) -> float:
+    """Adds it to `traffic`, and returns the bytes that each server gets."""
+    is_served = settings.rollout.name in SERVERS
+    only_adapter = (is_served or uses_vllm(settings, machine)) and _sends_adapter(settings, actor)
+    traffic.sync(actor, only_adapter)
+    return (actor.trained if only_adapter else actor.shape.weights) * actor.size if is_served else 0
+
+
+def _kept_versions(settings: PPOSettings, actor: Role) -> dict[str, float]:
+    """An entry in `Plan.at_rest`: the shards that a direct transfer keeps for servers that lag."""
+    rollout = settings.rollout
+    is_direct = rollout.name in SERVERS and rollout.weight_sync != "files" and not _sends_adapter(settings, actor)
+    if not (is_direct and rollout.max_staleness) or offloads(actor.zero, "param"):
+        return {}
+    shard = actor.trained * actor.size / (actor.ranks if actor.stage == 3 else 1)
+    return {"versions for the servers": (rollout.max_staleness + 1) * shard}
+
+
+def _routing_bytes(settings: PPOSettings, shape: Shape, length: float) -> float:
+    """Every rank holds the experts of every episode."""
+    if not (shape.has_experts and settings.rollout.routing_replay):
+        return 0
+    tokens = settings.data.largest_batch * settings.rollout.n * length
+    return tokens * shape.expert_blocks * shape.experts_per_token * (1 if shape.expert_count <= 256 else 2)
 
 
 def _micro_batch(
@@ -270,12 +341,17 @@ def _micro_batch(
     return tokens, min(tokens, at_once * together * reply), bundles * bundle
 
 
-def _obstacles(settings: StageSettings, heads: int) -> list[str]:
-    return [
-        f"{key}={size} does not divide the model's {heads} attention heads."
-        for key, size in settings.group_sizes().items()
-        if heads % size
+def _obstacles(settings: StageSettings, shape: Shape) -> list[str]:
+    sizes = settings.group_sizes()
+    experts = sizes.pop("engine.expert_parallel_size", 1)
+    found = [
+        f"{key}={size} does not divide the model's {shape.heads} attention heads."
+        for key, size in sizes.items()
+        if shape.heads % size
     ]
+    if experts > 1 and (reason := shape.why_undivided(experts)):
+        found.append(f"engine.expert_parallel_size={experts} cannot apply to the model: {reason}.")
+    return found
 
 
 def _build_roles(
@@ -409,7 +485,7 @@ def _vllm(settings: PPOSettings, machine: Machine, actor: Role, length: float) -
     need = weights + _vllm_workspace(settings, actor, length)
     if rollout.sleep_level == 0:  # `_resident_vllm` has counted its share
         return _Generation(vllm_share=share, vllm_need=need)
-    keeps_base = sends_adapter(rollout, settings.model, actor.shape, in_fp32_on_gpu=actor.size > 2)
+    keeps_base = _sends_adapter(settings, actor)
     host = weights if keeps_base or rollout.sleep_level == 1 else 0.0
     return _Generation(peak=share, host=host, vllm_share=share, vllm_need=need)
 
@@ -420,7 +496,7 @@ def _vllm_workspace(settings: PPOSettings, actor: Role, length: float) -> float:
     tp_size = rollout.tensor_model_parallel_size
     activations = rollout.max_num_batched_tokens * actor.size * (4 * shape.width + 3 * shape.inner_width / tp_size)
     logits = rollout.sequences_at_once("vllm", actor.device) * tp_size * shape.vocabulary * 16
-    kv_cache = actor.size * shape.cache(_VLLM_SEQUENCES * length) / min(tp_size, shape.key_heads)
+    kv_cache = actor.size * shape.served_cache(_VLLM_SEQUENCES * length, tp_size)
     cuda_graphs = 0 if rollout.enforce_eager else _CUDA_GRAPH_BYTES
     return activations + logits + kv_cache + cuda_graphs
 

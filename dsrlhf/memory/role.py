@@ -67,9 +67,38 @@ class Role:
             return 0
         return self._adapter if self.model.lora_rank else self.shape.weights
 
-    @property
+    @cached_property
+    def trained_in_experts(self) -> int:
+        if not self.trains or self.is_full:
+            return self.shape.expert_weights if self.trains else 0
+        return self.model.lora_rank * sum(map(sum, self.shape.adapted(self.model, only_experts=True)))
+
+    @cached_property
     def _adapter(self) -> int:
         return self.model.lora_rank * sum(map(sum, self.shape.adapted(self.model)))
+
+    @property
+    def expert_group(self) -> int:
+        """How many ranks divide its experts."""
+        size = self.engine.expert_parallel_size
+        return 1 if self.shape.why_undivided(size) else size
+
+    @property
+    def _own_experts(self) -> float:
+        """A block's, on one rank of the group."""
+        return self.shape.expert_layer / self.expert_group
+
+    @property
+    def _block_weights(self) -> float:
+        """What one rank computes with."""
+        shape = self.shape
+        return max(shape.dense_block_weights, shape.block_weights - shape.expert_layer + self._own_experts)
+
+    @property
+    def own_weights(self) -> float:
+        """`weights`, without other ranks' experts."""
+        of_experts = self.shape.expert_weights + (0 if self.is_full else self.trained_in_experts)
+        return self.weights - of_experts * (1 - 1 / self.expert_group)
 
     @property
     def is_full(self) -> bool:
@@ -94,26 +123,26 @@ class Role:
     @cached_property
     def made_weights(self) -> float:
         """The bytes of the weights that are dequantised, or have an adapter added, while their layer runs."""
-        experts = 0
+        experts = 0.0
         largest_linear = 0
         if self.is_packed:
             experts += self.shape.expert_layer
             largest_linear = max(self.shape.packable, default=0)
         if self.trains and not self.is_full and self.model.lora_experts:
-            experts += self.shape.expert_layer
+            experts += self._own_experts
         return self.size * max(experts, largest_linear)
 
     @property
     def gathers(self) -> bool:
         """Whether weights are gathered before use. A single rank's shard is already the whole weight."""
-        return self._stage == 3 and (self.ranks > 1 or offloads(self.zero, "param"))
+        return self.stage == 3 and (self.ranks > 1 or offloads(self.zero, "param"))
 
     @property
     def _is_half_precision(self) -> bool:
         return self.size < _FP32
 
     @property
-    def _stage(self) -> int:
+    def stage(self) -> int:
         return int(self.zero["stage"])
 
     @property
@@ -129,12 +158,12 @@ class Role:
 
     def loading(self) -> float:
         """Under ZeRO-3, a role that borrows first loads its own shard, to compare it."""
-        if not self.borrows or self._stage != 3 or self.is_packed:
+        if not self.borrows or self.stage != 3 or self.is_packed:
             return 0
         return self._shard(self.shape.weights, 3) * self.size
 
     def _shard(self, elements: float, from_stage: int) -> float:
-        return elements / self.ranks if self._stage >= from_stage else elements
+        return elements / self.ranks if self.stage >= from_stage else elements
 
     def at_rest(self, on_host: bool = False) -> float:
         """The bytes held between passes, on the device or in host memory."""
@@ -143,7 +172,7 @@ class Role:
             total += self._weight_bytes()
         if offloads(self.zero, "optimizer") == on_host:
             total += self._optimizer_bytes()
-        if self.trains and self._stage == 3 and not on_host:
+        if self.trains and self.stage == 3 and not on_host:
             total += self._bucket * _FP32
         return total
 
@@ -157,9 +186,9 @@ class Role:
     def _optimizer_bytes(self) -> float:
         is_offloaded = offloads(self.zero, "optimizer")
         copies = 2  # Adam's moments
-        if self._is_half_precision or self._stage in (1, 2) or is_offloaded:
+        if self._is_half_precision or self.stage in (1, 2) or is_offloaded:
             copies += 1  # master weights
-        if self._stage == 3 or is_offloaded:
+        if self.stage == 3 or is_offloaded:
             copies += 1  # gradients
         return self._shard(self.trained, 1) * copies * _FP32
 
@@ -182,8 +211,7 @@ class Role:
         in_head = self._head_backward(loss_tokens)
         in_block = self._block_backward(tokens, block if recomputed == shape.blocks else 0)
         in_embedding = shape.embedding * (self.size + 2 * _FP32) if self.is_full else 0
-        # ZeRO-3 keeps the last weights gathered, as the backward pass soon needs them again.
-        gathered = self._gathered(self._elements("stage3_max_reuse_distance") / 2)
+        gathered = self._gathered(self.kept_for_backward)
         return self._gradients() + max(gathered + kept + max(in_head, in_block), self._gathered(0) + in_embedding)
 
     @property
@@ -235,7 +263,7 @@ class Role:
         if saved := self._saved_by_tiling(tokens, 2):
             total += self._tile(tokens) * self.size * shape.inner_width * self._inner_tensors - saved
         total += self.made_weights * (2 if shape.expert_layer else 1)  # those of experts have a gradient too
-        gradients = shape.block_weights if self.is_full else 0
+        gradients = self._block_weights if self.is_full else 0
         if shape.is_tied:
             gradients += self._head_gradient  # it waits for the embedding's, at the end of the pass
         return total + self.size * gradients
@@ -281,16 +309,16 @@ class Role:
         if is_offloaded != on_host:
             return 0
         at_once = self._shard(self.trained, 1)
-        if self._stage == 3:
+        if self.stage == 3:
             at_once = min(at_once, self._elements("sub_group_size"))
-        if self._stage == 0 and not is_offloaded:
+        if self.stage == 0 and not is_offloaded:
             return self._gradients() + (at_once * _FP32 if self._is_half_precision else 0)
         return at_once * _FP32
 
     def _gradients(self) -> float:
-        if self._stage == 3:
+        if self.stage == 3:
             return 0  # counted at rest
-        if self._stage == 0:
+        if self.stage == 0:
             return self.trained * self.size
         buckets = (2 if self.zero.get("overlap_comm") else 1) * self._bucket * self.size
         if offloads(self.zero, "optimizer"):
@@ -300,10 +328,14 @@ class Role:
     def _gathered(self, kept: float) -> float:
         if not self.gathers:
             return 0
-        shape = self.shape
-        in_use = max(shape.block_weights, shape.embedding)
-        # A gather arrives in one buffer, and is copied from there.
-        return self.size * (min(self.weights, kept + self._elements("stage3_prefetch_bucket_size") + in_use) + in_use)
+        in_use = max(self._block_weights, self.shape.embedding)
+        at_once = min(self.own_weights, kept + self._elements("stage3_prefetch_bucket_size") + in_use)
+        return self.size * (at_once + in_use)  # a gather arrives in one buffer, and is copied from there
+
+    @property
+    def kept_for_backward(self) -> float:
+        """ZeRO-3 keeps so many of the last weights gathered, as the backward pass soon needs them again."""
+        return self._elements("stage3_max_reuse_distance") / 2
 
     def _logits(self, loss_tokens: int) -> int:
         """The elements in one chunk of them."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -43,16 +43,19 @@ class Shape:
     experts: tuple[tuple[str, int, int], ...]  # the same, for each of the fused experts
     blocks: int
     block_weights: int  # of the largest
+    dense_block_weights: int  # the most that a block has apart from its fused experts
     vocabulary: int
     is_tied: bool  # the head is the embedding
     width: int
     heads: int
     key_heads: int
     head_size: int
+    latent_width: int  # what vLLM and SGLang cache of a token in place of keys and values, or 0
     inner_width: int  # of the feed-forward layers that one token passes in a block
     inner_tensors: int  # how many of that width the backward pass needs
     is_gated_and_dense: bool  # such models have the layers that can be fused
-    has_experts: bool
+    experts_per_token: int  # 1 in a dense model
+    expert_blocks: int  # those with fused experts
     context: int | None
     packable: tuple[int, ...]  # the sizes of the weights that can be quantised to 4 bits
     expert_layer: int  # the most weights that one module of fused experts has
@@ -64,9 +67,23 @@ class Shape:
     def embedding(self) -> int:
         return self.vocabulary * self.width
 
-    def adapted(self, model: ModelSettings) -> list[tuple[int, int]]:
+    @property
+    def has_experts(self) -> bool:
+        return self.experts_per_token > 1
+
+    @cached_property
+    def expert_weights(self) -> int:
+        return sum(inputs * outputs for _, inputs, outputs in self.experts)
+
+    @property
+    def active_weights(self) -> float:
+        """Those that one token passes."""
+        idle = 1 - self.experts_per_token / self.expert_count if self.expert_count else 0
+        return self.weights - idle * self.expert_weights
+
+    def adapted(self, model: ModelSettings, only_experts: bool = False) -> list[tuple[int, int]]:
         endings = tuple(f".{target}" for target in target_names(model, self.model_type)) or ""
-        matrices = (*self.linears, *(self.experts if model.lora_experts else ()))
+        matrices = (*(() if only_experts else self.linears), *(self.experts if model.lora_experts else ()))
         return [(inputs, outputs) for name, inputs, outputs in matrices if name.endswith(endings)]
 
     def adapts_experts(self, model: ModelSettings) -> bool:
@@ -87,6 +104,10 @@ class Shape:
     def cache(self, tokens: float) -> float:
         """Keys and values."""
         return tokens * self.blocks * 2 * self.key_heads * self.head_size
+
+    def served_cache(self, tokens: float, tp_size: int = 1) -> float:
+        """The same in vLLM or SGLang, on each of so many GPUs."""
+        return tokens * self.blocks * self.latent_width or self.cache(tokens) / min(tp_size, self.key_heads)
 
     def forward(self, tokens: float) -> float:
         """What a block holds at once in a pass without gradients."""
@@ -118,9 +139,10 @@ def shape_of_model(model: Any, source: ModelSource) -> Shape:
     ]
     width = size("hidden_size")
     heads = size("num_attention_heads", default=1)
-    head_size = size("head_dim", default=width // heads)
+    head_size = size("qk_head_dim", "head_dim", default=width // heads)
     experts = size("num_experts_per_tok", default=1)
     inner = size("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "hidden_dim", default=4 * width)
+    shared = size("shared_expert_intermediate_size") or size("n_shared_experts") * inner
     if experts > 1:
         inner += width // 2  # each expert also gets a copy of the token, and returns one
     activation = getattr(config, "hidden_act", None) or getattr(config, "activation_function", None)
@@ -134,16 +156,19 @@ def shape_of_model(model: Any, source: ModelSource) -> Shape:
         experts=tuple(chain(*experts_of)),
         blocks=len(blocks) or size("num_hidden_layers", default=1),
         block_weights=max((count_weights(block.parameters()) for block in blocks.values()), default=weights),
+        dense_block_weights=max(map(_dense_weights, blocks.values()), default=weights),
         vocabulary=source.embedding_rows,
         is_tied=weights - count_weights(backbone_of(model).parameters()) < source.embedding_rows * width,
         width=width,
         heads=heads,
         key_heads=size("num_key_value_heads", default=heads),
         head_size=head_size,
-        inner_width=experts * inner + size("shared_expert_intermediate_size"),
+        latent_width=size("kv_lora_rank") and size("kv_lora_rank") + size("qk_rope_head_dim"),
+        inner_width=experts * inner + shared,
         inner_tensors=4 if is_gated else ungated_tensors,
         is_gated_and_dense=is_gated and experts == 1,
-        has_experts=experts > 1,
+        experts_per_token=experts,
+        expert_blocks=sum(map(bool, experts_of)),
         context=size("max_position_embeddings") or None,
         packable=tuple(count_weights([stored_parameters(module)[name]]) for module, name in packable(blocks)),
         expert_layer=max((sum(rows * columns for _, rows, columns in own) for own in experts_of), default=0),
@@ -151,6 +176,10 @@ def shape_of_model(model: Any, source: ModelSource) -> Shape:
         is_stored_packed=source.stored_format == FOUR_BITS,
         is_plain=not (source.stored_format or is_multimodal(source.config)),
     )
+
+
+def is_mixture(source: ModelSource) -> bool:
+    return size_in(source.config.get_text_config(), *EXPERT_COUNTS) > 1
 
 
 def size_in(config: Any, *names: str, default: int = 0) -> int:
@@ -176,6 +205,11 @@ def _by_layer(config: Any, name: str) -> list[Any]:
 def _experts(name: str, module: nn.Module) -> list[tuple[str, int, int]]:
     shapes = {leaf: unpacked_shape(stored_parameters(module)[leaf]) for leaf in expert_weights(module)}
     return [(f"{name}.{leaf}", rows, columns) for leaf, (count, rows, columns) in shapes.items() for _ in range(count)]
+
+
+def _dense_weights(block: nn.Module) -> int:
+    fused = (stored_parameters(module)[name] for module in block.modules() for name in expert_weights(module))
+    return count_weights(block.parameters()) - count_weights(fused)
 
 
 def _linears(blocks: dict[str, nn.Module]) -> Iterable[tuple[str, int, int]]:

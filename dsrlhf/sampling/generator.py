@@ -14,7 +14,7 @@ from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.engine.world import World
 from dsrlhf.errors import InputError
-from dsrlhf.memory.shape import EXPERT_COUNTS, shape_of, size_in
+from dsrlhf.memory.shape import is_mixture, shape_of
 from dsrlhf.models.network import count_weights
 from dsrlhf.models.policy import Policy
 from dsrlhf.models.quantization import is_packed
@@ -109,9 +109,7 @@ class GeneratorLoader:
             if sends_adapter(rollout, model, shape, self._on_gpu and setup.dtype.itemsize > 2, source.adapter):
                 adapter_rank = model.lora_rank
         has_images = has_images and bool(source.chat.images)
-        why_dense = (
-            None if size_in(source.config.get_text_config(), *EXPERT_COUNTS) else "it is not a mixture of experts"
-        )
+        why_dense = None if is_mixture(source) else "it is not a mixture of experts"
         self._require_unless_auto(rollout, source, why_dense)
         wants_routing = bool(model and rollout.routing_replay and not why_dense)
         limit = source.length_limit(max_length)

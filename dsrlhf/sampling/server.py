@@ -45,6 +45,9 @@ class Client:
         self._key_variable = key_variable
         self._tries = retries + 1
         self._pool = Connections(key_variable, at_once, seconds, retries)
+        # A request that is not tried again must not take an open connection, which the server may just be closing.
+        self._fresh = Connections(key_variable, 1, seconds, retries)
+        self._fresh.headers = {**self._fresh.headers, "Connection": "close"}
 
     @classmethod
     def of_sampler(cls, url: str, settings: RolloutSettings, how_to_start: str, key_variable: str = API_KEY) -> Self:
@@ -60,8 +63,9 @@ class Client:
         """
         method = "GET" if body is None else "POST"
         retries: dict[str, Any] = {"retries": False} if once else {}
+        pool = self._fresh if once else self._pool
         try:
-            response = self._pool.request(method, self.url + route, json=body, redirect=False, **retries)
+            response = pool.request(method, self.url + route, json=body, redirect=False, **retries)
         except urllib3.exceptions.HTTPError as error:
             cause = getattr(error, "reason", error)
             slow = isinstance(cause, urllib3.exceptions.ReadTimeoutError)
@@ -83,7 +87,7 @@ class Client:
     def tell(self, route: str, body: dict[str, Any]) -> None:
         """Once and briefly, for tidying up: a failure does not matter."""
         with suppress(urllib3.exceptions.HTTPError):
-            self._pool.request("POST", self.url + route, json=body, retries=False, timeout=CONNECT_SECONDS)
+            self._fresh.request("POST", self.url + route, json=body, retries=False, timeout=CONNECT_SECONDS)
 
     @contextmanager
     def parsing_response(self) -> Iterator[None]:

@@ -22,6 +22,9 @@ from dsrlhf.sampling.sampler import Completion, Request, SamplerSetup, require_s
 from dsrlhf.sampling.server import Client
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that --max-lora-rank takes
+# Ends the version's name during a transfer. No route tells whether one is open, and to find out by an error would put
+# the replies of several workers out of step.
+_OPEN = "-open"
 
 
 class VLLMServer:
@@ -32,7 +35,6 @@ class VLLMServer:
         self._max_length = options.max_length
         self._device = options.device
         self._most_stop_strings = 0
-        self._may_be_mid_transfer = False
         self.takes_adapter = False
         self.why_no_routing: str | None = None
         self.why_not_direct: str | None = None
@@ -97,7 +99,6 @@ class VLLMServer:
         elif reports.get("object_key_prefix"):
             self.why_no_routing = "puts the experts into an object store"
         backend = (config.get("weight_transfer_config") or {}).get("backend")
-        self._may_be_mid_transfer = bool(backend)
         if backend != "nccl":
             self.why_not_direct = "was started without NCCL in --weight-transfer-config"
         elif (device == "cpu") != (self._device.type == "cpu"):
@@ -113,11 +114,18 @@ class VLLMServer:
 
     def _pause(self, version: str) -> None:
         """Its cache takes all the memory that the weights leave. Only while paused does it lend that to a reload."""
-        self.client.ask("/update_weight_version", {"new_version": version})
+        was_left_open = self._version().endswith(_OPEN)  # by a run that ended in the middle of a transfer
         self.client.ask("/pause?clear_cache=true", {})
-        if self._may_be_mid_transfer:  # a run that ended in the middle of a transfer has left that open
-            self._may_be_mid_transfer = False
+        if was_left_open:
             self.client.ask("/finish_weight_update", {}, unless="without a matching", once=True)
+        self._name_version(version)
+
+    def _version(self) -> str:
+        with self.client.parsing_response():
+            return str(self.client.ask("/weight_info").json["weight_version"])
+
+    def _name_version(self, version: str) -> None:
+        self.client.ask("/update_weight_version", {"new_version": version})
 
     def join(self) -> Broadcaster:
         with self.client.parsing_response():
@@ -128,22 +136,21 @@ class VLLMServer:
     def begin_update(self, version: str) -> None:
         self._pause(version)
         self.client.ask("/start_weight_update", {}, once=True)
+        self._name_version(version + _OPEN)
 
     def receive(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
         info = {"names": names, "dtype_names": dtypes, "shapes": shapes}
         self.client.ask("/update_weights", {"update_info": info}, once=True)
 
     def end_update(self) -> None:
-        self.client.ask("/finish_weight_update", {}, once=True)
+        self.client.ask("/finish_weight_update", {"weight_version": self._version().removesuffix(_OPEN)}, once=True)
         self.client.ask("/resume", {})
 
     def leave(self) -> None:
         self.client.tell("/shutdown_weight_transfer_engine", {})
 
     def load_adapter(self, folder: Path) -> None:
-        with self.client.parsing_response():
-            version = self.client.ask("/weight_info").json["weight_version"]
-        if str(version).startswith("dsrlhf-"):
+        if self._version().startswith("dsrlhf-"):
             raise self.client.holds_other_weights()
         self.client.ask("/resume", {})  # someone may have left it paused
         body = {"lora_name": folder.name, "lora_path": str(folder)}

@@ -259,17 +259,13 @@ def discarding_sleep(level=None):
 
 @contextmanager
 def repacked_experts():
-    """The cure for a fault: on a CPU, vLLM packs experts for its kernel at the start and not after a reload."""
+    """The cure for a fault of vLLM's CPU build."""
     from vllm import LLM
 
+    from tests.vllm.gloo import repack_experts
+
     original = LLM.reset_prefix_cache
-
-    def repack(model):
-        for layer in model.modules():
-            if hasattr(layer, "w13_weight") and layer.w13_weight.is_cpu:
-                layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
-
-    with patch.object(LLM, "reset_prefix_cache", lambda llm: llm.apply_model(repack) and original(llm)):
+    with patch.object(LLM, "reset_prefix_cache", lambda llm: llm.apply_model(repack_experts) and original(llm)):
         yield
 
 

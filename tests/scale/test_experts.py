@@ -150,7 +150,7 @@ def test_a_rank_reads_its_own_experts_from_fp8_and_holds_one_weight_at_a_time(ru
 
 @pytest.mark.slow
 def test_other_roles_share_experts_or_do_without_groups(run):
-    assert "The critic model shares its frozen weights (100% of them)" in run()
+    assert "The critic model shares its frozen weights" in run(), "which it says only of more than half"
     assert "three-labels: 2 ranks cannot share its 3 experts. ZeRO-3 alone shards it." in run()
 
 

@@ -36,7 +36,23 @@ def in_place_of_nccl():
         yield
 
 
+def repack_experts(model):
+    """On a CPU, vLLM packs experts for its kernel at the start and not after a reload, from files or direct."""
+    for layer in model.modules():
+        if hasattr(layer, "w13_weight") and layer.w13_weight.is_cpu:
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
 def install_in_a_worker():
+    from vllm.v1.worker.gpu_worker import Worker
+
     nccl_common.stateless_init_process_group = Communicator
     torch.accelerator.current_device_index = lambda: 0
     torch.accelerator.synchronize = torch.cuda.current_stream = lambda *_: None
+    finish = Worker.finish_weight_update
+
+    def finish_and_repack(worker):
+        finish(worker)
+        repack_experts(worker.model_runner.get_model())
+
+    Worker.finish_weight_update = finish_and_repack
