@@ -37,6 +37,7 @@ SIZES |= {"num_key_value_heads": 2, "num_experts": 64, "num_experts_per_tok": 4}
 # The preset's buffers would hold this whole model. These are to it what the preset's are to one of 30B.
 ZERO = {"reduce_bucket_size": 100_000, "stage3_prefetch_bucket_size": 100_000, "stage3_max_reuse_distance": 1_000_000}
 ZERO |= {"stage": 3, "overlap_comm": True, "stage3_param_persistence_threshold": 100}
+ZERO |= {"stage3_max_live_parameters": 1_000_000}
 GRPO = [
     "algorithm.adv_estimator=grpo",
     "rollout.n=2",

@@ -210,6 +210,8 @@ class Role:
         kept = inputs + (shape.blocks - recomputed) * block
         in_head = self._head_backward(loss_tokens)
         in_block = self._block_backward(tokens, block if recomputed == shape.blocks else 0)
+        if self.gathers:  # the buffer in which the experts arrived has gone by then
+            in_block -= self.size * self._own_experts
         in_embedding = shape.embedding * (self.size + 2 * _FP32) if self.is_full else 0
         gathered = self._gathered(self.kept_for_backward)
         return self._gradients() + max(gathered + kept + max(in_head, in_block), self._gathered(0) + in_embedding)

@@ -124,6 +124,11 @@ EFFECTS = [
         {"actor.optim.clip_grad": 0.5, "actor.optim.min_lr_ratio": 0},
     ),
     ("trainer.n_gpus_per_node=2 A.rollout.tensor_model_parallel_size=4", {"rollout.tensor_model_parallel_size": 2}),
+    ("A.rollout.enable_rollout_routing_replay=true", {"rollout.routing_replay": False}),
+    (
+        "A.rollout.enable_rollout_routing_replay=true A.actor.megatron.router_replay.mode=R3",
+        {"rollout.routing_replay": True},
+    ),
     ("trainer.nnodes=2", {"trainer.n_gpus_per_node": 8}),
     ("A.rollout.name=sglang A.actor.strategy=megatron", {"rollout.name": "auto", "trainer.n_gpus_per_node": 1}),
     (

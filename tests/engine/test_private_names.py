@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 from transformers.modeling_outputs import BaseModelOutput
 
+from dsrlhf.engine import expert_parallel
 from dsrlhf.engine.launch import start
 from dsrlhf.engine.memory import collectives_started
 from dsrlhf.models.fused_layers import any_rows
@@ -15,6 +16,7 @@ from dsrlhf.models.mixers import map_nested
 from dsrlhf.models.model_folder import ignored_key_patterns
 from dsrlhf.models.quantization import forget_weight_conversions, stored_parameters
 from dsrlhf.models.sharding import full_shape, is_sharded, stored_part
+from dsrlhf.models.weight_files import with_even_scales
 from tests.helpers import plain
 
 
@@ -76,3 +78,22 @@ def test_forgotten_weight_conversions_are_not_undone(files):
     assert list(revert_weight_conversion(model, dict(state))) == ["model.stored_norm.weight"]
     forget_weight_conversions(model)
     assert list(revert_weight_conversion(model, dict(state))) == ["model.norm.weight"]
+
+
+def test_deepspeed_has_expert_groups_and_exchanges_rows_with_their_gradients():
+    start()
+    group = expert_parallel.expert_group(1)
+    assert {group.ranks, group.replicas} <= set(expert_parallel.groups_of_experts())
+    rows = torch.ones(3, 2, requires_grad=True)
+    (2 * expert_parallel._exchange(rows, [3], [3], group)).sum().backward()
+    assert rows.grad.tolist() == [[2, 2]] * 3
+
+
+def test_transformers_opens_checkpoints_by_the_name_that_is_replaced(files, monkeypatch):
+    from dsrlhf.models import weight_files
+
+    opened = []
+    monkeypatch.setattr(weight_files._File, "keys", lambda file: opened.append(file) or list(file.tensors))
+    with with_even_scales([16, 16]):
+        plain.load(files.policy)
+    assert opened

@@ -21,9 +21,35 @@ def plans(*words, exit_code=0):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
-@pytest.mark.parametrize(("size", "billions"), [("0.5B", 0.49), ("7B", 7.61), ("72B", 72.7)])
-def test_the_shipped_shapes_have_the_published_weight_counts(size, billions):
-    assert shape_of("model.path", f"Qwen/Qwen2.5-{size}", True).weights / 1e9 == pytest.approx(billions, rel=0.01)
+@pytest.mark.parametrize(
+    ("name", "billions", "active"),
+    [
+        ("Qwen/Qwen2.5-0.5B", 0.49, 0.49),
+        ("Qwen/Qwen2.5-7B", 7.61, 7.61),
+        ("Qwen/Qwen2.5-72B", 72.7, 72.7),
+        ("Qwen/Qwen3-30B-A3B", 30.5, 3.3),
+        ("deepseek-ai/DeepSeek-V3", 671, 37),
+    ],
+)
+def test_the_shipped_shapes_have_the_published_weight_counts(name, billions, active):
+    shape = shape_of("model.path", name, True)
+    assert shape.weights / 1e9 == pytest.approx(billions, rel=0.01)
+    assert shape.active_weights / 1e9 == pytest.approx(active, rel=0.02)
+
+
+@pytest.mark.parametrize(("recipe", "gpus"), [("qwen3-30b-a3b", 8), ("deepseek-v3", 64)])
+def test_each_mixtures_recipe_fits_with_the_best_layout(recipe, gpus):
+    found = [(row["gpus"], row["fits"], row["layout"]) for row in plans(f"--recipe={recipe}", "--gpu-memory=80")]
+    assert found == [(gpus, True, None)] * 2
+
+
+def test_it_suggests_dividing_the_experts_and_then_sends_less():
+    words = ("sft", "model.path=Qwen/Qwen3-30B-A3B", "--gpus=8", "--gpu-memory=80")
+    (plain,), (divided,) = plans(*words), plans(*words, "engine.expert_parallel_size=8")
+    assert plain["layout"]["settings"] == {"engine.expert_parallel_size": 8}
+    assert "experts" not in plain["sent"] and sum(divided["sent"].values()) < sum(plain["sent"].values())
+    (found,) = plans(*words[:2], "--gpus=6", "engine.expert_parallel_size=3", exit_code=1)
+    assert "3 ranks cannot share its 128 experts" in found["obstacles"][0]
 
 
 @pytest.mark.parametrize(("recipe", "gpus", "gib"), [("0.5b", 1, 24), ("7b", 8, 80), ("72b", 32, 80)])

@@ -74,3 +74,15 @@ def test_with_degraded_importance_weights_a_rollback_lowers_only_the_staleness()
 
     assert (last_event(0.2).action, last_event(0.2).changes) == ("rollback", {"staleness": 0.5})
     assert last_event(0.0).changes.keys() == {"kl_coef", "actor_lr"}
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "staleness", "actions"),
+    [(0.1, 0.1, 2, set()), (0.1, 0.4, 2, {"adjust"}), (0.4, 0.4, 2, {"warn"}), (0.1, 0.4, 0, {"warn"})],
+)
+def test_routers_that_disagree_lower_the_staleness_only_if_that_is_the_cause(first, later, staleness, actions):
+    rows = [
+        {"step": step, "rollout/routing_mismatch": later if step > 3 else first, "rollout/staleness": staleness}
+        for step in range(1, 20)
+    ]
+    assert {event.action for event in replay(rows, PPOGuardSettings())} == actions

@@ -1,0 +1,53 @@
+"""Mixtures in bf16: divided experts, a replay of what a CUDA graph chose, and weights that are broadcast."""
+
+import pytest
+
+from tests import simulated_gpu
+from tests.helpers import faults, layouts, mixtures, on_gpu, plain, running, sglang_mock, tiny
+
+SHORT = {"trainer.max_steps": 2, "trainer.logger": "console", "trainer.report": False}
+DIVIDED = {"engine.expert_parallel_size": 2}
+
+
+@pytest.fixture(scope="module")
+def runs(files, tmp_path_factory):
+    """The folder of SFT in full and of PPO under LoRA, for each family, on two ranks."""
+    folder, jobs = tmp_path_factory.mktemp("experts"), []
+    for family in mixtures.FAMILIES:
+        shared = SHORT | DIVIDED | layouts.sharded(folder) | {"model.path": mixtures.save(folder / family, family)}
+        sft = {"data.train_files": files.chats, "model.lora_rank": 0, "model.router_aux_loss_coef": 0}
+        ppo = {"data.train_files": files.prompts, "reward.model": files.reward, "model.lora_rank": 4}
+        ppo |= {"rollout.name": "builtin", "rollout.max_new_tokens": 8, "actor.optim.lr": 0.01}
+        jobs.append(running.recorded_job("sft", shared | sft | plain.optim_settings(), folder / f"sft-{family}"))
+        jobs.append(running.recorded_job("ppo", shared | ppo, folder / f"ppo-{family}"))
+    running.run_jobs(2, jobs, folder)
+    return folder
+
+
+@pytest.mark.parametrize("family", mixtures.FAMILIES)
+def test_divided_experts_train_as_in_plain_pytorch(family, runs):
+    assert "experts divided among 2 ranks" in on_gpu.record_of(runs / f"sft-{family}.record")["output"]
+    expected = plain.sft(runs / family, tiny.CHATS, 2).log
+    for found, wanted in zip(running.metrics(runs / f"sft-{family}"), expected, strict=True):
+        assert found["train/loss"] == pytest.approx(wanted["train/loss"], rel=0.03)
+        assert found["train/grad_norm"] == pytest.approx(wanted["train/grad_norm"], rel=0.1)
+
+
+@pytest.mark.parametrize("family", mixtures.FAMILIES)
+def test_an_update_replays_what_a_cuda_graph_chose(family, runs):
+    record = on_gpu.record_of(runs / f"ppo-{family}.record")
+    assert "Updates replay the sampler's experts." in record["output"] and "in a CUDA graph" in record["output"]
+    assert record["warnings"] == []
+    for step in running.metrics(runs / f"ppo-{family}"):
+        assert step["rollout/logprob_gap"] < 0.03 and step["rollout/routing_mismatch"] < 0.1
+
+
+@pytest.mark.skipif(not simulated_gpu.IS_ON, reason="the mock of SGLang has no GPU of its own")
+def test_sglang_gets_its_weights_directly_by_default(ppo, files, out, monkeypatch):
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", sglang_mock.ADMIN_KEY)
+    with faults.no_weight_files(), sglang_mock.serving(files.policy) as server:
+        where = {"rollout.name": "sglang", "rollout.url": server.url}
+        running.run("ppo", ppo | where | {"model.lora_rank": 0, "actor.optim.lr": 0.003, "trainer.max_steps": 3})
+    assert [body["backend"] for route, body in server.requests if route == "/init_weights_update_group"] == ["nccl"]
+    last = running.metrics(out)[-1]
+    assert last["rollout/logprob_gap"] < 0.03 < last["kl/per_token"]
