@@ -38,6 +38,7 @@ nav:
       - recipes.md
       - evaluation.md
       - scaling.md
+      - experts.md
       - trl.md
       - verl.md
   - Reference:
