@@ -116,6 +116,8 @@ test-gpu:
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==$*
 .peers/hydra-%:
 	$(PYTHON) -m pip install --quiet --target $@ hydra-core==$*
+.peers/marionette:
+	$(PYTHON) -m pip install --quiet --target $@ marionette_driver==3.8.0
 .peers/jupyter:
 	$(PYTHON) -m pip install --quiet -c constraints.txt --target $@ ipykernel jupyter_client
 .peers/lm-eval-%:
@@ -129,11 +131,11 @@ test-gpu:
 	rm -rf $@ && $(PYTHON) -m pip install --quiet --no-deps --target $@/site-packages -r $<
 # What the tests compare with: TRL's trainers and chat templates, verl's configs, formulas and tools, Hydra's parser,
 # the environments of GEM and reasoning-gym, the transformers 4 that must read our exports, a Jupyter kernel,
-# lm-eval's checker of IFEval, and the libraries that agents are written with.
+# lm-eval's checker of IFEval, the libraries that agents are written with, and Firefox's driver.
 templates test-peers ifeval: PYTHON = $(BIN)/python
 templates: $(INSTALLED) .peers/trl-1.20.0
 test-peers: templates .peers/verl-0.9.1 .peers/verl-0.7.0 .peers/hydra-1.3.8 .peers/gyms .peers/transformers-4.57.6 \
-  .peers/jupyter .peers/lm-eval-0.4.13 .peers/agents .peers/verifiers .peers/openenv
+  .peers/jupyter .peers/lm-eval-0.4.13 .peers/agents .peers/verifiers .peers/openenv .peers/marionette
 
 peers: .peers/trl-1.12.0 .peers/trl-1.21.0
 

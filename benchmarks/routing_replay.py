@@ -1,31 +1,37 @@
-"""The log-prob gap in bf16 with and without routing replay, on the random mixture of expert_parallel.py.
+"""The log-prob gap of a trained mixture in bf16, with and without routing replay, on the same responses.
 
 Usage: python benchmarks/routing_replay.py [KEY=VALUE ...]
 """
 
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from expert_parallel import GRPO, save_mixture
+import dsrlhf
 
-from dsrlhf.config.loading import load_settings
-from dsrlhf.config.stages import STAGES
-from dsrlhf.run.console import Console
-from dsrlhf.train.dispatch import run_stage
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SUBJECTS = ("rain", "a lighthouse", "prime numbers", "bread", "a tired robot", "the moon", "chess", "an old map")
+SETTINGS = {"model.path": MODEL, "model.lora_experts": False, "engine.dtype": "bf16", "trainer.max_steps": 1}
+SETTINGS |= {"rollout.name": "builtin", "rollout.n": 2, "rollout.max_new_tokens": 48, "data.train_batch_size": 8}
+SETTINGS |= {"trainer.logger": "console", "trainer.report": False, "trainer.export_merged": False}
 
-with TemporaryDirectory() as scratch:
-    folder = Path(scratch)
-    save_mixture(folder)
-    shared = [f"model.path={folder}/model", f"data.train_files={folder}/ppo.parquet", "data.train_batch_size=4"]
-    shared += [word.format(folder=folder) for word in GRPO]
-    shared += ["rollout.max_new_tokens=64", "engine.dtype=bf16", "model.lora_experts=false", "trainer.max_steps=3"]
-    shared += ["trainer.logger=console", "trainer.report=false", *sys.argv[1:]]
-    for replays in ("false", "true"):
-        words = [*shared, f"rollout.routing_replay={replays}", f"trainer.output_dir={folder / replays}"]
-        run_stage(load_settings(STAGES["ppo"], None, words), Console(enabled=False))
-        rows = [json.loads(line) for line in (folder / replays / "metrics.jsonl").read_text().splitlines()]
-        names = [name for name in ("rollout/logprob_gap", "rollout/routing_mismatch") if name in rows[0]]
-        print(f"Replay {replays}:", *(f"{name} {fmean(row[name] for row in rows):.2g}" for name in names))
+
+def length(completions: list[object]) -> list[int]:
+    return [len(str(each)) for each in completions]
+
+
+def main(overrides: Sequence[str]) -> None:
+    rows = [{"prompt": f"Write a story about {subject}."} for subject in SUBJECTS]
+    for replays in (False, True):
+        with TemporaryDirectory() as folder:
+            own = {"rollout.routing_replay": replays, "trainer.output_dir": folder}
+            dsrlhf.grpo(SETTINGS | dict(word.split("=", 1) for word in overrides) | own, data=rows, reward=length)
+            row = json.loads(Path(folder, "metrics.jsonl").read_text())
+        names = [name for name in ("rollout/logprob_gap", "rollout/routing_mismatch") if name in row]
+        print(f"Replay {replays}:", *(f"{name} {row[name]:.3g}" for name in names))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -48,19 +48,25 @@ def evaluate(words: tuple[str, ...], out: Path, trust_remote_code: bool, trust_r
     commands.evaluate(names, given, options["config"], out, opt.console(), trust_remote_code, trust_run=trust_run)
 
 
-@click.command(short_help="Write an HTML report of a run or a pipeline, or overlay several.")
+@click.command(short_help="Write an HTML report of a run, a pipeline or a sweep.")
 @click.option("--out", type=click.Path(path_type=Path), metavar="FILE.html")
-@click.argument("folders", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="RUN_DIR...")
-def report(folders: tuple[Path, ...], out: Path | None) -> None:
-    """Write a page about a run, a pipeline or an evaluation, finished or not.
+@click.option("--watch", "watches", is_flag=True, help="Keep the page current until Ctrl-C. It reloads by itself.")
+@click.argument("folders", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="FOLDER...")
+def report(folders: tuple[Path, ...], out: Path | None, watches: bool) -> None:
+    """Write a page about a run, a pipeline or an evaluation, finished or not, or rank a folder of them.
 
-    It goes to RUN_DIR/report.html. Several folders share their charts, in the first one's comparison.html.
+    It goes to FOLDER/report.html. Several folders are compared in the first one's comparison.html.
     Over 15 MB of compressed responses go to a folder beside the page, such as report_rollouts/.
     """
     from dsrlhf.report.page import write_report
+    from dsrlhf.report.watch import watch
 
-    page = write_report([folder.expanduser() for folder in folders], out.expanduser() if out else None)
-    opt.console().say(f"Report: {page}")
+    paths = [folder.expanduser() for folder in folders]
+    out = out.expanduser() if out else None
+    if watches:
+        watch(paths, out, opt.console().say)
+    else:
+        opt.console().say(f"Report: {write_report(paths, out)}")
 
 
 @click.command(short_help="Try a model, or two side by side, in the terminal.")

@@ -240,6 +240,7 @@ class Prompt:
     columns: dict[str, Any]  # those that the rewards and the environment read
     reply_start: str = ""  # the prefill that `tokens` end with, such as <think>
     source: str | None = None
+    number: int | None = None  # among a run's training or validation prompts, from 1
 
     @classmethod
     def of(cls, kept: Kept, values: Values, columns: Collection[str]) -> Self:

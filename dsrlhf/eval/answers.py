@@ -67,6 +67,7 @@ class Answer:
     finish_reason: str
     reply_start: str = ""  # the prefix of the response that was already in the prompt
     earlier_response: str | None = None  # in MT-Bench's second turn: the response to the first
+    history: str | None = None  # the prompt's messages as JSON text, unless it is one message alone
     score: float | None = None  # None if there is no response, or the reward gives it no score
     verdict: str | None = None  # a judge's whole reply
     parts: dict[str, float | None] = field(default_factory=dict)  # the score's components, each stored as a column
@@ -102,6 +103,11 @@ class Answer:
     def counts(self) -> bool:
         """Towards the metrics. Only a prompt that was too long does not."""
         return self.response is not None or self.has_failed
+
+    def with_history(self, prompt: Conversation) -> Self:
+        if len(prompt.messages) < 2:
+            return self
+        return replace(self, history=json.dumps(prompt.messages, ensure_ascii=False, default=str))
 
     def with_episode(self, episode: Played | None) -> Self:
         if episode is None:

@@ -107,7 +107,8 @@ class MTBench:
         answers = []
         for question, first, second in zip(questions, firsts, seconds, strict=True):
             answers.append(_answer(question, 1, first))
-            answers.append(replace(_answer(question, 2, second), earlier_response=first.text))
+            later = replace(_answer(question, 2, second), earlier_response=first.text)
+            answers.append(later.with_history(self._question(question, first.text).conversation))
         return answers
 
     def _question(self, question: _Question, first_reply: str | None = None) -> Question:

@@ -166,7 +166,7 @@ class _PromptTask:
         category = None if source is None else str(source)
         prompt = sample.prompt.last_user_text
         answer = Answer.of_reply(reply, prompt_id=prompt_id, sample=index, turn=1, category=category, prompt=prompt)
-        return answer.with_episode(reply.episode)
+        return answer.with_episode(reply.episode) if reply.episode else answer.with_history(sample.prompt)
 
     def score(self, answers: Sequence[Answer], scorers: Scorers) -> list[Answer]:
         samples = list(map(self._sample_of, answers))

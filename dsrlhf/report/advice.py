@@ -1,12 +1,24 @@
 """Fits a problem's advice to a run: to its stage, to what it has set already, and to what its folder shows."""
 
 import re
+from collections.abc import Collection, Iterable
 
 from dsrlhf.config.loading import fields
 from dsrlhf.config.stages import STAGES
 from dsrlhf.report.outcome import pair_accuracy
 from dsrlhf.report.record import Record
-from dsrlhf.run.guard.problems import CHECK_REWARD, LOWER_LR, TIGHTER_KL, Problem, Suggestion
+from dsrlhf.run.guard.events import Interventions
+from dsrlhf.run.guard.problems import (
+    CHECK_REWARD,
+    FEWER_STEPS,
+    LOOSER_KL,
+    LOWER_LR,
+    MORE_STEPS,
+    RAISE_LR,
+    TIGHTER_KL,
+    Problem,
+    Suggestion,
+)
 from dsrlhf.run.guard.rules import CUT_OFF
 
 _MAX_SUGGESTIONS = 3
@@ -15,14 +27,29 @@ _KINDS = "(model|judge|function|rule)"
 _NEEDING_A_REWARD = ("reward.", "algorithm.use_kl_in_reward")
 _NO_LIMIT_IF_UNSET = ("guard.patience", "eval.limit", "teacher.clip")
 _SERVICES = {"teacher": "teacher.", "sampler": "rollout.", "environment": "env."}  # and how their keys begin
+_FACTORS = {  # the guard's, by the setting that each multiplies
+    "algorithm.kl_ctrl.kl_coef": "kl_coef",
+    "actor.kl_loss_coef": "kl_coef",
+    "actor.optim.lr": "actor_lr",
+    "critic.optim.lr": "critic_lr",
+    "optim.lr": "lr",
+    "rollout.max_staleness": "staleness",
+}
 _FEW_HELD_OUT_ROWS = 100
 _IDLE_SHARE = 0.1  # of the steps' time
 _CUT_OFF_FROM_THE_START = 0.1  # share of responses
 
 
-def advice_for(problem: Problem, record: Record) -> list[Suggestion]:
-    """What applies to the run's stage and is not done yet, with the settings' current values."""
-    fitted = [_with_the_runs_key(advice, record) for advice in _candidates(problem, record)]
+def ruled_out(problems: Iterable[Problem], record: Record) -> set[Suggestion]:
+    """A run that has gone too far is not told to go further, whichever of its problems is the graver."""
+    advised = {advice for problem in problems for advice in problem.advice}
+    found = {RAISE_LR, LOOSER_KL} if advised & {LOWER_LR, TIGHTER_KL} else set()
+    return found | ({MORE_STEPS} if FEWER_STEPS in advised or record.ending else set())
+
+
+def advice_for(problem: Problem, record: Record, without: Collection[Suggestion] = ()) -> list[Suggestion]:
+    """What applies to the run's stage and is not done yet, with the values in force."""
+    fitted = [_with_the_runs_key(advice, record) for advice in _candidates(problem, record) if advice not in without]
     valued = [advice._replace(now=_current_value(record, advice.key)) for advice in fitted]
     keys = _keys(record)
     applicable = [advice for advice in valued if advice.key in keys and not _is_done(advice)]
@@ -202,7 +229,22 @@ def _current_value(record: Record, key: str) -> str | None:
     value = record.settings[key]
     if isinstance(value, list):
         value = ", ".join(map(str, value))
+    if value and (in_force := _as_the_guard_left_it(record, key)) is not None:
+        return f"{in_force:.3g}, to which the guard took it from {value}"
     return str(value) if value else "unset"
+
+
+def _as_the_guard_left_it(record: Record, key: str) -> float | None:
+    """None unless it has changed that setting."""
+    if key not in _FACTORS:
+        return None
+    guard = Interventions.after(record.events)
+    if (factor := guard.in_force().get(_FACTORS[key])) is None:
+        return None
+    value = float(record.settings[key])
+    if _FACTORS[key] == "kl_coef":
+        return guard.applied_to_kl(value)
+    return int(value * factor) if _FACTORS[key] == "staleness" else value * factor
 
 
 def _is_done(advice: Suggestion) -> bool:

@@ -1,16 +1,19 @@
 """The charts of a stage's runs, as SVG images. They never contain user-supplied text."""
 
 import base64
+import colorsys
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
+from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -32,6 +35,8 @@ _POINTS = 250  # per line; longer runs are averaged into this many buckets
 _DOTS = 40  # per series
 _MAX_EVENTS = 40
 _MAX_ABANDONED = 12  # attempts
+_MAX_PARTS = 24  # of a reward
+_FADED = 0.35  # the opacity of an abandoned attempt, where runs are compared
 _BINS = 10  # of the calibration chart
 _STYLE = {
     "svg.fonttype": "none",
@@ -67,6 +72,8 @@ _HELD_OUT = "Line: training data. Dots: held-out data."
 _LOSS = _Curves("Loss", "train/loss", "val/loss", _HELD_OUT)
 _ACCURACY = _Curves("Accuracy", "train/accuracy", "val/accuracy", _HELD_OUT)
 _MARGIN = _Curves("Reward margin", "train/margin", "val/margin", _HELD_OUT)
+_REWARD = _Curves("Reward", SCORE, "val/score", _HELD_OUT)
+_POLICY_LOSS = _Curves("Policy loss", "actor/pg_loss")
 _NORM = _Curves("Gradient norm", "train/grad_norm", note="Before clipping.")
 _EVALUATION = [_Curves(f"Evaluation: {name}", None, f"eval/{name}") for name in ("accuracy", "format_rate", "score")]
 _BY_SOURCE = {"score": "Reward by source", "loss": "Loss by source", "accuracy": "Accuracy by source"}
@@ -82,12 +89,12 @@ _CURVES = {
         *_EVALUATION,
     ],
     "ppo": [
-        _Curves("Reward", SCORE, "val/score", _HELD_OUT),
+        _REWARD,
         _Curves("KL to the teacher", TEACHER_KL, VAL_TEACHER_KL, f"Per token; lower is closer. {_HELD_OUT}"),
-        _Curves("KL per token", KL, note="Green is the guard's band."),
+        _Curves("KL per token", KL, note="For a single run, green is the guard's band."),
         _Curves("Independent reward", None, INDEPENDENT, "On held-out prompts."),
         *_EVALUATION,
-        _Curves("Policy loss", "actor/pg_loss", note="With one update per batch it stays near 0."),
+        _POLICY_LOSS,
         _Curves("Value loss", VALUE_LOSS),
         _Curves("Entropy", "actor/entropy", note="It falls as responses become less diverse."),
         _Curves("Response length", "response_length/mean", note="In tokens."),
@@ -103,30 +110,68 @@ _CURVES = {
 }
 
 
-def charts(records: Sequence[Record]) -> Iterator[Chart]:
-    """The records are of one stage."""
-    for curves in _CURVES.get(records[0].stage, []):
-        if any(_has(record, curves) for record in records):
-            yield _chart(curves.title, curves.note, "step", records, partial(_draw_curves, curves))
+def colour_of(number: int) -> str:
+    """Of a run. Past the fixed ones, hues lie a golden angle apart, so that none comes again."""
+    if number < len(COLOURS):
+        return COLOURS[number]
+    return to_hex(colorsys.hls_to_rgb(number * 0.381966 % 1, (0.34, 0.45, 0.56)[number % 3], 0.7))
+
+
+def charts(records: Sequence[Record], colours: Mapping[Path, str]) -> Iterator[Chart]:
+    """The records are of one stage, with the same rewards and data. `colours` are by their folders."""
+    runs = [(record, colours[record.folder]) for record in records]
+    for curves in _curves_of(records):
+        if _values(records, curves) and _constant(records, curves) is None:
+            yield _chart(curves.title, curves.note, "step", runs, partial(_draw_curves, curves, len(runs) > 1))
     for record in records:
         for metric, title in _BY_SOURCE.items():
             if record.sources(metric):
                 yield _by_source(record, metric, f"{title}: {record.name}" if len(records) > 1 else title)
-    if any(record.series(KL) and record.series(SCORE) for record in records):
+    if any(any(record.values(KL)) and record.series(SCORE) for record in records):
         note = "Reward that comes with much more KL is often reward hacking. The large dot is the end."
-        yield _chart("Reward against KL", note, "KL per token", records, _draw_reward_against_kl)
+        yield _chart("Reward against KL", note, "KL per token", runs, _draw_reward_against_kl)
     if any(record.stage == "rm" and _margins(record) for record in records):
         note = "Accuracy on held-out pairs. Below the diagonal it is overconfident. Larger dots have more pairs."
-        yield _chart("Calibration", note, "confidence", records, _draw_calibration)
+        yield _chart("Calibration", note, "confidence", runs, _draw_calibration)
 
 
-def _has(record: Record, curves: _Curves) -> bool:
-    attempts = (record.rows, *record.abandoned)
-    return any(series(rows, name) for rows in attempts for name in (curves.line, curves.dots) if name)
+def constants(records: Sequence[Record]) -> dict[str, float]:
+    """By title, the value of each chart that is left out as it would be flat."""
+    found = {curves.title: _constant(records, curves) for curves in _curves_of(records)}
+    return {title: value for title, value in found.items() if value is not None}
+
+
+def _curves_of(records: Sequence[Record]) -> Iterator[_Curves]:
+    parts = sorted({name for record in records for name in record.reward_parts})
+    for curves in _CURVES.get(records[0].stage, []):
+        if curves is not _POLICY_LOSS or not all(map(_updates_once, records)):
+            yield curves
+        if curves is _REWARD and len(parts) > 1:
+            for name in parts[:_MAX_PARTS]:
+                yield _Curves(f"Reward: {name.removeprefix('reward/')}", name, f"val/{name}", _HELD_OUT)
+
+
+def _updates_once(record: Record) -> bool:
+    """For each batch. Every ratio is then 1, and the policy loss only the mean of centred advantages."""
+    settings = record.settings
+    rows = settings.get("actor.ppo_mini_batch_size")
+    return settings.get("actor.ppo_epochs") == "1" and rows in (None, "", settings.get("data.train_batch_size"))
+
+
+def _values(records: Sequence[Record], curves: _Curves) -> list[float]:
+    rows = [row for record in records for row in chain(record.rows, *record.abandoned)]
+    return [value for name in (curves.line, curves.dots) if name for _, value in series(rows, name)]
+
+
+def _constant(records: Sequence[Record], curves: _Curves) -> float | None:
+    """What a run is judged by is drawn even so."""
+    values = _values(records, curves)
+    is_flat = len(values) > 1 and max(values) - min(values) < 1e-9 and curves not in (_REWARD, _LOSS, _ACCURACY)
+    return values[0] if is_flat else None
 
 
 def _chart(
-    title: str, note: str, x_label: str, records: Sequence[Record], draw: Callable[[Axes, Record, str], None]
+    title: str, note: str, x_label: str, runs: Sequence[tuple[Record, str]], draw: Callable[[Axes, Record, str], None]
 ) -> Chart:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(4.2, 2.5))
@@ -134,7 +179,7 @@ def _chart(
         axes.set_xlabel(x_label)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=x_label == "step", steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
-        for record, colour in zip(records, cycle(COLOURS)):
+        for record, colour in runs:
             draw(axes, record, colour)
         svg = io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
@@ -145,38 +190,43 @@ def _buckets(points: Series, count: int = _POINTS) -> list[np.ndarray]:
     return np.array_split(np.array(points), min(len(points), count)) if points else []
 
 
-def _line(axes: Axes, points: Series, colour: str) -> None:
+def _line(axes: Axes, points: Series, colour: str, alpha: float = 1) -> None:
     """A long run is drawn as bucket means, with each bucket's range shaded so that spikes stay visible."""
     if buckets := _buckets(points):
         steps, means = np.array([bucket.mean(0) for bucket in buckets]).T
         if np.abs(means).max() < 1e-6:  # otherwise the axis would zoom in on rounding error
             means = means.round(6)
-        axes.plot(steps, means, color=colour, marker="." if len(points) == 1 else "")
+        axes.plot(steps, means, color=colour, alpha=alpha, marker="." if len(points) == 1 else "")
         if len(points) > _POINTS:
             lows, highs = np.array([(bucket[:, 1].min(), bucket[:, 1].max()) for bucket in buckets]).T
-            axes.fill_between(steps, lows, highs, color=colour, alpha=0.18, linewidth=0)
+            axes.fill_between(steps, lows, highs, color=colour, alpha=0.18 * alpha, linewidth=0)
 
 
-def _dots(axes: Axes, points: Series, colour: str, joined: bool) -> None:
+def _dots(axes: Axes, points: Series, colour: str, joined: bool, alpha: float = 1) -> None:
     if points:
         dots = np.array([points[0], *(bucket[-1] for bucket in _buckets(points, _DOTS))])
-        axes.plot(*dots.T, "o:" if joined else "o", color=colour, markerfacecolor="white", markersize=5)
+        axes.plot(*dots.T, "o:" if joined else "o", color=colour, alpha=alpha, markerfacecolor="white", markersize=5)
 
 
-def _draw_curves(curves: _Curves, axes: Axes, record: Record, colour: str) -> None:
-    if curves.line:
-        for rows in record.abandoned[-_MAX_ABANDONED:]:
+def _draw_curves(curves: _Curves, is_compared: bool, axes: Axes, record: Record, colour: str) -> None:
+    """Beside other runs, all that is this run's has its colour."""
+    abandoned, alpha = (colour, _FADED) if is_compared else (_GREY, 1)
+    for rows in record.abandoned[-_MAX_ABANDONED:]:
+        if curves.line:
             fork = [row for row in record.rows if row["step"] == rows[0]["step"] - 1]
-            _line(axes, series(fork + rows, curves.line), _GREY)
+            _line(axes, series(fork + rows, curves.line), abandoned, alpha)
+        if curves.dots:
+            _dots(axes, series(rows, curves.dots), abandoned, not curves.line, alpha)
+    if curves.line:
         _line(axes, record.series(curves.line), colour)
     if curves.dots:
         _dots(axes, record.series(curves.dots), colour, joined=not curves.line)
     for event in [event for event in record.events if event.action in EVENT_COLOURS][-_MAX_EVENTS:]:
-        axes.axvline(event.step, color=EVENT_COLOURS[event.action], linewidth=0.9, linestyle="--")
-    if curves.line == KL and colour == COLOURS[0]:
-        axes.axhspan(
-            record.guard.kl_floor, kl_limit(record.history, record.guard), color=_KL_BAND, alpha=0.13, linewidth=0
-        )
+        own = colour if is_compared else EVENT_COLOURS[event.action]
+        axes.axvline(event.step, color=own, linewidth=0.9, linestyle=":" if event.action == "adjust" else "--")
+    if curves.line == KL and not is_compared:
+        limit = kl_limit(record.history, record.guard)
+        axes.axhspan(record.guard.kl_floor, limit, color=_KL_BAND, alpha=0.13, linewidth=0)
 
 
 def _by_source(record: Record, metric: str, title: str) -> Chart:
@@ -198,7 +248,7 @@ def _by_source(record: Record, metric: str, title: str) -> Chart:
     note = _HELD_OUT
     if len(sources) > len(COLOURS):
         note += f" The {len(COLOURS)} of {len(sources)} sources that gained least are in colour."
-    return _chart(title, note, "step", [record], draw)._replace(legend=tuple(colours.items()))
+    return _chart(title, note, "step", [(record, _GREY)], draw)._replace(legend=tuple(colours.items()))
 
 
 def _draw_reward_against_kl(axes: Axes, record: Record, colour: str) -> None:

@@ -11,7 +11,7 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from dsrlhf.config.stages import STAGES
-from dsrlhf.report.advice import advice_for
+from dsrlhf.report.advice import advice_for, ruled_out
 from dsrlhf.report.outcome import (
     Shift,
     comparison,
@@ -96,11 +96,12 @@ def _problems_of(record: Record) -> Iterator[RankedProblem]:
     for find in (_from_events, _from_held_out_data, _from_last_steps, _from_sources, _from_timing):
         for finding in find(record):
             by_problem[finding.problem].append(finding)
+    without = ruled_out(by_problem, record)
     for problem, findings in by_problem.items():
         findings.sort(key=lambda finding: list(Impact).index(finding.impact or finding.problem.impact))
         evidence = [finding.reason for finding in findings]
         impact = findings[0].impact or problem.impact
-        yield RankedProblem(record.stage, problem, impact, evidence, advice_for(problem, record))
+        yield RankedProblem(record.stage, problem, impact, evidence, advice_for(problem, record, without))
 
 
 def _without_contradictions(problems: Sequence[RankedProblem]) -> Iterator[RankedProblem]:

@@ -226,7 +226,8 @@ def outcome(record: Record) -> Conclusion:
     reason = record.status.get("reason")
     step = record.status.get("step")
     if record.has_finished:
-        return Conclusion(tone, headline, [*details, f"It stopped early: {reason}"] if reason else details)
+        early = [f"It stopped early: {record.ending.reason if record.ending else reason}"] if reason else []
+        return Conclusion(tone, headline, [*_which_weights(record), *details, *early])
     so_far = [f"So far: {headline}", *details] if record.rows else []
     if state == "running":
         age = duration(max(0, time.time() - (record.folder / "status.json").stat().st_mtime))
@@ -236,7 +237,19 @@ def outcome(record: Record) -> Conclusion:
     if reason == "interrupted":
         return Conclusion("unsure", f"The run was interrupted at step {step}. The same command resumes it.", so_far)
     what = "The run failed after" if state == "failed" else f"The guard {state} the run at"
+    if weights := _which_weights(record):
+        so_far = [*weights, *([f"For those weights: {headline}", *details] if record.rows else [])]
     return Conclusion("bad", f"{what} step {step}.", so_far)
+
+
+def _which_weights(record: Record) -> list[str]:
+    """For a run that went back before it ended."""
+    if not record.ending or (step := record.ending.to_step) is None:
+        return []
+    exports = [f"{name}/" for name in ("final", "adapter") if (record.folder / name).is_dir()]
+    holder = f"{' and '.join(exports)} hold{'s' * (len(exports) == 1)}" if exports else "The run went back to"
+    untrained = " That is the starting model, with nothing learnt." * (step == 0)
+    return [f"{holder} the weights of step {step}, not of step {record.ending.step}.{untrained}"]
 
 
 def _of_validation(record: Record) -> Conclusion:

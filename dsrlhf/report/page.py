@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import cache
-from itertools import chain, cycle
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import jinja2
 
@@ -16,13 +17,14 @@ from dsrlhf.data.ownership import require_own
 from dsrlhf.errors import InputError, printable
 from dsrlhf.eval.summary import table
 from dsrlhf.files import replace_text
-from dsrlhf.report.charts import COLOURS, EVENT_COLOURS, charts
+from dsrlhf.report.charts import EVENT_COLOURS, charts, colour_of, constants
 from dsrlhf.report.findings import ranked_problems
 from dsrlhf.report.outcome import outcome
-from dsrlhf.report.record import Record, find_records, is_overlapped
-from dsrlhf.report.samples import ENDINGS, before_and_after, suspects
+from dsrlhf.report.record import Record, is_overlapped, read_runs
+from dsrlhf.report.samples import ENDINGS, before_and_after, offenders, suspects
+from dsrlhf.report.sweep import comparable, rankings, settings_of, what_sets_apart
 from dsrlhf.report.thumbnails import Thumbnails
-from dsrlhf.report.viewer import BlockStore, pack, viewer_script
+from dsrlhf.report.viewer import BlockStore, pack, page_script
 from dsrlhf.run.console import duration
 
 _TITLES = {
@@ -56,43 +58,55 @@ _BACKGROUND_PHASES = {"gen": "generating", "reward": "scoring", "wait_for_traine
 _MIN_PHASE_SHARE = 0.002
 
 
-def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
+def page_path(folders: Sequence[Path], out: Path | None) -> Path:
     out = out or folders[0] / ("report.html" if len(folders) == 1 else "comparison.html")
     if out.suffix not in (".html", ".htm"):
         raise InputError(f"--out {out} must end in .html.")
     require_own([out], "Or name another page with --out.")
-    names = _short_names(folders)
-    by_folder = [find_records(folder, name) for folder, name in zip(folders, names, strict=True)]
-    records = list(chain(*by_folder))
+    return out
+
+
+def version_file(page: Path) -> Path:
+    return page.with_name(f"{page.stem}.dsrlhf-watch.css")
+
+
+def write_report(folders: Sequence[Path], out: Path | None = None, version: str | None = None) -> Path:
+    """A page with a `version` reloads itself once `version_file` has another."""
+    out = page_path(folders, out)
+    pipelines = read_runs(folders)
+    records = list(chain(*pipelines))
+    colours = {record.folder: colour_of(number) for number, stages in enumerate(pipelines) for record in stages}
     blocks = BlockStore(out)
-    runs = {record.folder: _run(record, blocks) for record in records}
+    runs = {record.folder: _run(record, blocks) | {"colour": colours[record.folder]} for record in records}
     # A pipeline's overview has its last stage's verdict, and the findings of all its stages.
     overviews = [
-        runs[stages[-1].folder] | {"problems": ranked_problems(stages), "is_pipeline": len(stages) > 1}
-        for stages in by_folder
+        runs[stages[-1].folder]
+        | {"problems": ranked_problems(stages), "is_pipeline": len(stages) > 1}
+        | {"offenders": [example for record in stages for example in offenders(record)]}
+        for stages in pipelines
     ]
-    evaluations = [record.evaluation.folder for record in records if record.evaluation]
+    ranked = rankings([stages[-1] for stages in pipelines]) if len(pipelines) > 1 else []
+    evaluations = [folder for record in records for folder in record.evaluations.values()]
+    has_viewer = any(run["rollouts"] for run in runs.values())
     page = _template().render(
-        names=names,
+        names=[folder.resolve().name for folder in folders],
+        rankings=ranked,
+        runs=runs,
         overviews=overviews,
-        sections=list(_sections(records, runs)),
+        sections=list(_sections(records, runs, colours)),
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         blocks=blocks,
         thumbnails=Thumbnails([*(record.folder for record in records), *evaluations]),
-        script=viewer_script() if any(run["rollouts"] for run in runs.values()) else None,
+        has_viewer=has_viewer,
+        script=page_script() if has_viewer or version else None,
+        version=version,
+        version_url=quote(os.fsencode(version_file(out).name)),
         endings=ENDINGS,
         leading_findings=_LEADING_FINDINGS,
     )
     replace_text(out, page)
     blocks.remove_stale_files()
     return out
-
-
-def _short_names(folders: Sequence[Path]) -> list[str]:
-    """Relative to the deepest folder that holds them all."""
-    paths = [folder.resolve() for folder in folders]
-    root = os.path.commonpath([path.parent for path in paths])
-    return [str(path.relative_to(root)) for path in paths]
 
 
 @cache
@@ -109,18 +123,29 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def _sections(all_records: Sequence[Record], runs: dict[Path, dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """One for each stage, with all its runs in the same charts."""
+def _sections(
+    all_records: Sequence[Record], runs: dict[Path, dict[str, Any]], colours: dict[Path, str]
+) -> Iterator[dict[str, Any]]:
+    """One for each stage. Its runs with the same rewards and data share their charts."""
     for stage, title in _TITLES.items():
-        records = [record for record in all_records if record.stage == stage]
-        if records:
+        if records := [record for record in all_records if record.stage == stage]:
+            differing, shared = settings_of(records)
             yield {
                 "id": stage,
                 "title": title,
-                "runs": [runs[record.folder] | {"colour": colour} for record, colour in zip(records, cycle(COLOURS))],
-                "has_events": any(event.action in EVENT_COLOURS for record in records for event in record.events),
-                "charts": list(charts(records)),
-                "settings": _settings(records),
+                "runs": [runs[record.folder] for record in records],
+                "set_apart_by": what_sets_apart(records),
+                "groups": [
+                    {
+                        "runs": [runs[record.folder] for record in group],
+                        "has_events": any(event.action in EVENT_COLOURS for one in group for event in one.events),
+                        "charts": list(charts(group, colours)),
+                        "constants": constants(group),
+                    }
+                    for group in comparable(records)
+                ],
+                "differing": [[key, *values] for key, values in differing.items()],
+                "shared": list(shared.items()),
             }
 
 
@@ -129,6 +154,7 @@ def _run(record: Record, blocks: BlockStore) -> dict[str, Any]:
         "name": record.name,
         "folder": record.folder,
         "has_steps": bool(record.rows),
+        "state": "stopped early" if record.has_finished and record.ending else record.status.get("state", ""),
         "verdict": outcome(record),
         "evaluation": table(record.evaluation.summary) if record.evaluation else None,
         "examples": before_and_after(record),
@@ -138,16 +164,6 @@ def _run(record: Record, blocks: BlockStore) -> dict[str, Any]:
         "earlier_events": max(len(record.events) - _MAX_EVENTS, 0),
         "times": _trainer_phases(record),
         "background_times": _background_phases(record),
-    }
-
-
-def _settings(records: Sequence[Record]) -> dict[str, list[list[str]]]:
-    """Rows of a key and each run's value: those that differ between the runs, and the others."""
-    keys = dict.fromkeys(key for record in records for key, value in record.settings.items() if value)
-    rows = [[key, *(str(record.settings.get(key) or "") for record in records)] for key in keys]
-    return {
-        "differing": [row for row in rows if len(set(row[1:])) > 1],
-        "shared": [row[:2] for row in rows if len(set(row[1:])) == 1],
     }
 
 

@@ -2,11 +2,12 @@
 
 import json
 import math
+import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -18,12 +19,14 @@ from dsrlhf.data.tables import read_rows
 from dsrlhf.errors import InputError
 from dsrlhf.eval.summary import Summary
 from dsrlhf.redaction import redact, redact_addresses
-from dsrlhf.run.folder import Responses, responses_file
-from dsrlhf.run.guard.events import RETURNS, Event
+from dsrlhf.run.folder import PIPELINE, Responses, responses_file
+from dsrlhf.run.guard.events import RETURNS, Event, pending_ending
 from dsrlhf.run.guard.history import SCORE, TEACHER_KL, History, Row, lineage
 from dsrlhf.run.journal import Journal
 
 Series = list[tuple[float, float]]  # steps and values
+RESULT_FILES = ("status.json", "metrics.jsonl", "summary.json")  # any of them makes a folder a run or an evaluation
+_SWEEP_DEPTH = 4  # folders
 
 
 # Those of the guard's settings that the report, or a rule that it asks, depends on.
@@ -103,6 +106,16 @@ class Record:
         """A bare log has no status, and counts as finished."""
         return self.status.get("state") in (None, "finished")
 
+    @property
+    def ending(self) -> Event | None:
+        """The stop, early or not, after which the run went back to the weights that it exported."""
+        return pending_ending(self.events)
+
+    @property
+    def was_stopped(self) -> bool:
+        """By the guard, for something that went wrong."""
+        return self.ending is not None and self.ending.action == "stop"
+
     @cached_property
     def stage(self) -> str:
         """Inferred from the metrics if there is no status.json."""
@@ -133,6 +146,12 @@ class Record:
         return sorted({match[1] for name in self._metric_names if (match := pattern.fullmatch(name))})
 
     @property
+    def reward_parts(self) -> list[str]:
+        """Their metrics, in the attempts that were abandoned too."""
+        rows = chain(self.rows, *self.abandoned)
+        return sorted({name for row in rows for name in row if name.startswith("reward/")})
+
+    @property
     def has_only_a_teacher(self) -> bool:
         """Whether it distils without a reward. Its responses then all have a score of 0, which means nothing."""
         return TEACHER_KL in self._metric_names and SCORE not in self._metric_names
@@ -159,18 +178,28 @@ class Record:
         return History(self.rows, in_hindsight=True)
 
     @cached_property
-    def evaluation(self) -> StoredEvaluation | None:
-        """The latest evaluation, except for those of steps that were rolled back."""
+    def evaluations(self) -> dict[int, Path]:
+        """Their folders by step, the latest first, without the steps that were rolled back."""
+        if (self.folder / "summary.json").is_file():
+            return {0: self.folder}
         steps = {0, self.step, *(int(step) for step, _ in self.series("eval/responses"))}
-        folders = [self.folder / "eval" / f"step_{step:06}" for step in sorted(steps, reverse=True)]
-        for folder in (self.folder, *folders):
+        folders = {step: self.folder / "eval" / f"step_{step:06}" for step in sorted(steps, reverse=True)}
+        return {step: folder for step, folder in folders.items() if (folder / "summary.json").is_file()}
+
+    @cached_property
+    def evaluation(self) -> StoredEvaluation | None:
+        """The latest."""
+        for folder in self.evaluations.values():
             if summary := Summary.read(folder):
                 return StoredEvaluation(folder, summary)
         return None
 
-    def table(self, kind: Responses, step: int, columns: Collection[str] | None = None) -> list[dict[str, Any]]:
-        """A step's rollouts or validation. Empty if it has none, or they cannot be read."""
-        attempt = next((int(row.get("attempt", 0)) for row in reversed(self.rows) if row["step"] == step), 0)
+    def table(
+        self, kind: Responses, step: int, columns: Collection[str] | None = None, attempt: int | None = None
+    ) -> list[dict[str, Any]]:
+        """A step's rollouts or validation, by default of the attempt that was kept. Empty if none can be read."""
+        if attempt is None:
+            attempt = next((int(row.get("attempt", 0)) for row in reversed(self.rows) if row["step"] == step), 0)
         file = responses_file(self.folder, kind, f"{step:06}", attempt)
         try:
             return [row.values for row in read_rows([file], columns)] if file.exists() else []
@@ -185,14 +214,37 @@ def _status(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def find_records(folder: Path, name: str) -> list[Record]:
-    """A run's, an evaluation's, or those of a pipeline's stages."""
+def find_runs(folder: Path, depth: int = _SWEEP_DEPTH) -> Iterator[list[Path]]:
+    """Each run, evaluation or pipeline at or under that folder, as the folders of its stages."""
 
     def has_results(path: Path) -> bool:
-        return any((path / file).is_file() for file in ("status.json", "metrics.jsonl", "summary.json"))
+        return any((path / file).is_file() for file in RESULT_FILES)
 
     if has_results(folder):
-        return [Record.read(folder, name)]
-    if not (stages := [stage for stage in (*STAGES, "eval") if has_results(folder / stage)]):
-        raise InputError(f"{folder} holds no run, pipeline or evaluation. Name a folder with metrics.jsonl in it.")
-    return [Record.read(folder / stage, f"{name}/{stage}") for stage in stages]
+        yield [folder]
+        return
+    stages = [folder / stage for stage in (*STAGES, "eval") if has_results(folder / stage)]
+    others: list[list[Path]] = []
+    if depth and not (folder / PIPELINE).exists():
+        inner = sorted((path for path in folder.glob("[!.]*/") if os.access(path, os.X_OK)), key=_in_natural_order)
+        others = [run for path in inner if path not in stages for run in find_runs(path, depth - 1)]
+    if others:  # then a run with a stage's name is only one more
+        yield from [*([stage] for stage in stages), *others]
+    elif stages:
+        yield stages
+
+
+def _in_natural_order(path: Path) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
+
+
+def read_runs(folders: Iterable[Path]) -> list[list[Record]]:
+    """The stages of each. Names are relative to the deepest folder that holds them all."""
+    runs: dict[Path, list[Path]] = {}
+    for given in folders:
+        folder = given.resolve()
+        if not (found := list(find_runs(folder))):
+            raise InputError(f"{given} holds no run, pipeline or evaluation. Name a folder with metrics.jsonl in it.")
+        runs |= {stages[0].parent if len(stages) > 1 else stages[0]: stages for stages in found}
+    root = os.path.commonpath([path.parent for path in runs])
+    return [[Record.read(stage, str(stage.relative_to(root))) for stage in stages] for stages in runs.values()]

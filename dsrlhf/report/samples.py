@@ -5,7 +5,7 @@ An episode is read from its `messages` column into plain texts, which the viewer
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -31,6 +31,7 @@ ENDINGS = {
     "unavailable": "left out: a service was unavailable",
 }
 _SHOWN = 6  # examples in each list
+_OFFENDERS = 3  # they come before everything else
 _LAST_STEPS = 5  # those searched for reward hacking
 _MAX_READ = 4000  # responses
 
@@ -59,6 +60,22 @@ def read_episode(messages: str | None) -> list[ShownTurn]:
         ShownTurn(_text(message.get("role")), _text(message.get("name")), list(_passages(message)))
         for message in parsed
     ]
+
+
+def read_history(row: Mapping[str, Any]) -> list[ShownTurn]:
+    """What the model saw before a single reply. Empty if that was one message alone, or the row is an episode's."""
+    turns = (
+        read_episode(row.get("history")) if _messages(row) or "model" in row else read_episode(row.get("messages"))[:-1]
+    )
+    return turns if len(turns) > 1 else []
+
+
+def identity(row: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Of a row's prompt. Its text is part of that, as a resumed run may have other data under the same numbers."""
+    if row.get("prompt_id") is not None:
+        return row["prompt_id"], row.get("turn"), row["prompt"]
+    # Earlier releases stored no id. An environment may give different tasks the same messages.
+    return row.get("group") if "turns" in row else repr(read_history(row)), row["prompt"]
 
 
 def read_others(conversations: str | None) -> list[ShownTurn]:
@@ -124,12 +141,19 @@ class Response(NamedTuple):
 
 class Example(NamedTuple):
     prompt: str
+    history: list[ShownTurn]
     replies: list[Response]
+
+    @classmethod
+    def of(cls, labelled: Mapping[str, dict[str, Any]]) -> "Example":
+        """From rows with one prompt."""
+        first = next(iter(labelled.values()))
+        return cls(first["prompt"], read_history(first), [_response(label, row) for label, row in labelled.items()])
 
     @property
     def prefix(self) -> list[ShownTurn]:
-        """Of episodes: the turns to show once, above them all."""
-        return _shared_prefix([reply.episode for reply in self.replies])
+        """The turns to show once, above all the replies."""
+        return self.history or _shared_prefix([reply.episode for reply in self.replies])
 
 
 def before_and_after(record: Record) -> list[Example]:
@@ -145,40 +169,40 @@ def before_and_after(record: Record) -> list[Example]:
 
 def _of_evaluation(answers: dict[str, list[Answer]]) -> list[Example]:
     firsts = [row for row in zip(*answers.values(), strict=True) if row[0].sample == 0 and row[0].turn == 1]
-    examples = []
-    for to_one_prompt in evenly(firsts, _SHOWN):
-        rows = [answer.row() for answer in to_one_prompt]
-        replies = [_response(model, row, row.get("messages")) for model, row in zip(answers, rows, strict=True)]
-        examples.append(Example(to_one_prompt[0].prompt, replies))
-    return examples
+    return [
+        Example.of({model: {"model": model, **answer.row()} for model, answer in zip(answers, row, strict=True)})
+        for row in evenly(firsts, _SHOWN)
+    ]
 
 
 def _of_validation(record: Record) -> list[Example]:
     validations = record.series("val/score") + record.series(VAL_TEACHER_KL)
-    last = int(max([step for step, _ in validations], default=0))
-    before = {_task(row): row for row in record.table("validation", 0)}
-    after = [row for row in record.table("validation", last) if _task(row) in before] if last else []
-    examples = []
-    for row in evenly(after, _SHOWN):
-        labelled = {"before": before[_task(row)], f"after step {last}": row}
-        replies = [_response(label, one, _messages(one)) for label, one in labelled.items()]
-        if record.has_only_a_teacher:
-            replies = [reply._replace(score=None) for reply in replies]
-        examples.append(Example(row["prompt"], replies))
+    if not (last := int(max([step for step, _ in validations], default=0))):
+        return []
+    before, after = (_first_responses(record.table("validation", step)) for step in (0, last))
+    examples = [
+        Example.of({"before": before[prompt], f"after step {last}": after[prompt]})
+        for prompt in evenly([prompt for prompt in after if prompt in before], _SHOWN)
+    ]
+    if record.has_only_a_teacher:
+        return [one._replace(replies=[reply._replace(score=None) for reply in one.replies]) for one in examples]
     return examples
 
 
-def _task(row: dict[str, Any]) -> tuple[str, int | None]:
-    """An environment may give different tasks the same first message."""
-    return row["prompt"], row.get("group") if "turns" in row else None
+def _first_responses(rows: Sequence[dict[str, Any]]) -> dict[tuple[Any, ...], dict[str, Any]]:
+    firsts: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for row in rows:
+        firsts.setdefault(identity(row), row)
+    return firsts
 
 
-def _messages(row: dict[str, Any]) -> str | None:
-    """None in a single-turn run, where the messages only repeat the prompt and the response."""
-    return row.get("messages") if "turns" in row else None
+def _messages(row: Mapping[str, Any]) -> str | None:
+    """An episode's. A single-turn run's only repeat the prompt and the response."""
+    return row.get("messages") if "turns" in row or "model" in row else None
 
 
-def _response(label: str, row: dict[str, Any], messages: str | None) -> Response:
+def _response(label: str, row: dict[str, Any]) -> Response:
+    messages = _messages(row)
     ending = ""
     if messages or row.get("error"):
         notes = (ENDINGS.get(row.get("finish_reason", "")), row.get("error"))
@@ -189,10 +213,32 @@ def _response(label: str, row: dict[str, Any], messages: str | None) -> Response
 
 def suspects(record: Record) -> list[Example] | None:
     """Among the best quarter of the last steps' responses. None if there are no scored responses to look at."""
+    top = _top_responses(record, record.step, 0)
+    return None if top is None else [_flagged(signs, row) for signs, row in top if signs][:_SHOWN]
+
+
+def offenders(record: Record) -> list[Example]:
+    """What scored best in the abandoned steps for which the guard stopped the run, the most suspicious first."""
+    if not (record.ending and record.was_stopped):
+        return []
+    top = _top_responses(record, record.ending.step, record.ending.to_step or 0, record.ending.attempt)
+    return [_flagged(signs, row) for signs, row in (top or [])[:_OFFENDERS]]
+
+
+def _flagged(signs: Mapping[str, float], row: dict[str, Any]) -> Example:
+    return Example.of({": ".join(filter(None, [f"step {row['step']}", ", ".join(signs)])): row})
+
+
+def _top_responses(
+    record: Record, last: int, after: int, attempt: int | None = None
+) -> list[tuple[dict[str, float], dict[str, Any]]] | None:
+    """The best quarter of the last steps up to `last`, each with its signs, and ordered by those."""
     if record.has_only_a_teacher:
         return None
-    steps = range(record.step, max(record.step - _LAST_STEPS, 0), -1)
-    rows: list[dict[str, Any]] = [row | {"step": step} for step in steps for row in record.table("rollouts", step)]
+    steps = range(last, max(last - _LAST_STEPS, after), -1)
+    rows: list[dict[str, Any]] = [
+        row | {"step": step} for step in steps for row in record.table("rollouts", step, attempt=attempt)
+    ]
     rows = [row for row in rows if has_score(row)][:_MAX_READ]
     if not rows:
         return None
@@ -204,15 +250,8 @@ def suspects(record: Record) -> list[Example] | None:
         prompts_of[text].add(row["prompt"])
         if row["score"] >= top_quartile:
             top[text] = row
-    flagged = []
-    for text, row in top.items():
-        if signs := dict(_signs(row, len(prompts_of[text]))):
-            flagged.append((signs, row))
-    flagged.sort(key=lambda entry: (-sum(entry[0].values()), -entry[1]["score"]))
-    return [
-        Example(row["prompt"], [_response(f"step {row['step']}: {', '.join(signs)}", row, _messages(row))])
-        for signs, row in flagged[:_SHOWN]
-    ]
+    found = [(dict(_signs(row, len(prompts_of[text]))), row) for text, row in top.items()]
+    return sorted(found, key=lambda entry: (-sum(entry[0].values()), -entry[1]["score"]))
 
 
 def _model_text(row: dict[str, Any]) -> str:

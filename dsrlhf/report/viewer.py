@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from enum import IntEnum
 from importlib.resources import files
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -23,14 +24,17 @@ from pydantic_core import to_json
 
 from dsrlhf.data.tables import column_names, read_batches
 from dsrlhf.errors import InputError
+from dsrlhf.eval.summary import RESPONSES
 from dsrlhf.files import replace_text, writing
 from dsrlhf.report.record import Record, is_undone
-from dsrlhf.report.samples import read_episode, read_others
+from dsrlhf.report.samples import identity, read_episode, read_history, read_others
 from dsrlhf.run.guard.events import RETURNS
 
 _Columns = dict[str, list[Any]]
 _FILE_NAME = re.compile(r"step_(\d+)(?:_attempt_(\d+))?\.parquet")
-_COLUMNS = ("group", "source", "prompt", "response", "finish_reason", "score", "advantage", "independent", "kept")
+_INDEXED = ("group", "source", "model", "score")
+_COLUMNS = (*_INDEXED, "prompt", "response", "finish_reason", "advantage", "independent", "kept", "verdict")
+_SCRIPTS = ("viewer.js", "address.js", "page.js")
 _SLICE_ROWS = 128  # a block ends only between slices
 MAX_INLINE_BYTES = 15_000_000
 _BLOCK_FILE = re.compile(r"[0-9a-f]{32}\.css")
@@ -44,6 +48,7 @@ class _Kind(IntEnum):
     VALIDATION = 1
     ABANDONED_TRAINING = 2
     ABANDONED_VALIDATION = 3
+    EVALUATION = 4
 
 
 class _StepFile(NamedTuple):
@@ -61,8 +66,9 @@ def _step_files(record: Record) -> list[_StepFile]:
         "rollouts": (_Kind.TRAINING, _Kind.ABANDONED_TRAINING),
         "validation": (_Kind.VALIDATION, _Kind.ABANDONED_VALIDATION),
     }
-    files = []
-    for folder, (kept, abandoned) in folders.items():
+    evaluated = {step: folder / RESPONSES for step, folder in record.evaluations.items()}
+    files = [_StepFile(_Kind.EVALUATION, step, 0, path) for step, path in evaluated.items() if path.exists()]
+    for folder, (kept, abandoned) in folders.items() if record.stage == "ppo" else ():
         for path in (record.folder / folder).glob("step_*.parquet"):
             if match := _FILE_NAME.fullmatch(path.name):
                 step = int(match[1])
@@ -72,27 +78,48 @@ def _step_files(record: Record) -> list[_StepFile]:
     return sorted(files)
 
 
-def _read_columns(path: Path) -> Iterator[_Columns]:
+def _read_columns(file: _StepFile) -> Iterator[_Columns]:
     """Batches with all of `_COLUMNS`, which are None where the file lacks them, and its reward parts.
 
-    A multi-turn run's also have `turns` and `episode`. A single-turn run's messages only repeat the other columns.
+    They also have each prompt's `identity` and `history`, and for episodes `turns` and `episode`.
     """
-    names = column_names(path)
-    wanted = [*_COLUMNS, "error", *(name for name in names if name.startswith("reward/"))]
-    if "turns" in names:
-        wanted += ["turns", "messages", "other_conversations"]
-    for batch in read_batches([path], wanted):
+    names = column_names(file.path)
+    wanted = {*_COLUMNS, "prompt_id", "messages", *(name for name in names if name.startswith("reward/"))}
+    if is_evaluation := file.kind == _Kind.EVALUATION:  # its other columns are the user's, with any name
+        wanted = wanted - {"group", "source", "advantage", "independent", "kept"} | {"category", "turn", "history"}
+    else:
+        wanted |= {"error", "turns", "other_conversations"}
+    for batch in read_batches([file.path], [name for name in names if name in wanted]):
         for first in range(0, len(batch.data), _SLICE_ROWS):
-            yield _columns(batch.data.slice(first, _SLICE_ROWS))
+            yield _columns(batch.data.slice(first, _SLICE_ROWS), is_evaluation)
 
 
-def _columns(data: pa.RecordBatch) -> _Columns:
-    columns: _Columns = {name: [None] * len(data) for name in _COLUMNS}
-    columns |= data.to_pydict()
-    if "messages" in columns:
-        others = columns.pop("other_conversations", [None] * len(data))
-        pairs = zip(columns.pop("messages"), others, strict=True)
-        columns["episode"] = [read_episode(messages) + read_others(more) for messages, more in pairs]
+def _columns(data: pa.RecordBatch, is_evaluation: bool) -> _Columns:
+    stored = data.to_pydict()
+    columns: _Columns = {name: [None] * len(data) for name in _COLUMNS} | stored
+    columns |= _prompt_columns(stored, len(data))
+    if is_evaluation:
+        columns |= {"group": columns["identity"], "source": columns.pop("category")}
+    messages, others = (columns.pop(name, [None] * len(data)) for name in ("messages", "other_conversations"))
+    if "turns" in columns or (is_evaluation and any(messages)):
+        pairs = zip(messages, others, strict=True)
+        columns["episode"] = [read_episode(own) + read_others(more) for own, more in pairs]
+    return columns
+
+
+def _prompt_columns(stored: _Columns, rows: int) -> _Columns:
+    """None stands for the text or the history of the row before, so that a group's is stored and searched once."""
+    columns: _Columns = {"identity": [], "prompt": [], "history": []}
+    keys = zip(
+        *(stored.get(name, [None] * rows) for name in ("prompt_id", "group", "turn", "prompt", "history")), strict=True
+    )
+    for _, of_prompt in groupby(enumerate(keys), key=lambda entry: entry[1]):
+        first, *repeats = (index for index, _ in of_prompt)
+        row = {"prompt": None} | {name: column[first] for name, column in stored.items()}
+        number = xxhash.xxh3_64_intdigest(ascii(identity(row)).encode()) >> 12  # JavaScript's numbers have 53 bits
+        columns["identity"] += [number] * (1 + len(repeats))
+        columns["prompt"] += [row["prompt"] or "", *[None] * len(repeats)]
+        columns["history"] += [read_history(row), *[None] * len(repeats)]
     return columns
 
 
@@ -161,8 +188,6 @@ def _encode(data: bytes) -> str:
 
 def pack(record: Record, store: BlockStore) -> dict[str, Any] | None:
     """Returns the list of blocks for the page's script, or None if the run has no responses."""
-    if record.stage != "ppo":
-        return None
     index = _Packer(store)
     texts = _Packer(store)
     characters = 0
@@ -170,18 +195,17 @@ def pack(record: Record, store: BlockStore) -> dict[str, Any] | None:
     unreadable = []
     for file in _step_files(record):
         try:
-            for batch in _read_columns(file.path):
+            for batch in _read_columns(file):
                 rows = len(batch["response"])
                 position: _Columns = {
                     "kind": [file.kind] * rows,
                     "step": [file.step] * rows,
                     "attempt": [file.attempt] * rows,
                 }
-                index.add(position | {name: batch.pop(name) for name in ("group", "source", "score")}, rows)
+                index.add(position | {name: batch.pop(name) for name in (*_INDEXED, "identity")}, rows)
                 if index.rows >= INDEX_BLOCK_ROWS:
                     index.end_block()
 
-                batch["prompt"] = _without_repeats(batch["prompt"])
                 texts.add(batch, rows)
                 characters += _characters(batch)
                 has_episodes |= "episode" in batch
@@ -194,18 +218,14 @@ def pack(record: Record, store: BlockStore) -> dict[str, Any] | None:
     texts.end_block()
     if not index.blocks and not unreadable:
         return None
-    return {"index": index.blocks, "texts": texts.blocks, "unreadable": unreadable, "has_episodes": has_episodes}
+    manifest = {"index": index.blocks, "texts": texts.blocks, "unreadable": unreadable, "has_episodes": has_episodes}
+    return manifest | {"run": record.name, "has_steps": record.stage != "eval", "was_stopped": record.was_stopped}
 
 
 def _characters(batch: _Columns) -> int:
-    turns = [turn for episode in batch.get("episode", []) for turn in episode]
+    turns = [turn for episode in batch.get("episode", []) + batch["history"] for turn in episode or ()]
     passages = [passage.text for turn in turns for passage in turn.passages]
     return sum(len(text) for text in batch["prompt"] + batch["response"] + passages if text)
-
-
-def _without_repeats(prompts: list[str | None]) -> list[str | None]:
-    """None stands for the prompt of the row before, so that a group's is stored and searched once."""
-    return [None if row and prompt == prompts[row - 1] else prompt or "" for row, prompt in enumerate(prompts)]
 
 
 class _Packer:
@@ -238,6 +258,6 @@ class Script(NamedTuple):
     sha256: str  # in base64
 
 
-def viewer_script() -> Script:
-    code = (files(__package__) / "assets" / "viewer.js").read_text(encoding="utf-8")
+def page_script() -> Script:
+    code = "\n".join((files(__package__) / "assets" / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     return Script(code, base64.b64encode(hashlib.sha256(code.encode()).digest()).decode())

@@ -27,6 +27,7 @@ def response_rows(rollout: Rollout, advantages: Tensor | None = None, has_env: b
     def row_of(episode: Episode, score: float | None) -> dict[str, Any]:
         row = {
             "group": groups.setdefault(episode.group, len(groups)),
+            "prompt_id": episode.prompt.number,
             "source": episode.prompt.source or "",
             "prompt": episode.prompt.conversation.last_user_text,
             "response": episode.response,

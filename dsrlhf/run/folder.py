@@ -33,6 +33,7 @@ FORMAT_VERSION = 1
 State = Literal["running", "finished", "paused", "stopped", "failed"]
 Responses = Literal["rollouts", "validation"]
 
+PIPELINE = ".pipeline"  # marks the folder around a pipeline's stages, and holds its MLflow run's id
 TRACKING = ".tracking"  # each tracker's run id, and how far it has been told
 _UNVALIDATED = ".unvalidated.json"
 _LOGS = ("config.yaml", "metrics.jsonl", "events.jsonl")

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sqlite3
+import stat
 import textwrap
 import zlib
 from collections.abc import Iterator, Sequence
@@ -14,15 +15,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
+from filelock import FileLock
+
 from dsrlhf.config.loading import flatten
 from dsrlhf.config.stages import StageSettings
 from dsrlhf.files import replace_text
 from dsrlhf.redaction import redact
-from dsrlhf.run.folder import TRACKING, State
+from dsrlhf.run.folder import PIPELINE, TRACKING, State
 from dsrlhf.run.guard.events import Event
 from dsrlhf.run.guard.history import Row
 
-_PIPELINE = ".pipeline"  # marks the folder around a pipeline's stages, and holds its run's id
+_STORE = "mlflow.db"
+_SHARED = ".dsrlhf-mlflow"  # marks the store beside it as ours
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED"}  # others count as KILLED
 _SQLITE = "sqlite:///"
 _ARTIFACTS = "mlartifacts"
@@ -84,7 +88,18 @@ class Tracker(Protocol):
 def mark_as_pipeline(folder: Path) -> None:
     with suppress(OSError):  # opening the stage's folder reports that
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / _PIPELINE).touch()
+        (folder / PIPELINE).touch()
+
+
+def _store_for(folder: Path) -> Path:
+    """A run or a pipeline shares one with its neighbours, where the folder around them is the user's own."""
+    folder = folder.resolve()
+    around = folder.parent
+    if (folder / _STORE).exists() or folder == Path.cwd().resolve():
+        return folder / _STORE
+    is_private = around.stat().st_uid == os.getuid() and not around.stat().st_mode & stat.S_ISVTX  # unlike /tmp
+    is_taken = any((around / name).exists() for name in (_STORE, _ARTIFACTS)) and not (around / _SHARED).exists()
+    return (around if is_private and os.access(around, os.W_OK) and not is_taken else folder) / _STORE
 
 
 def _store_uri(file: Path) -> str:
@@ -125,24 +140,24 @@ class MLflow:
         self._mlflow = mlflow
         self._settings = settings
         self._folder = settings.output_dir.absolute()
-        self._pipeline = self._folder.parent if (self._folder.parent / _PIPELINE).exists() else None
-        self._own_store = (self._pipeline or self._folder) / "mlflow.db"
-        self._uri = os.environ.get("MLFLOW_TRACKING_URI") or _store_uri(self._own_store)
+        self._pipeline = self._folder.parent if (self._folder.parent / PIPELINE).exists() else None
+        self._local_store = _store_for(self._pipeline or self._folder)
+        self._uri = os.environ.get("MLFLOW_TRACKING_URI") or _store_uri(self._local_store)
         local = self._uri.startswith(_SQLITE)
         self.hint = f"mlflow ui --backend-store-uri {shlex.quote(self._uri)}" if local else self._uri
         self._client: Any = None
         self._run_ids: list[str] = []  # the stage's, and the pipeline's if there is one
 
     def open(self, run_id: str | None) -> str:
-        if self._uri == _store_uri(self._own_store):
-            if not self._own_store.exists():
+        if self._uri == _store_uri(self._local_store):
+            if not self._local_store.exists():
                 self._create_store()
-            _move_artifacts_beside(self._own_store)
+            _move_artifacts_beside(self._local_store)
         self._client = client = self._mlflow.MlflowClient(self._uri)
         name = self._settings.trainer.experiment_name
         parents = []
         if self._pipeline:
-            marker = self._pipeline / _PIPELINE
+            marker = self._pipeline / PIPELINE
             own_folder = {_FOLDER_TAG: str(self._pipeline)}
             parents = [self._continue_or_start(marker.read_text(), name or self._pipeline.name, own_folder).info.run_id]
             replace_text(marker, parents[0])
@@ -168,9 +183,13 @@ class MLflow:
 
     def _create_store(self) -> None:
         """Apart, and then moved into place: MLflow can never open a store whose creation a kill has cut short."""
-        with TemporaryDirectory(prefix=".mlflow-", dir=self._own_store.parent) as scratch:
-            self._mlflow.MlflowClient(_store_uri(Path(scratch, "mlflow.db"))).search_experiments()
-            Path(scratch, "mlflow.db").rename(self._own_store)
+        store = self._local_store
+        store.with_name(_SHARED).touch()
+        with TemporaryDirectory(prefix=".mlflow-", dir=store.parent) as scratch:
+            self._mlflow.MlflowClient(_store_uri(Path(scratch, _STORE))).search_experiments()
+            with FileLock(store.with_name(f"{_SHARED}.lock")):
+                if not store.exists():  # a sweep's runs may start together
+                    Path(scratch, _STORE).rename(store)
 
     def _continue_or_start(self, run_id: str | None, name: str, tags: dict[str, str]) -> Any:
         try:
@@ -186,9 +205,10 @@ class MLflow:
         return self._client.create_run(self._experiment(), run_name=name, tags=tags)
 
     def _is_the_originals(self, run: Any, folder: str) -> bool:
-        """Whether `folder` is a copy, and this run in an outside store is that of the folder it was copied from."""
+        """Whether `folder` is a copy, and this run in a shared store is that of the folder it was copied from."""
         first = Path(run.data.tags.get(_FOLDER_TAG, folder))
-        return self._uri != _store_uri(self._own_store) and first.exists() and not first.samefile(folder)
+        own_store = (self._pipeline or self._folder).resolve() / _STORE
+        return self._uri != _store_uri(own_store) and first.exists() and not first.samefile(folder)
 
     def _experiment(self) -> str:
         project = self._settings.trainer.project_name

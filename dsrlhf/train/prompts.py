@@ -56,7 +56,7 @@ def load_prompts(
 
         prompts = examples.with_columns(prompt)
         sources = stage.data.sources(key, examples)
-        return View(len(prompts), lambda row: replace(prompts[row], source=sources.name_of(row)))
+        return View(len(prompts), lambda row: replace(prompts[row], source=sources.name_of(row), number=int(row) + 1))
 
     train_set = tokenised(TRAIN)
     val_set = tokenised(VAL)

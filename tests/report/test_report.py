@@ -122,7 +122,7 @@ def test_runs_are_overlaid_with_the_settings_that_differ(tmp_path):
         for n, name in enumerate("ab")
     ]
     page = report(*runs)
-    assert len(page.headlines) == 2
+    assert page.headlines == ["a/ppo has the best held-out reward, but is not clearly ahead of b/ppo."]
     assert all(colour in page.charts["Reward"] for colour in ("#0b6bcb", "#d9730d"))
     assert re.search(r"Settings that differ\s+a/ppo\s+b/ppo\s+trainer.seed\s+0\s+1\s+Settings", page.text)
 

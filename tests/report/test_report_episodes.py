@@ -62,16 +62,16 @@ def test_an_evaluation_shows_episodes_where_it_has_them(out):
     assert "Plain? tuned · score 0 Plain." in text
 
 
-def test_a_single_turn_run_looks_the_same_with_messages_as_without(out):
-    write_run(out, ppo_rows(2))
-    pages = []
-    for dropped in (["turns"], ["turns", "messages"]):
-        row = {name: value for name, value in episode_row(response="so good " * 9).items() if name not in dropped}
-        write_validations(out, [row], [row])
-        write_table(out / "rollouts/step_000002.parquet", [row])
-        assert "repetition" in report(out).text
-        pages.append(re.sub("<header>.*</header>", "", (out / "report.html").read_text(), flags=re.DOTALL))
-    assert pages[0] == pages[1]
+def test_rows_from_before_prompts_had_ids_are_paired_by_their_whole_history(out):
+    def rows(reply):
+        chats = [[{"role": "system", "content": topic}, {"role": "user", "content": "Yes please."}] for topic in "ab"]
+        chats = [[*chat, {"role": "assistant", "content": reply + chat[0]["content"]}] for chat in chats]
+        common = {"prompt": "Yes please.", "score": 0.0}
+        return [common | {"messages": json.dumps(chat), "response": chat[-1]["content"]} for chat in chats]
+
+    write_validations(write_run(out, ppo_rows(2)), rows("old "), rows("new ")[::-1])
+    found = [[reply.text for reply in example.replies] for example in before_and_after(Record.read(out, "run"))]
+    assert found == [["old b", "new b"], ["old a", "new a"]]
 
 
 def test_suspects_are_judged_by_all_their_replies_and_need_a_score(out):
@@ -115,7 +115,8 @@ def test_each_metric_gets_a_chart_only_in_a_run_that_has_it(tmp_path):
     names = "turns tool_calls tool_errors timeouts malformed_calls repeated_calls failed_share".split()
     more = dict.fromkeys([*(f"episode/{name}" for name in names), "teacher/kl_per_token", "rollout/staleness"], 0.0)
     plain = report(write_run(tmp_path / "plain", ppo_rows(2))).charts
-    charts = report(write_run(tmp_path / "agent", ppo_rows(2, **more))).charts
+    first, second = ppo_rows(2, **more)
+    charts = report(write_run(tmp_path / "agent", [first, second | dict.fromkeys(more, 1.0)])).charts
     assert len(charts.keys() - plain.keys()) == len(more)
 
 

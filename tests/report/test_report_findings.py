@@ -320,7 +320,10 @@ def test_repeated_events_are_one_finding_and_the_gravest_leads(out):
         "Policy optim",
     ]
     assert sorted(order, key=text.index) == order
-    assert "Raise algorithm.kl_ctrl.kl_coef (now 0.001) , or lower actor.optim.lr" in text
+    assert (
+        "Raise algorithm.kl_ctrl.kl_coef (now 0.025, to which the guard took it from 0.001) , or lower actor.optim.lr"
+        in text
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,6 @@ from dsrlhf.report.page import write_report
 from tests.helpers import running
 from tests.helpers.reports import NASTY, Page, episode_row, failed_row, ppo_rows, report, write_run
 
-BROWSERS = ("chromium", "google-chrome", "chromium-browser")
-OFFLINE = ("--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic")
 WORDS = [f"{first}{second}" for first in ("al", "Be", "ça", "Дo", "e.") for second in ("x", "(y", "z*", "語", "😀")]
 SOURCES = ("maths", "code", "openai/gsm8k")
 STEPS = 12
@@ -100,15 +98,6 @@ def test_a_report_without_responses_has_no_script(out):
     assert "script-src 'none'" in (out / "report.html").read_text()
 
 
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (program := next(filter(None, map(shutil.which, BROWSERS)), None)):
-        pytest.skip(f"none of {', '.join(BROWSERS)} is on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program, args=OFFLINE)
-
-
 class Viewer:
     def __init__(self, page):
         self.page = page
@@ -161,13 +150,13 @@ class Viewer:
 
 
 @pytest.fixture
-def visit(browser):
+def visit(chromium):
     """Opens a report from the disk. The test fails if the page throws, opens a dialog or asks for anything remote."""
     trouble = []
     contexts = []
 
     def open_report(file, **options):
-        contexts.append(browser.new_context(**options))
+        contexts.append(chromium.new_context(**options))
         page = contexts[-1].new_page()
         page.on("pageerror", trouble.append)
         page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))

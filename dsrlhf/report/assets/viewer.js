@@ -4,26 +4,25 @@
 const CACHED_BLOCKS = 32; // more than a page of results can need
 const cachedBlocks = new Map(); // promises by name, the latest used last
 
-// Each file there is a style sheet whose one rule has the block as its `content`. viewer.py says why.
-function base64FromFolder(name) {
-  const folder = document.body.dataset.blockFolder; // as in a URL
-  const link = document.createElement("link");
-  link.rel = "stylesheet";
-  link.href = `./${folder}/${name}.css`;
-  link.className = `block-${name}`;
-  return new Promise((resolve, reject) => {
+// Of a style sheet beside the page, whose one rule has text as its `content`. viewer.py says why. null if it is missing.
+function contentOf(url, className) {
+  const link = Object.assign(document.createElement("link"), { rel: "stylesheet", href: `./${url}`, className });
+  return new Promise((resolve) => {
     link.onload = link.onerror = () => {
       const content = getComputedStyle(link).content;
       link.remove();
-      if (content.startsWith('"')) {
-        resolve(content.slice(1, -1));
-      } else {
-        const problem = `The folder ${decodeURIComponent(folder)}, which has the responses, is missing or incomplete.`;
-        reject(new Error(`${problem} Keep it beside this page, or run dsrlhf report again.`));
-      }
+      resolve(content.startsWith('"') ? content.slice(1, -1) : null);
     };
     document.head.append(link);
   });
+}
+
+async function base64FromFolder(name) {
+  const folder = document.body.dataset.blockFolder; // as in a URL
+  const base64 = await contentOf(`${folder}/${name}.css`, `block-${name}`);
+  if (base64 !== null) return base64;
+  const problem = `The folder ${decodeURIComponent(folder)}, which has the responses, is missing or incomplete.`;
+  throw new Error(`${problem} Keep it beside this page, or run dsrlhf report again.`);
 }
 
 function bytesOf(base64) {
@@ -57,9 +56,13 @@ function readCachedBlock(name) {
 
 // A run's responses, as viewer.py laid them out. A row is a number, and a mask has a 1 for each row that is chosen.
 
-const KINDS = ["Training", "Validation", "Abandoned training", "Abandoned validation"]; // as _Kind in viewer.py
+// As _Kind in viewer.py.
+const KINDS = ["Training", "Validation", "Abandoned training", "Abandoned validation", "Evaluation"];
+const LABELS = ["source", "model"]; // columns with few different texts
 
 const isAbandoned = (kind) => KINDS[kind].startsWith("Abandoned");
+const folderOf = (kind) => KINDS[kind].split(" ").at(-1).toLowerCase();
+const asShown = (value) => (Math.abs(value) >= 1000 ? Math.round(value) : Number(value.toPrecision(3)));
 
 // An episode is a list of turns, which are as in samples.py: [role, name, passages], each [kind, name, text].
 function textsOfEpisode(episode) {
@@ -89,8 +92,9 @@ class Rows {
     this.attempt = new Uint32Array(this.count);
     this.group = new Float64Array(this.count); // NaN where there is none, as for a score
     this.score = new Float64Array(this.count);
-    this.source = new Uint32Array(this.count);
-    this.sourceNumbers = new Map(); // by name, with "" for none
+    this.identity = new Float64Array(this.count); // of the prompt
+    for (const label of LABELS) this[label] = new Uint32Array(this.count);
+    this.numbers = { source: new Map(), model: new Map() }; // by name, with "" for none
     this.orders = new Map();
   }
 
@@ -98,28 +102,51 @@ class Rows {
     this.kind.set(columns.kind, first);
     this.step.set(columns.step, first);
     this.attempt.set(columns.attempt, first);
+    this.identity.set(columns.identity, first);
     for (let at = 0; at < columns.step.length; at++) {
-      const source = columns.source[at] ?? "";
-      if (!this.sourceNumbers.has(source)) this.sourceNumbers.set(source, this.sourceNumbers.size);
-      this.source[first + at] = this.sourceNumbers.get(source);
+      for (const label of LABELS) {
+        const [numbers, name] = [this.numbers[label], columns[label][at] ?? ""];
+        if (!numbers.has(name)) numbers.set(name, numbers.size);
+        this[label][first + at] = numbers.get(name);
+      }
       this.group[first + at] = columns.group[at] ?? NaN;
       this.score[first + at] = columns.score[at] ?? NaN;
     }
-    this.sourceNames = [...this.sourceNumbers.keys()];
+    this.names = Object.fromEntries(LABELS.map((label) => [label, [...this.numbers[label].keys()]]));
   }
 
-  // Bounds are inclusive, and null means any.
-  filter({ kind, source, stepFrom, stepTo, scoreFrom, scoreTo }) {
-    const within = (value, from, to) => (from === null || value >= from) && (to === null || value <= to);
+  // Ranges are inclusive, and null means any. A score counts as it is shown too.
+  filter({ kind, source, model, follow, steps, scores }) {
+    const within = (value, [from, to]) => (from === null || value >= from) && (to === null || value <= to);
     const mask = new Uint8Array(this.count);
     for (let row = 0; row < this.count; row++) {
       mask[row] =
         this.kind[row] === kind &&
         (source === null || this.source[row] === source) &&
-        within(this.step[row], stepFrom, stepTo) &&
-        within(this.score[row], scoreFrom, scoreTo);
+        (model === null || this.model[row] === model) &&
+        (follow === null || this.identity[row] === follow) &&
+        within(this.step[row], steps) &&
+        (within(this.score[row], scores) || within(asShown(this.score[row]), scores));
     }
     return mask;
+  }
+
+  // A row's file and its place there. Unlike its number, that holds while the run goes on, or abandons its step.
+  nameOf(row) {
+    const sameFile = (other) => ["kind", "step", "attempt"].every((name) => this[name][other] === this[name][row]);
+    let first = row;
+    while (first > 0 && sameFile(first - 1)) first--;
+    return [folderOf(this.kind[row]), this.step[row], this.attempt[row], row - first].join(".");
+  }
+
+  // null if there is none.
+  named(name) {
+    const [folder, ...numbers] = name.split(".");
+    const [step, attempt, place] = numbers.map(Number);
+    const inFile = (row) =>
+      this.step[row] === step && this.attempt[row] === attempt && folderOf(this.kind[row]) === folder;
+    const first = this.kind.findIndex((_, row) => inFile(row));
+    return first >= 0 && inFile(first + place) ? first + place : null;
   }
 
   // Every row. Among equal scores the latest is first, and rows without a score are last.
@@ -159,16 +186,18 @@ class Rows {
       ...Object.fromEntries(Object.entries(columns).map(([name, column]) => [name, column[at]])),
       row,
       prompt: columns.prompt[promptAt],
+      history: columns.history[promptAt],
       response: columns.response[at] ?? "",
       episode: columns.episode?.[at] ?? [],
       turns: columns.turns?.[at] ?? null,
       error: columns.error?.[at] ?? "",
       step: this.step[row],
       attempt: this.attempt[row],
-      isAbandoned: isAbandoned(this.kind[row]),
-      group: this.group[row],
+      kind: this.kind[row],
+      group: folderOf(this.kind[row]) === "evaluation" ? NaN : this.group[row],
       score: this.score[row],
-      source: this.sourceNames[this.source[row]],
+      source: this.names.source[this.source[row]],
+      model: this.names.model[this.model[row]],
     };
   }
 }
@@ -220,7 +249,10 @@ class Search {
     let inPrompt = false;
     for (let row = block.first; row < block.end; row++) {
       const prompt = columns.prompt[row - block.first];
-      if (prompt !== null) inPrompt = this.pattern.test(prompt);
+      if (prompt !== null) {
+        const texts = [prompt, ...textsOfEpisode(columns.history[row - block.first])];
+        inPrompt = texts.some((text) => this.pattern.test(text));
+      }
       if (this.candidates[row] && (inPrompt || this.isInReplies(columns, row - block.first))) {
         this.hits[row] = 1;
         foundAny = true;
@@ -261,7 +293,7 @@ function element(tag, className, ...children) {
 
 function formatNumber(value) {
   if (value === null || Number.isNaN(value)) return "none";
-  return String(Math.abs(value) >= 1000 ? Math.round(value) : Number(value.toPrecision(3)));
+  return String(asShown(value));
 }
 
 function formatSigned(value) {
@@ -315,9 +347,15 @@ function textToPreview(reply, pattern) {
   return matching ?? (reply.error || reply.response);
 }
 
-function renderSummary(reply, pattern) {
-  const place = [`step ${reply.step}`];
-  if (reply.isAbandoned) place.push(`abandoned attempt ${reply.attempt}`);
+// The last message, unless the search matched only an earlier one.
+function promptToPreview(reply, pattern) {
+  return [reply.prompt, ...textsOfEpisode(reply.history)].find((text) => pattern?.test(text)) ?? reply.prompt;
+}
+
+function renderSummary(reply, pattern, hasSteps) {
+  const place = hasSteps ? [`step ${reply.step}`] : [];
+  if (reply.model) place.push(reply.model);
+  if (isAbandoned(reply.kind)) place.push(`abandoned attempt ${reply.attempt}`);
   if (!Number.isNaN(reply.group)) place.push(`group ${reply.group}`);
   if (reply.turns !== null) place.push(`${reply.turns}\u00a0${reply.turns === 1 ? "turn" : "turns"}`);
   return element(
@@ -328,11 +366,12 @@ function renderSummary(reply, pattern) {
       "place label",
       element("span", "position", place.join(" \u00b7 ")),
       element("bdi", "source", reply.source),
+      element("button", "follow", "Follow this prompt"),
     ),
     element(
       "span",
       "previews",
-      element("span", "preview label", ...preview(reply.prompt, pattern)),
+      element("span", "preview label", ...preview(promptToPreview(reply, pattern), pattern)),
       element("span", "preview", ...preview(textToPreview(reply, pattern), pattern)),
     ),
     element("span", "scores", ...scoreAndAdvantage(reply)),
@@ -381,11 +420,13 @@ function renderReply(reply, isChosen, firstTurn, pattern, endings) {
   return element(
     "div",
     isChosen ? "reply chosen" : "reply",
+    ...(reply.model ? [element("div", "label model", reply.model)] : []),
     element("div", "", ...scoreAndAdvantage(reply)),
     element("div", "parts", ...parts),
     renderNotes(reply, endings),
     ...error,
     renderText(reply, firstTurn, pattern),
+    ...(reply.verdict ? [element("div", "passage reasoning", `The judge: ${reply.verdict}`)] : []),
   );
 }
 
@@ -397,10 +438,22 @@ function renderGroup(replies, chosen, pattern, endings) {
   for (const reply of [...replies].sort((one, other) => sortKey(other) - sortKey(one))) {
     sideBySide.append(renderReply(reply, reply.row === chosen.row, shared, pattern, endings));
   }
-  const prompt = shared
-    ? element("div", "prefix", ...chosen.episode.slice(0, shared).map((turn) => renderTurn(turn, pattern)))
+  const before = shared ? chosen.episode.slice(0, shared) : chosen.history;
+  const prompt = before.length
+    ? element("div", "prefix", ...before.map((turn) => renderTurn(turn, pattern)))
     : element("div", "text prompt", ...highlighted(chosen.prompt, pattern));
   return element("div", chosen.episode.length ? "group episodes" : "group", prompt, sideBySide);
+}
+
+// Each box of text goes to its first match, and the page to the chosen reply and its match, or else to the prompt's.
+function bringIntoView(group) {
+  for (const box of group.querySelectorAll(".text, .passage")) {
+    const mark = box.querySelector("mark");
+    if (mark) box.scrollTop += mark.getBoundingClientRect().top - box.getBoundingClientRect().top - box.clientHeight / 3;
+  }
+  const chosen = group.querySelector(".chosen");
+  const match = chosen.querySelector("mark") ?? group.firstChild.querySelector("mark");
+  for (const target of [chosen, match]) target?.scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
 // Joins a viewer's form to its page of results.
@@ -411,9 +464,29 @@ const REDRAW_MS = 250; // during a search
 
 const counted = (count) => count.toLocaleString("en-US");
 
+// From two fields, either of which may hold both ends, as in 5-10.
+function readRange(fields) {
+  const number = String.raw`([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)`;
+  const form = new RegExp(`^${number}(?:\\s*(?:-|\\.\\.|to|:)\\s*${number})?$`, "i");
+  let range = [null, null];
+  fields.forEach((field, end) => {
+    const text = field.value.normalize("NFKC").replace(/[\u2010-\u2015\u2212]/g, "-").replace("..", " to ").trim();
+    if (!text) return;
+    const [, first, second] = form.exec(text) ?? [];
+    if (first === undefined) throw new Error(`${field.ariaLabel}: write a number such as 0.5, or a range such as 5-10.`);
+    if (second === undefined) range[end] = Number(first);
+    else range = [Number(first), Number(second)].sort((one, other) => one - other);
+  });
+  return range;
+}
+
 class Viewer {
-  constructor(root) {
+  // `onChange` hears of what the reader does, with the name of the field while they type.
+  constructor(root, onChange) {
     this.root = root;
+    this.onChange = onChange;
+    this.manifest = JSON.parse(root.dataset.manifest);
+    this.opened = null; // the row that the reader opened last
     this.part = (name) => root.querySelector(`[data-part="${name}"]`);
     this.form = root.querySelector("form");
     this.fields = this.form.elements;
@@ -430,11 +503,53 @@ class Viewer {
   async open() {
     this.root.hidden = false;
     if (!window.DecompressionStream) throw new Error("This browser is too old to unpack the responses.");
-    this.rows = await Rows.read(JSON.parse(this.root.dataset.manifest));
+    this.rows = await Rows.read(this.manifest);
     this.fillChoices();
     this.listen();
     this.form.hidden = false;
+    this.defaults = Object.fromEntries(new FormData(this.form));
+  }
+
+  // What differs from a page that was just opened, as texts.
+  get state() {
+    const state = Object.fromEntries([...new FormData(this.form)].filter(([name, text]) => text !== this.defaults[name]));
+    if (this.opened !== null) state.open = this.rows.nameOf(this.opened);
+    else if (this.page) state.page = String(this.page + 1);
+    return state;
+  }
+
+  async show(state) {
+    for (const [name, usual] of Object.entries(this.defaults)) {
+      const field = this.fields[name];
+      field.value = state[name] ?? usual;
+      if (field.selectedIndex < 0) field.value = usual;
+    }
+    const row = state.open ? this.rows.named(state.open) : null;
+    if (row !== null) this.fields.kind.value = KINDS[this.rows.kind[row]];
     await this.query();
+    const found = this.rows.inOrder(this.fields.order.value).filter((other) => this.matches[other]);
+    const place = row === null ? ((Math.floor(Number(state.page)) || 1) - 1) * PAGE_ROWS : found.indexOf(row);
+    this.page = Math.floor(Math.max(Math.min(place, found.length - 1), 0) / PAGE_ROWS);
+    if (this.page) await this.draw();
+    if (this.drawn.has(row)) await this.openRow(row);
+    else if (state.open) throw new Error("The response that this address names is not in the report.");
+  }
+
+  async openRow(row) {
+    const item = this.drawn.get(row);
+    this.opened = row;
+    item.open = true;
+    bringIntoView(await item.group());
+  }
+
+  follow(row) {
+    const kind = this.fields.kind.value;
+    const state = { ...(row !== null && { follow: String(this.rows.identity[row]), order: "earliest" }), kind };
+    this.whileBusy(async () => {
+      await this.show(state);
+      this.onChange(this);
+      this.root.scrollIntoView();
+    });
   }
 
   // Runs it with the viewer marked as busy, and shows what goes wrong.
@@ -455,31 +570,37 @@ class Viewer {
     const counts = KINDS.map(() => 0);
     for (const kind of this.rows.kind) counts[kind]++;
     counts.forEach((count, kind) => {
-      if (count) this.fields.kind.add(new Option(`${KINDS[kind]} (${counted(count)})`, kind));
+      const leads = this.manifest.was_stopped && KINDS[kind] === "Abandoned training";
+      if (count) this.fields.kind.add(new Option(`${KINDS[kind]} (${counted(count)})`, KINDS[kind], leads, leads));
     });
-    for (const name of [...this.rows.sourceNames].sort()) {
-      this.fields.source.add(new Option(printable(name) || "(none)", this.rows.sourceNumbers.get(name)));
+    for (const label of LABELS) {
+      const names = [...this.rows.names[label]].sort();
+      for (const name of names) this.fields[label].add(new Option(printable(name) || "(none)", name || "(none)"));
+      this.fields[label].parentElement.hidden = !names.some(Boolean);
     }
-    this.fields.source.disabled = !this.rows.sourceNames.some(Boolean);
   }
 
   listen() {
-    const queryAfter = (pause) => {
+    const queryAfter = (pause, typedInto) => {
       clearTimeout(this.typingTimer);
       this.root.setAttribute("aria-busy", "true");
       this.typingTimer = setTimeout(() => {
         this.typingTimer = null;
         this.whileBusy(() => this.query());
+        this.onChange(this, typedInto);
       }, pause);
     };
     const turnPage = (by) => {
       this.page += by;
+      this.opened = null;
       this.whileBusy(() => this.draw());
+      this.onChange(this);
       if (this.root.getBoundingClientRect().top < 0) this.root.scrollIntoView();
     };
     this.form.oninput = (event) => {
       if (event.target === this.fields.order) turnPage(-this.page); // the same rows match
-      else queryAfter(event.target.tagName === "SELECT" ? 0 : TYPING_PAUSE_MS);
+      else if (event.target.tagName === "SELECT") queryAfter(0);
+      else queryAfter(TYPING_PAUSE_MS, event.target.name);
     };
     this.form.onsubmit = (event) => {
       event.preventDefault();
@@ -487,6 +608,7 @@ class Viewer {
     };
     this.part("previous").onclick = () => turnPage(-1);
     this.part("next").onclick = () => turnPage(1);
+    this.part("unfollow").onclick = () => this.follow(null);
     this.part("stop").onclick = () => {
       this.search.stopped = true;
       this.whileBusy(() => this.draw());
@@ -494,19 +616,25 @@ class Viewer {
   }
 
   async query() {
-    const number = (name) => (this.fields[name].value === "" ? null : Number(this.fields[name].value));
-    const names = ["kind", "source", "stepFrom", "stepTo", "scoreFrom", "scoreTo"];
-    const candidates = this.rows.filter(Object.fromEntries(names.map((name) => [name, number(name)])));
-    const text = this.fields.text.value;
+    const { fields, rows } = this;
+    const kind = KINDS.indexOf(fields.kind.value);
+    const numberOf = (label) => rows.numbers[label].get(fields[label].value) ?? rows.numbers[label].get("");
+    const [source, model] = LABELS.map((label) => (fields[label].value ? numberOf(label) : null));
+    const [steps, scores] = ["step", "score"].map((name) => readRange([fields[`${name}From`], fields[`${name}To`]]));
+    const follow = fields.follow.value ? Number(fields.follow.value) : null;
+    const candidates = rows.filter({ kind, source, model, follow, steps, scores });
+    const text = fields.text.value;
 
     if (this.search) this.search.stopped = true;
     this.pattern = text ? patternFor(text) : null;
     this.search = text ? new Search(this.rows, candidates, this.pattern, this.fields.order.value === "earliest") : null;
     this.matches = this.search ? this.search.hits : candidates;
     this.page = 0;
+    this.opened = null;
     this.drawn = new Map();
+    this.part("following").hidden = follow === null;
     this.part("error").textContent = "";
-    this.part("abandoned").hidden = !isAbandoned(number("kind"));
+    this.part("abandoned").hidden = !isAbandoned(kind);
     await (this.search ? this.runSearch(this.search) : this.draw());
   }
 
@@ -571,20 +699,21 @@ class Viewer {
 
   async renderRow(row, pattern) {
     const reply = await this.rows.read(row);
-    const item = element("details", "", renderSummary(reply, pattern));
-    const showGroup = async () => {
+    const summary = renderSummary(reply, pattern, this.manifest.has_steps);
+    const item = element("details", "", summary);
+    const render = async () => {
       const replies = await Promise.all(this.rows.groupOf(row).map((member) => this.rows.read(member)));
-      item.querySelector(".group")?.remove();
-      item.append(renderGroup(replies, reply, pattern, this.endings));
+      if (!summary.nextSibling) item.append(renderGroup(replies, reply, pattern, this.endings));
     };
-    item.ontoggle = () => {
-      if (item.open && item.children.length === 1) this.whileBusy(showGroup);
+    item.group = async () => summary.nextSibling ?? (await render(), summary.nextSibling);
+    item.ontoggle = () => item.open && !summary.nextSibling && this.whileBusy(item.group);
+    summary.onclick = (event) => {
+      event.preventDefault();
+      if (event.target.matches(".follow")) return this.follow(row);
+      if (item.open) [item.open, this.opened] = [false, null];
+      else this.whileBusy(() => this.openRow(row));
+      this.onChange(this);
     };
     return item;
   }
-}
-
-for (const root of document.querySelectorAll(".viewer")) {
-  const viewer = new Viewer(root);
-  viewer.whileBusy(() => viewer.open());
 }

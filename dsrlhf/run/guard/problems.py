@@ -30,7 +30,9 @@ RAISE_LR = Suggestion("raise", "actor.optim.lr")
 TIGHTER_KL = Suggestion("raise", "algorithm.kl_ctrl.kl_coef")
 CHECK_REWARD = Suggestion("check", "reward.*", "with dsrlhf score")
 CHECK_ENV = Suggestion("check", "env.*", "with dsrlhf env check")
-_FEWER_STEPS = Suggestion("lower", "trainer.total_epochs")
+LOOSER_KL = Suggestion("lower", "algorithm.kl_ctrl.kl_coef")
+MORE_STEPS = Suggestion("raise", "trainer.total_epochs")
+FEWER_STEPS = Suggestion("lower", "trainer.total_epochs")
 _STOP_EARLY = Suggestion("lower", "guard.patience", "to stop early and export the best weights")
 _AN_INDEPENDENT_REWARD = (
     Suggestion("set", "reward.validation.model", "to another reward model"),
@@ -116,8 +118,8 @@ class Problem(Enum):
         LOWER_LR,
         TIGHTER_KL,
     )
-    OVERFITTING = ("Signs of overfitting", Impact.HARM, _FEWER_STEPS, _STOP_EARLY)
-    PAST_BEST = ("The held-out score fell from its peak", Impact.HARM, _STOP_EARLY, _FEWER_STEPS, TIGHTER_KL)
+    OVERFITTING = ("Signs of overfitting", Impact.HARM, FEWER_STEPS, _STOP_EARLY)
+    PAST_BEST = ("The held-out score fell from its peak", Impact.HARM, _STOP_EARLY, FEWER_STEPS, TIGHTER_KL)
     WORSE = (
         "The model got worse on held-out data",
         Impact.HARM,
@@ -214,14 +216,14 @@ class Problem(Enum):
     TIGHT_KL = (
         "The KL coefficient may hold the policy back",
         Impact.LEARNING,
-        Suggestion("lower", "algorithm.kl_ctrl.kl_coef"),
+        LOOSER_KL,
         RAISE_LR,
     )
     HARDLY_MOVED = ("The policy hardly moved", Impact.LEARNING, RAISE_LR)
     NO_GAIN = (
         "No clear gain",
         Impact.LEARNING,
-        Suggestion("raise", "trainer.total_epochs"),
+        MORE_STEPS,
         RAISE_LR,
         Suggestion("add rows to", "data.val_files", "to narrow the interval"),
     )
