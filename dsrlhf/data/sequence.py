@@ -1,6 +1,5 @@
 """One sequence of tokens, and several packed into a row."""
 
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -52,8 +51,10 @@ class Sequence:
         """[length]. Two sequences have the same states for as long as they agree in these."""
         if self.routing is None:
             return self.ids
-        choices = np.ascontiguousarray(self.routing).reshape(len(self.routing), -1)
-        digests = np.array([*(zlib.crc32(row.data) for row in choices), 0], np.int64)
+        choices = np.ascontiguousarray(self.routing).reshape(len(self.routing), -1).view(np.uint8)
+        words = np.pad(choices, ((0, 1), (0, -choices.shape[1] % 4))).view(np.uint32)  # the last token has none
+        factors = np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)
+        digests: NDArray[np.int64] = (words @ factors).view(np.int64) >> 32  # a multiply-shift hash
         return digests << 32 | self.ids.view(np.uint32)  # the id stays in the lower half
 
     def first(self, count: int) -> "Sequence":

@@ -300,11 +300,11 @@ def _kept_versions(settings: PPOSettings, actor: Role) -> dict[str, float]:
 
 
 def _routing_bytes(settings: PPOSettings, shape: Shape, length: float) -> float:
-    """Every rank holds the experts of every episode."""
+    """Every rank holds the experts of every episode, and two more copies while they arrive."""
     if not (shape.has_experts and settings.rollout.routing_replay):
         return 0
     tokens = settings.data.largest_batch * settings.rollout.n * length
-    return tokens * shape.expert_blocks * shape.experts_per_token * (1 if shape.expert_count <= 256 else 2)
+    return 3 * tokens * shape.expert_blocks * shape.experts_per_token * (1 if shape.expert_count <= 256 else 2)
 
 
 def _micro_batch(

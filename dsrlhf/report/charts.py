@@ -21,7 +21,7 @@ from dsrlhf.report.record import Record, Series, series
 from dsrlhf.run.guard.history import INDEPENDENT, KL, SCORE, TEACHER_KL, VAL_TEACHER_KL, VALUE_LOSS
 from dsrlhf.run.guard.rules import kl_limit
 
-COLOURS = ("#0b6bcb", "#d9730d", "#13866b", "#a23fb5", "#8a6d00", "#333c48")
+COLOURS = ("#0b6bcb", "#d9730d", "#13866b", "#a23fb5", "#8a6d00", "#333c48", "#e0457b", "#17a8c4", "#6fae16", "#8c4a3a")
 EVENT_COLOURS = {
     "rollback": "#c62828",
     "stop": "#c62828",
@@ -29,6 +29,7 @@ EVENT_COLOURS = {
     "early_stop": "#c62828",
     "adjust": "#b58900",
 }
+_SOURCE_COLOURS = COLOURS[:6]
 _GREY = "#b4bac2"
 _KL_BAND = "#2e9e5b"
 _POINTS = 250  # per line; longer runs are averaged into this many buckets
@@ -244,10 +245,10 @@ def _by_source(record: Record, metric: str, title: str) -> Chart:
             _dots(axes, record.series(f"val/source/{source}/{metric}"), colour, joined=True)
 
     sources = sorted(record.sources(metric), key=gain)
-    colours = dict(zip(sorted(sources[: len(COLOURS)]), COLOURS, strict=False))
+    colours = dict(zip(sorted(sources[: len(_SOURCE_COLOURS)]), _SOURCE_COLOURS, strict=False))
     note = _HELD_OUT
-    if len(sources) > len(COLOURS):
-        note += f" The {len(COLOURS)} of {len(sources)} sources that gained least are in colour."
+    if len(sources) > len(colours):
+        note += f" The {len(colours)} of {len(sources)} sources that gained least are in colour."
     return _chart(title, note, "step", [(record, _GREY)], draw)._replace(legend=tuple(colours.items()))
 
 

@@ -64,9 +64,9 @@ def read_episode(messages: str | None) -> list[ShownTurn]:
 
 def read_history(row: Mapping[str, Any]) -> list[ShownTurn]:
     """What the model saw before a single reply. Empty if that was one message alone, or the row is an episode's."""
-    turns = (
-        read_episode(row.get("history")) if _messages(row) or "model" in row else read_episode(row.get("messages"))[:-1]
-    )
+    if "turns" in row:
+        return []
+    turns = read_episode(row.get("history")) if "model" in row else read_episode(row.get("messages"))[:-1]
     return turns if len(turns) > 1 else []
 
 

@@ -110,9 +110,8 @@ def _columns(data: pa.RecordBatch, is_evaluation: bool) -> _Columns:
 def _prompt_columns(stored: _Columns, rows: int) -> _Columns:
     """None stands for the text or the history of the row before, so that a group's is stored and searched once."""
     columns: _Columns = {"identity": [], "prompt": [], "history": []}
-    keys = zip(
-        *(stored.get(name, [None] * rows) for name in ("prompt_id", "group", "turn", "prompt", "history")), strict=True
-    )
+    names = ("prompt_id", "group", "turn", "prompt", "history")
+    keys = zip(*(stored.get(name, [None] * rows) for name in names), strict=True)
     for _, of_prompt in groupby(enumerate(keys), key=lambda entry: entry[1]):
         first, *repeats = (index for index, _ in of_prompt)
         row = {"prompt": None} | {name: column[first] for name, column in stored.items()}

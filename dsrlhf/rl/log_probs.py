@@ -37,7 +37,10 @@ def plan_step(
     """`sampler_is_exact` is whether it computes what the trainer does, to fp32's rounding."""
     algorithm = settings.algorithm
     warmup = settings.trainer.critic_warmup
-    reference_is_old = settings.has_reference and settings.starts_as_reference and step <= warmup + 1
+    is_replayed = any(sequence.routing is not None for sequence in rollout.sequences)  # the reference is not
+    reference_is_old = (
+        settings.has_reference and settings.starts_as_reference and step <= warmup + 1 and not is_replayed
+    )
 
     update_gives_old = step > warmup and MiniBatches.of_actor(settings).is_one_update(rollout)
     needs_old_first = reference_is_old or settings.rollout.normalize_importance or algorithm.skip_rejected

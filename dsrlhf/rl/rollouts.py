@@ -349,6 +349,11 @@ class RolloutQueue:
             self._cancel()
             self._expected.clear()
             self._weights.restore_from(checkpoint)
+            if not self._weights.versions and any(checkpoint.glob("sampler/*/version_*")):
+                self._run.console.say(
+                    "The checkpoint's earlier weights are for another sampler or rollout.weight_sync, so the next "
+                    "steps are sampled with the current ones."
+                )
         self._partial.load_files(checkpoint)
 
 

@@ -33,10 +33,13 @@ class Meeting(NamedTuple):
     @classmethod
     def with_server(cls, url: str, workers: int) -> "Meeting":
         """At the address that leads to it, and so on loopback for a server on loopback."""
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route, socket.socket() as probe:
-            route.connect((urlsplit(url).hostname, 9))  # which sends nothing
-            probe.bind((route.getsockname()[0], 0))
-            address, port = probe.getsockname()
+        try:
+            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route, socket.socket() as probe:
+                route.connect((urlsplit(url).hostname, 9))  # which sends nothing
+                probe.bind((route.getsockname()[0], 0))
+                address, port = probe.getsockname()
+        except OSError as error:
+            raise BroadcastFailed(f"no IPv4 address leads to it ({error})") from None
         return cls(address, port, 1 + workers)
 
 

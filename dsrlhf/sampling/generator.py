@@ -13,7 +13,7 @@ from dsrlhf.config.rollout import SERVERS, RolloutSettings
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.engine.world import World
-from dsrlhf.errors import InputError
+from dsrlhf.errors import InputError, ServerError, first_line
 from dsrlhf.memory.shape import is_mixture, shape_of
 from dsrlhf.models.network import count_weights
 from dsrlhf.models.policy import Policy
@@ -210,11 +210,18 @@ class GeneratorLoader:
     ) -> DirectSync | None:
         """None where all weights go through files."""
         gigabytes = count_weights(engine.network.model.parameters()) * engine.setup.dtype.itemsize / 1e9
-        if self._options.rollout.weight_sync != "files" and not self._why_not_direct:
-            sampler.join()
-            say(f"At each step rank 0 broadcasts {gigabytes:.3g} GB to each server.")
-            return DirectSync(engine, sampler)
-        reason = f" Not directly: {self._why_not_direct}." if self._options.rollout.weight_sync == "auto" else ""
+        choice, why_not = self._options.rollout.weight_sync, self._why_not_direct
+        if choice != "files" and not why_not:
+            try:
+                sampler.join()
+            except ServerError as error:
+                if choice == "direct":
+                    raise
+                why_not = first_line(error).removesuffix(".")
+            else:
+                say(f"At each step rank 0 broadcasts {gigabytes:.3g} GB to each server.")
+                return DirectSync(engine, sampler)
+        reason = f" Not directly: {why_not}." if choice == "auto" else ""
         say(
             f"At each step rank 0 writes {gigabytes:.3g} GB to {folder / '.sampler'}, and each server reads it.{reason}"
         )

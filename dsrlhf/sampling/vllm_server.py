@@ -116,8 +116,9 @@ class VLLMServer:
         """Its cache takes all the memory that the weights leave. Only while paused does it lend that to a reload."""
         was_left_open = self._version().endswith(_OPEN)  # by a run that ended in the middle of a transfer
         self.client.ask("/pause?clear_cache=true", {})
-        if was_left_open:
-            self.client.ask("/finish_weight_update", {}, unless="without a matching", once=True)
+        if was_left_open:  # after a block that failed it counts as closed, but only a finish resets the layers
+            self.client.ask("/start_weight_update", {}, unless="already active", once=True)
+            self.client.ask("/finish_weight_update", {}, once=True)
         self._name_version(version)
 
     def _version(self) -> str:
@@ -134,9 +135,8 @@ class VLLMServer:
         return Broadcaster(self._device, partial(vllm_group, meeting), ask)
 
     def begin_update(self, version: str) -> None:
-        self._pause(version)
+        self._pause(version + _OPEN)
         self.client.ask("/start_weight_update", {}, once=True)
-        self._name_version(version + _OPEN)
 
     def receive(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
         info = {"names": names, "dtype_names": dtypes, "shapes": shapes}

@@ -106,7 +106,7 @@ def test_a_pipeline_skips_finished_stages_but_not_stale_ones(recipe, out):
     assert not out.exists(), "the last stage's files are checked before the first trains"
 
     assert running.invoke(*command, "--until", "sft").exit_code == 0
-    assert {path.name for path in out.glob("[!.]*")} == {"sft", "mlflow.db", "report.html"}
+    assert {path.name for path in out.glob("[!.]*")} == {"sft", "report.html"}
     assert running.invoke(*command).output.count("already finished") == 1
     assert [running.status(out / stage)["state"] for stage in ("sft", "rm", "ppo")] == ["finished"] * 3
     assert running.invoke(*command).output.count("already finished") == 3

@@ -154,8 +154,9 @@ def run_command(program, *words):
             return run_dsrlhf(parsed.user_args) if parsed.module else run_script(parsed.user_script, parsed.user_args)
         case "torchrun":
             parsed = torchrun.parse_args(words)
-            assert parsed.module and parsed.training_script == "dsrlhf"
-            return run_dsrlhf(parsed.training_script_args)
+            assert not parsed.module or parsed.training_script == "dsrlhf"
+            rest = parsed.training_script_args
+            return run_dsrlhf(rest) if parsed.module else run_script(parsed.training_script, rest)
         case "python" if words[:2] == ("-m", "tests.simulated_gpu"):
             return run_command(*words[4:])
         case "python" if words[:2] != ("-m", "sglang.launch_server"):

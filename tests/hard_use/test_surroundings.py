@@ -95,6 +95,7 @@ def contents(folder):
 @pytest.mark.slow
 def test_a_copied_folder_resumes_without_touching_the_original(ppo, out, tmp_path):
     settings = ppo | {"trainer.logger": "mlflow", "trainer.max_steps": 2, "data.val_files": ppo["data.train_files"]}
+    (tmp_path / "mlflow.db").write_text("the user's, so the run keeps a store of its own")
     running.run("ppo", settings)
     before, copy = contents(out), shutil.copytree(out, tmp_path / "copy")
     running.run("ppo", settings | {"trainer.output_dir": copy, "trainer.max_steps": 3})

@@ -68,7 +68,7 @@ class FirefoxTab(Tab):
         self._find(selector).click()
 
     def type(self, selector, text):
-        self._find(selector).send_keys("\ue009a\ue000\ue003" + text)  # Ctrl-A and Backspace first
+        (field := self._find(selector)).send_keys("\ue003" * len(field.get_property("value")) + text)  # Backspace
 
 
 class _Quiet(SimpleHTTPRequestHandler):

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from dsrlhf.report.charts import COLOURS
+from dsrlhf.report.charts import COLOURS, colour_of
 from dsrlhf.report.record import Record
 from tests.helpers import faults, running, tiny
 from tests.helpers.reports import NASTY, Page, ppo_rows, report, write_run
@@ -96,7 +96,7 @@ def test_each_source_is_charted_with_its_name_as_text(out):
     ]
     page = report(write_run(out, rows))
     chart = page.charts["Reward by source"]
-    assert all(colour in chart for colour in COLOURS)
+    assert all(colour in chart for colour in COLOURS[:6])
     assert "alert" not in chart
     assert "<script>alert(1)</script>" in page.text
     assert "script" not in [tag for tag, _ in page.tags]
@@ -144,3 +144,16 @@ def test_an_interrupted_run_leaves_a_report(sft, out):
 
 def test_a_folder_without_a_run(tmp_path):
     assert "holds no run" in running.invoke("report", tmp_path).stderr
+
+
+def test_every_run_of_a_large_sweep_has_its_own_colour():
+    assert len(set(map(colour_of, range(200)))) == 200
+
+
+def test_runs_on_other_rewards_are_ranked_together_only_by_an_independent_one(tmp_path):
+    for name, level in (("gsm8k", 0.3), ("math", 0.6)):
+        rows = ppo_rows(3, **{"val/independent": level, "val/independent_stderr": 0.01})
+        write_run(tmp_path / name, rows, config=f"reward.rule: {name}\nreward.validation.rule: exact")
+    assert report(tmp_path).headlines == ["math has the best held-out independent reward, and is clearly ahead."]
+    (tmp_path / "math/config.yaml").write_text("reward.rule: math\nreward.validation.rule: f1")
+    assert all(headline.startswith("No other run") for headline in report(tmp_path).headlines)

@@ -28,15 +28,8 @@ def reward(responses):
 
 def train_and_evaluate(files, root):
     """Its prompts end alike. One run finishes, and one that learns nothing runs out of patience."""
-    chats = [
-        [
-            {"role": "system", "content": f"Offer {topic}."},
-            tiny.user("Hello"),
-            tiny.assistant("More?"),
-            tiny.user("Yes please."),
-        ]
-        for topic in TOPICS
-    ]
+    history = [tiny.user("Hello"), tiny.assistant("More?"), tiny.user("Yes please.")]
+    chats = [[{"role": "system", "content": f"Offer {topic}."}, *history] for topic in TOPICS]
     data = tiny.write(root / "alike.parquet", [{"prompt": chat} for chat in chats])
     (root / "reward.py").write_text(REWARD)
     settings = {"model.path": files.policy, "data.train_files": data, "data.val_files": data, "rollout.n": 2}
@@ -135,7 +128,8 @@ def test_each_card_has_its_own_before_under_all_that_the_model_saw(visit, root):
 def test_each_part_of_the_reward_is_charted_and_nothing_that_is_flat(visit):
     titles = set(visit("real").all("figure > b"))
     assert {"Reward", "Reward: function/letters", "Reward: function/spaces"} <= titles
-    assert not titles & {"Policy loss", "KL per token", "Reward against KL"}
+    assert "Policy loss" not in titles, "with one update for each batch"
+    assert "Constant, and so not drawn: KL per token (0.4), Response length (100)." in visit("torn").text()
 
 
 def test_a_stopped_run_tells_its_weights_the_values_in_force_and_the_hack(visit):
@@ -176,7 +170,7 @@ def test_a_sweep_opens_with_its_ranking_and_each_run_has_its_colour(visit):
     assert tab.all("h1")[0] == "lr1 has the best held-out reward, but is not clearly ahead of lr2."
     assert tab.is_in_view(".ranking h1")
     header, *rows = tab.all(".ranking:first-of-type tr", "[...element.cells].map((cell) => cell.textContent.trim())")
-    assert header[5:] == ["actor.optim.lr", "critic.optim.lr"]
+    assert header[5:] == ["actor.optim.lr"]
     assert [row[1] for row in rows] == ["lr1", "lr2", "lr4", "lr3", "lr5", "lr0", "lr6", "stopped"]
     assert rows[2][2:6] == ["0.5 (0.461 to 0.539)", "-0.2, clear", "step 30, finished", "0.005"]
     assert rows[-1][4] == "step 0, stopped"
@@ -243,7 +237,7 @@ def test_watch_keeps_an_open_page_current_and_ends_with_a_plain_one(visit, root)
         tab.until(lambda: tab.text(".chosen .text"))
         chosen = tab.text(".chosen .text")
         write_table(folder / "first/rollouts/step_000002.parquet", responses(2, 0))
-        write_run(folder / "second", ppo_rows(2))
+        write_run(folder / "second", ppo_rows(2, gain=0.9))
         tab.until(lambda: count(tab) == 80 and tab.text(".chosen .text") == chosen and tab.is_in_view(".chosen .text"))
         assert "second has the best" in tab.text("h1")
         watch.send_signal(signal.SIGINT)

@@ -129,6 +129,7 @@ def test_replay_brings_a_perturbed_samplers_gap_back_to_rounding(served, out, tm
     assert "Updates replay the sampler's experts." in running.run("ppo", served | {"actor.ppo_epochs": 2})
     assert max(column(out, GAP)) < 1e-5
     assert column(out, MISMATCH) == pytest.approx([0.25] * 2, abs=0.08)
+    assert column(out, "kl/per_token")[0] != 0, "the reference takes its own experts from the first step"
 
     without = {"rollout.routing_replay": False, "rollout.max_logprob_gap": 9, "trainer.output_dir": tmp_path / "off"}
     running.run("ppo", served | without | {"trainer.max_steps": 1})

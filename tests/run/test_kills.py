@@ -72,7 +72,7 @@ def test_killed_runs_end_on_the_same_weights(command, ranks, sft, rm, ppo, files
         running.on_ranks(2, [running.arguments(command, alone)], tmp_path)
     assert running.results(out) == running.results(tmp_path / "alone")
 
-    client = MlflowClient(f"sqlite:///{out}/mlflow.db")
+    client = MlflowClient(f"sqlite:///{out.parent}/mlflow.db")
     (tracked,) = client.search_runs([client.get_experiment_by_name("dsrlhf").experiment_id])
     assert {point.step for point in client.get_metric_history(tracked.info.run_id, "timing_s/step")} == {
         *range(1, STEPS + 1)

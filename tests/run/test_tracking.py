@@ -50,7 +50,7 @@ def test_sqlite_holds_settings_metrics_events_and_samples(ppo, reward_function, 
     settings = ppo | TRACKED | reward_function(ODD_NAMES) | {"trainer.output_dir": out}
     with faults.nan_loss([4]):
         assert "mlflow ui --backend-store-uri" in running.run("ppo", settings)
-    client, (run,) = runs_in(f"sqlite:///{out}/mlflow.db")
+    client, (run,) = runs_in(f"sqlite:///{out.parent}/mlflow.db")
     assert (run.info.status, run.info.run_name, run.data.params["rollout.max_new_tokens"]) == (
         "FINISHED",
         "my 运行",
@@ -94,11 +94,11 @@ def test_a_pipeline_is_a_parent_and_resumed_stages_continue_their_runs(files, ou
     with faults.after_step(3, faults.crash), pytest.raises(faults.Crash):
         running.invoke(*command)
     running.wait_until(lambda: not any(thread.name.startswith("dsrlhf-") for thread in threading.enumerate()))
-    assert {run.info.status for run in runs_in(f"sqlite:///{out}/mlflow.db")[1]} == {"FAILED"}
+    assert {run.info.status for run in runs_in(f"sqlite:///{out.parent}/mlflow.db")[1]} == {"FAILED"}
     assert running.invoke(*command).exit_code == 0
     assert running.invoke(*command, "ppo.trainer.max_steps=5").exit_code == 0
 
-    client, runs = runs_in(f"sqlite:///{out}/mlflow.db")
+    client, runs = runs_in(f"sqlite:///{out.parent}/mlflow.db")
     by_name = {run.info.run_name: run for run in runs}
     assert (len(runs), {run.info.status for run in runs}) == (4, {"FINISHED"})
     assert {by_name[stage].data.tags["mlflow.parentRunId"] for stage in ("sft", "rm", "ppo")} == {
@@ -180,7 +180,7 @@ def test_a_tracker_that_comes_back_catches_up(sft, out, monkeypatch):
         faults.after_step(4, lambda: running.wait_until(lambda: len(failures) > 1)),
     ):
         assert running.run("sft", sft | TRACKED).count("MLflow failed: ConnectionError: down") == 1
-    client, (run,) = runs_in(f"sqlite:///{out}/mlflow.db")
+    client, (run,) = runs_in(f"sqlite:///{out.parent}/mlflow.db")
     assert curve(client, run, "train/loss") == logged(out, "train/loss")
 
 
@@ -192,7 +192,7 @@ def test_tensorboard(ppo, out):
         [v for _, v in logged(out, "critic/vf_loss")]
     )
     assert {"settings/text_summary", "rollouts/text_summary"} <= set(events.Tags()["tensors"])
-    assert not (out / "mlflow.db").exists()
+    assert not (out.parent / "mlflow.db").exists()
 
 
 @pytest.mark.slow
@@ -281,3 +281,14 @@ def test_no_mfu_where_the_peak_is_unknown(sft, out):
     assert not [name for name in running.metrics(out)[0] if "mfu" in name]
     names = ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-80GB", "NVIDIA RTX A1000")
     assert [peak_flops(name, torch.bfloat16) for name in names] == [989e12, 756e12, 312e12, None]
+
+
+@pytest.mark.slow
+def test_runs_under_one_folder_share_a_store_unless_anyone_may_write_there(sft, tmp_path):
+    for name in ("sweep/a", "sweep/b", "public/c"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.chmod(0o1777 if "public" in name else 0o755)
+        running.run("sft", sft | {"trainer.logger": "mlflow", "trainer.output_dir": tmp_path / name})
+    stores = {str(file.relative_to(tmp_path)): runs_in(f"sqlite:///{file}")[1] for file in tmp_path.rglob("mlflow.db")}
+    names = {store: sorted(run.info.run_name for run in runs) for store, runs in stores.items()}
+    assert names == {"sweep/mlflow.db": ["a", "b"], "public/c/mlflow.db": ["c"]}

@@ -2,6 +2,8 @@
 
 import pytest
 
+from dsrlhf.sampling.broadcast import Meeting
+from dsrlhf.sampling.generator import GeneratorLoader
 from tests.helpers import faults, layouts, running, sglang_mock
 
 FULL = {"model.lora_rank": 0, "actor.optim.lr": 0.003}
@@ -72,3 +74,13 @@ def test_a_server_that_does_not_offer_it(direct, server, ppo):
     with faults.no_weights():
         assert "takes no weights directly" in running.refusal("ppo", direct, exit_code=1)
     assert "does nothing with rollout.name=auto" in running.refusal("ppo", ppo | {"rollout.weight_sync": "direct"})
+
+
+def test_where_the_two_cannot_meet_auto_goes_through_files(direct, monkeypatch):
+    """A GPU's trainer would try. An address without IPv4 is one cause, and a firewall another."""
+    monkeypatch.setattr(GeneratorLoader, "_check_offers", lambda *_: None)
+    meet = Meeting.with_server
+    monkeypatch.setattr(Meeting, "with_server", lambda _, workers: meet("http://[::1]:1", workers))
+    settings = direct | FULL | {"trainer.max_steps": 1}
+    assert "no IPv4 address leads to it" in running.refusal("ppo", settings, exit_code=1)
+    assert "Not directly: The server" in running.run("ppo", settings | {"rollout.weight_sync": "auto"})

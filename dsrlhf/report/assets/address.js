@@ -29,7 +29,7 @@ class Address {
   record(viewer, typedInto) {
     const hash = `#${new URLSearchParams({ run: viewer.manifest.run, ...viewer.state })}`;
     const goesOnTyping = typedInto && typedInto === this.typedInto && viewer === this.current;
-    if (hash !== location.hash) history[goesOnTyping ? "replaceState" : "pushState"](null, "", hash);
+    if (hash !== location.hash) history[goesOnTyping ? "replaceState" : "pushState"](history.state, "", hash);
     [this.current, this.typedInto] = [viewer, typedInto];
   }
 
