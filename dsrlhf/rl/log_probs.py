@@ -37,7 +37,7 @@ def plan_step(
     """`sampler_is_exact` is whether it computes what the trainer does, to fp32's rounding."""
     algorithm = settings.algorithm
     warmup = settings.trainer.critic_warmup
-    is_replayed = any(sequence.routing is not None for sequence in rollout.sequences)  # the reference is not
+    is_replayed = any(sequence.routing is not None for sequence in rollout.as_sampled)  # the reference is not
     reference_is_old = (
         settings.has_reference and settings.starts_as_reference and step <= warmup + 1 and not is_replayed
     )

@@ -45,10 +45,10 @@ def test_paths_with_spaces_chinese_and_signs(files, tmp_path, monkeypatch):
 
     assert list(tmp_path.iterdir()) == [here]
     assert "failed" not in result.output
-    store = mlflow.MlflowClient(f"sqlite:///{shutil.copy(here / '输 出/mlflow.db', tmp_path)}")
+    store = mlflow.MlflowClient(f"sqlite:///{shutil.copy(here / 'mlflow.db', tmp_path)}")
     runs = store.search_runs([store.get_experiment_by_name("dsrlhf").experiment_id])
     assert {run.info.run_name for run in runs} == {"输 出", "sft", "rm", "ppo"}
-    assert list(here.glob("输 出/mlartifacts/*/artifacts/rollouts/*.json"))
+    assert list(here.glob("mlartifacts/*/artifacts/rollouts/*.json"))
 
 
 def test_a_folder_that_cannot_be_written(ppo, files, tmp_path):
