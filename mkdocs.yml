@@ -37,12 +37,18 @@ nav:
       - code.md
       - recipes.md
       - evaluation.md
+      - report.md
       - scaling.md
       - experts.md
       - trl.md
       - verl.md
   - Reference:
       - settings.md
+      - data-reference.md
+      - training-reference.md
+      - rewards-reference.md
+      - agents-reference.md
+      - evaluation-reference.md
       - trl-keys.md
       - verl-keys.md
       - runs.md

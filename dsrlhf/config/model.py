@@ -35,7 +35,7 @@ PEFT_DEFAULT = "peft-default"  # in model.lora_targets: the layers that peft ada
 class ModelSettings(Section):
     path: Common[NotKept[Location]] = Field(description="Hub name or folder of the model to train, or of an adapter")
     adapter: NotKept[Location | None] = Field(
-        None, description="A peft adapter to [go on training](sft.md#from-an-adapter)"
+        None, description="A peft adapter to [go on training](training-reference.md#from-an-adapter)"
     )
     lora_rank: Common[Fixed[LoraRank]] = Field(32, description="0 means full fine-tuning")
     lora_alpha: Fixed[PositiveFloat | None] = Field(
@@ -44,7 +44,9 @@ class ModelSettings(Section):
     lora_targets: Fixed[Locations] = Field(
         [], description=f"Layer names to adapt, or `{PEFT_DEFAULT}`. Default: every linear layer in the blocks"
     )
-    lora_dropout: Beta = Field(0.0, description="Share of the adapters' inputs [left out of an update](sft.md#dropout)")
+    lora_dropout: Beta = Field(
+        0.0, description="Share of the adapters' inputs [left out of an update](training-reference.md#dropout)"
+    )
     lora_experts: Fixed[bool] = Field(True, description="Adapt fused experts too, each with matrices of that rank")
     quantization: Common[Fixed[Literal["nf4"] | None]] = Field(
         None, description="`nf4`: a [4-bit frozen base](sft.md#qlora) under LoRA"
@@ -53,13 +55,14 @@ class ModelSettings(Section):
         False, description="Load and export only a multimodal checkpoint's language model, if it has a class"
     )
     train_vision: Fixed[Switch] = Field(
-        False, description="The [vision tower](images.md#the-tower) trains too. `auto`: if the data has images"
+        False,
+        description="The [vision tower](training-reference.md#the-vision-tower) trains too. `auto`: if the data has images",
     )
     processor_kwargs: Fixed[Annotated[dict[str, Any], AfterValidator(as_json)]] = Field(
         {}, description="A setting of the model's [processor](images.md#size), such as `max_pixels`. Exports keep it"
     )
     add_tokens: Fixed[Annotated[list[Name], BeforeValidator(as_list), Field(max_length=4096)]] = Field(
-        [], description="[New special tokens](sft.md#new-tokens), whose embeddings train under LoRA too"
+        [], description="[New special tokens](training-reference.md#new-tokens), whose embeddings train under LoRA too"
     )
     train_token_rows: Fixed[bool] = Field(
         True, description="Under LoRA, also train the untrained embeddings of added tokens that the replies use"

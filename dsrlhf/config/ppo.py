@@ -106,7 +106,9 @@ class AlgorithmSettings(Section):
     normalize_advantages: bool | None = Field(
         None, description="Whiten advantages over the whole batch. Default: on for `gae`, `gdpo` and REINFORCE++"
     )
-    use_kl_in_reward: bool | None = Field(None, description="The KL penalty. Default: see [KL](rl.md#kl)")
+    use_kl_in_reward: bool | None = Field(
+        None, description="The KL penalty. Default: see [KL](training-reference.md#kl)"
+    )
     kl_penalty: KLEstimator = Field("kl", description="The estimator that is taken off each token's reward")
     clip_kl: bool | None = Field(
         None, description="Bound each token's KL estimate at ±10, in penalty and loss. Default: only `low_var_kl`'s"
@@ -237,9 +239,10 @@ class ActorSettings(Section):
     loss_scale_factor: PositiveFloat | None = Field(
         None, description="Divides `seq-mean-token-sum-norm`. Default: `rollout.max_new_tokens`"
     )
-    use_kl_loss: bool | None = Field(None, description="The KL as a loss. Default: see [KL](rl.md#kl)")
+    use_kl_loss: bool | None = Field(None, description="The KL as a loss. Default: see [KL](training-reference.md#kl)")
     kl_loss_coef: Common[NonNegativeFloat | None] = Field(
-        None, description="Weight of the KL loss. Default: 0.05 with a reward model, else [no such loss](rl.md#kl)"
+        None,
+        description="Weight of the KL loss. Default: 0.05 with a reward model, else [no such loss](training-reference.md#kl)",
     )
     kl_loss_final_coef: NonNegativeFloat | None = Field(None, description="The KL loss coefficient's final value")
     kl_loss_type: KLLoss = Field("low_var_kl", description="With a `+`, the gradient is `k2`'s")

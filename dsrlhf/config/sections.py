@@ -92,7 +92,7 @@ T = TypeVar("T")
 
 def describe_choices(names: Iterable[str]) -> str:
     listed = ", ".join(f"`{name}`" for name in names)
-    return f"One of {listed}, or [your own](rl.md#your-own-estimator-or-loss) as `FILE.py:NAME`"
+    return f"One of {listed}, or [your own](training-reference.md#your-own-estimator-or-loss) as `FILE.py:NAME`"
 
 
 def choose_function(key: str, value: str, table: Mapping[str, T], offered: Sequence[str]) -> T | UserFunction:

@@ -86,14 +86,16 @@ def stand_ins(tmp_path_factory):
         (folder / "grpo.yaml").write_text(*blocks(running.ROOT / "docs/trl.md", "yaml"))
         (folder / "mine.yaml").write_text(*blocks(running.ROOT / "docs/index.md", "yaml"))
         (folder / "mix.yaml").write_text("reward: {model: outputs/rm/final, rule: gsm8k}")
-        for page, name in (("rl.md", "reward.py"), ("rl.md", "mine.py"), ("agents.md", "agent.py")):
+        for page, name in (("rl.md", "reward.py"), ("agents.md", "agent.py"), ("evaluation.md", "cheer.py")):
             (folder / name).write_text(example(page, name))
+        (folder / "mine.py").write_text(example("training-reference.md", "mine.py"))
         (folder / "my_agent.py").write_text(example("own-agent.md", "my_agent.py"))
         write_policy("Qwen/Qwen2.5-0.5B-Instruct")
+        write_policy("ibm-granite/granite-4.0-350m")
         pictures.save("qwen2_5_vl", folder / "Qwen/Qwen2.5-VL-3B-Instruct")
         (folder / "rows.jsonl").write_text(blocks(running.ROOT / "docs/images.md", "json")[0])
         (folder / "photos").mkdir()
-        for seed, name in enumerate(("photos/street.jpg", "a.png", "b.png")):
+        for seed, name in enumerate(("photos/circles.jpg", "a.png", "b.png")):
             pictures.picture(seed).save(name)
         judge_mock.write_mt_bench(folder / "mt_bench")
 
@@ -104,7 +106,7 @@ def stand_ins(tmp_path_factory):
             shutil.copytree(f"outputs/demo/{stage}", f"outputs/{stage}")
         for copy in ("OTHER_REWARD_MODEL", "TEACHER"):
             shutil.copytree("outputs/rm/final", copy)
-        for copy in ("outputs/a", "outputs/b", "outputs/grpo", "outputs/vision-demo/ppo"):
+        for copy in ("outputs/a", "outputs/b", "outputs/grpo", "outputs/sweep/a", "outputs/vision-demo/ppo"):
             shutil.copytree("outputs/ppo", copy)
         shutil.copy("outputs/ppo/metrics.jsonl", ".")
         shutil.copytree("outputs/ppo", "outputs/instructions/ppo")
@@ -120,6 +122,7 @@ class HandedOver(Exception):
 
 
 def run_dsrlhf(words):
+    words = tuple(word for word in words if word != "--watch")  # it would never end; tests/report runs it
     if words and words[0] in TRAINING and "--dry-run" not in words:
         words = [*words, "--dry-run"]
     if words[:1] == ("doctor",) and words[1:]:
@@ -210,7 +213,7 @@ def test_the_example_of_a_mixed_reward(tmp_path):
 
 
 def test_the_example_of_an_estimator_and_a_loss_trains(ppo, out, tmp_path):
-    (tmp_path / "mine.py").write_text(example("rl.md", "mine.py"))
+    (tmp_path / "mine.py").write_text(example("training-reference.md", "mine.py"))
     own = {"algorithm.adv_estimator": "above_median", "actor.loss_mode": "reinforce"}
     running.run("ppo", ppo | {key: f"{tmp_path}/mine.py:{name}" for key, name in own.items()})
     assert running.metrics(out)[0]["actor/grad_norm"] > 0
@@ -222,7 +225,8 @@ def test_the_first_example_trains(page, stand_ins, tmp_path, monkeypatch):
     """With the page's own files and command, shortened to one step."""
     page = running.ROOT / "docs" / page
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(stand_ins / "Qwen", "Qwen")
+    for maker in ("HuggingFaceTB", "ibm-granite"):
+        shutil.copytree(stand_ins / maker, maker)
     source = blocks(page, "python")[0]
     Path(re.match(r"# (\S+)", source)[1]).write_text(source)
     row = json.loads(re.search(r'[`\n](\{"prompt".*?\})[`\n]', page.read_text(encoding="utf-8"))[1])
