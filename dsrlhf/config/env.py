@@ -80,11 +80,13 @@ class EnvSettings(Section):
     concurrency: Free[Processes] = Field(256, description="Concurrent episodes on each rank")
     workers: Free[Processes | None] = Field(
         None,
-        description="Most [processes for your code](agents-reference.md#how-your-code-runs) on each rank. Default: chosen",
+        description="Most [processes for your code](agents-reference.md#how-your-code-runs) on each rank. "
+        "Default: chosen",
     )
     lockstep: bool = Field(
         False,
-        description="Sample all episodes turn by turn: slower, and [always repeatable](agents-reference.md#repeating-a-run)",
+        description="Sample all episodes turn by turn: slower, and "
+        "[always repeatable](agents-reference.md#repeating-a-run)",
     )
     response_template: NotKept[Location | None] = Field(
         None, description="A JSON file with transformers' `response_template`, in place of the tokenizer's"

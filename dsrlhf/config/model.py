@@ -56,7 +56,8 @@ class ModelSettings(Section):
     )
     train_vision: Fixed[Switch] = Field(
         False,
-        description="The [vision tower](training-reference.md#the-vision-tower) trains too. `auto`: if the data has images",
+        description="The [vision tower](training-reference.md#the-vision-tower) trains too. "
+        "`auto`: if the data has images",
     )
     processor_kwargs: Fixed[Annotated[dict[str, Any], AfterValidator(as_json)]] = Field(
         {}, description="A setting of the model's [processor](images.md#size), such as `max_pixels`. Exports keep it"

@@ -242,7 +242,8 @@ class ActorSettings(Section):
     use_kl_loss: bool | None = Field(None, description="The KL as a loss. Default: see [KL](training-reference.md#kl)")
     kl_loss_coef: Common[NonNegativeFloat | None] = Field(
         None,
-        description="Weight of the KL loss. Default: 0.05 with a reward model, else [no such loss](training-reference.md#kl)",
+        description="Weight of the KL loss. Default: 0.05 with a reward model, else "
+        "[no such loss](training-reference.md#kl)",
     )
     kl_loss_final_coef: NonNegativeFloat | None = Field(None, description="The KL loss coefficient's final value")
     kl_loss_type: KLLoss = Field("low_var_kl", description="With a `+`, the gradient is `k2`'s")

@@ -49,7 +49,8 @@ class RewardModelAlgorithmSettings(Section):
 class DPOAlgorithmSettings(Section):
     loss: Common[str | list[str]] = Field(
         "sigmoid",
-        description="`sigmoid`, `ipo`, `simpo`, `orpo` or [another](training-reference.md#dpos-losses). A list is summed",
+        description="`sigmoid`, `ipo`, `simpo`, `orpo` or "
+        "[another](training-reference.md#dpos-losses). A list is summed",
     )
     loss_weights: Numbers = Field([], description="A weight for each of `algorithm.loss`. Default: 1")
     beta: Common[PositiveFloat | None] = Field(

@@ -32,7 +32,7 @@ def follow(command):
 
 
 def test_rejection_sampling():
-    follow("data best")
+    follow("data best gsm8k")
     chats = preparing.table("best.parquet")
     assert chats and all("#### 7" in row["messages"][-1]["content"] and row["score"] == 1 for row in chats)
     assert running.status("outputs/best")["state"] == "finished"

@@ -351,7 +351,8 @@ def test_the_manuals_recipe_trains(tmp_path, monkeypatch):
     Path("tasks.jsonl").write_text(data)
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens([f"\n{fenced(ADD)}", f"\n{fenced(PROGRAM)}"])
-    folder, sizes = "Qwen/Qwen2.5-0.5B-Instruct", {"vocab_size": len(tokenizer), "max_position_embeddings": 2048}
+    folder = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 2048}
     model = plain.load(tiny.save_model(folder, "phi", tokenizer=tokenizer, **sizes))
     with torch.no_grad():
         model.lm_head.bias[[0, -2, -1]] = 8

@@ -1,6 +1,6 @@
 """The rules: what each symptom is, when it counts, and its words. `RULES`, at the end, says who uses which.
 
-A metric that is missing switches off only its own rules. docs/guard.md and docs/evaluation.md list them for users.
+A metric that is missing switches off only its own rules. docs/guard.md lists them for users.
 """
 
 import math
