@@ -56,10 +56,18 @@ class Evaluation:
             assembly = Assembly(parts, self.reward_fns, resolver.source, self.out)
             answers = {model.name: self._answers(model, own, setup) for model, own in zip(models, limits, strict=True)}
             answers, matches = self._score(answers, assembly, setup)
-        summary = summarise(self.task, parts, options.n, self.task.identity, answers, matches)
+        summary = summarise(self.task, parts, options.n, self._identity(limits[0].reply), answers, matches)
         world.on_main(lambda: write_results(self.out, summary, self.task, answers, matches))
         world.on_main(partial(forget_work, self.out))
         return summary
+
+    def _identity(self, reply_limit: int) -> str:
+        """Of how the models are measured. A report ranks evaluations together only if they agree in it."""
+        settings, parts = self.settings, self.settings.parts()
+        scoring = [*(part.options.model_dump_json() for part in parts), self.reward_fns.fingerprints(parts)]
+        rollout = settings.rollout
+        sampling = [reply_limit, settings.eval.n, settings.eval.temperature, rollout.top_k, rollout.top_p, rollout.stop]
+        return result_name(self.task.identity, scoring, sampling, settings.env.model_dump_json())
 
     def _find_models(self, names: Sequence[str]) -> list[SavedModel]:
         variables = self.settings.data.chat_template_kwargs

@@ -19,6 +19,7 @@ from dsrlhf.run.guard.history import INDEPENDENT, KL, SCORE, TEACHER_KL, VAL_TEA
 
 _MIN_KL_CHANGE = 0.1  # as a share of the KL, where the log has no standard error
 _MIN_STEPS = 3  # on each side of a shift
+_ONE_VALIDATION = "There is only one validation, and so none to compare it with."
 _NO_VALIDATION = "There is no validation to show whether the model is better."
 
 
@@ -253,6 +254,10 @@ def _which_weights(record: Record) -> list[str]:
 
 
 def _of_validation(record: Record) -> Conclusion:
+    if len(record.series({"ppo": "val/score", "rm": "val/accuracy"}.get(record.stage, "val/loss"))) == 1:
+        has_start = any(name.startswith("val_start/") for name in record.rows[0])
+        advice = [] if has_start else ["trainer.val_before_train=true adds one of the starting model."]
+        return Conclusion("unsure", _ONE_VALIDATION, [*advice, *_ppo_details(record)])
     return {"ppo": _of_ppo, "sft": _of_sft, "kto": _of_kto}.get(record.stage, _of_pairs)(record)
 
 

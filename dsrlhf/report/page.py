@@ -73,7 +73,7 @@ def version_file(page: Path) -> Path:
 def write_report(folders: Sequence[Path], out: Path | None = None, version: str | None = None) -> Path:
     """A page with a `version` reloads itself once `version_file` has another."""
     out = page_path(folders, out)
-    pipelines = read_runs(folders)
+    pipelines, unread = read_runs(folders)
     records = list(chain(*pipelines))
     colours = {record.folder: colour_of(number) for number, stages in enumerate(pipelines) for record in stages}
     blocks = BlockStore(out)
@@ -85,12 +85,13 @@ def write_report(folders: Sequence[Path], out: Path | None = None, version: str 
         | {"offenders": [example for record in stages for example in offenders(record)]}
         for stages in pipelines
     ]
-    ranked = rankings([stages[-1] for stages in pipelines]) if len(pipelines) > 1 else []
+    ranked = rankings(pipelines) if len(pipelines) > 1 else []
     evaluations = [folder for record in records for folder in record.evaluations.values()]
     has_viewer = any(run["rollouts"] for run in runs.values())
     page = _template().render(
         names=[folder.resolve().name for folder in folders],
         rankings=ranked,
+        unread=unread,
         runs=runs,
         overviews=overviews,
         sections=list(_sections(records, runs, colours)),
@@ -129,7 +130,7 @@ def _sections(
     """One for each stage. Its runs with the same rewards and data share their charts."""
     for stage, title in _TITLES.items():
         if records := [record for record in all_records if record.stage == stage]:
-            differing, shared = settings_of(records)
+            differing, shared = settings_of([record.settings for record in records])
             yield {
                 "id": stage,
                 "title": title,
@@ -155,6 +156,7 @@ def _run(record: Record, blocks: BlockStore) -> dict[str, Any]:
         "folder": record.folder,
         "has_steps": bool(record.rows),
         "state": "stopped early" if record.has_finished and record.ending else record.status.get("state", ""),
+        "step": record.status.get("step"),
         "verdict": outcome(record),
         "evaluation": table(record.evaluation.summary) if record.evaluation else None,
         "examples": before_and_after(record),

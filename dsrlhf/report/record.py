@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, groupby
@@ -25,7 +25,6 @@ from dsrlhf.run.guard.history import SCORE, TEACHER_KL, History, Row, lineage
 from dsrlhf.run.journal import Journal
 
 Series = list[tuple[float, float]]  # steps and values
-RESULT_FILES = ("status.json", "metrics.jsonl", "summary.json")  # any of them makes a folder a run or an evaluation
 _SWEEP_DEPTH = 4  # folders
 
 
@@ -79,6 +78,7 @@ class Record:
     name: str
     status: dict[str, Any]
     settings: dict[str, Any]  # by dotted key; values are strings, as in config.yaml
+    guard: PPOGuardSettings  # the run's own thresholds
     events: list[Event]
     rows: list[Row]  # the metrics of the steps that led to the current weights
     abandoned: list[list[Row]]  # the metrics of the steps that were rolled back, by attempt
@@ -95,7 +95,11 @@ class Record:
         undone = [row for row in all_rows if id(row) not in kept]
         abandoned = [list(group) for _, group in groupby(undone, key=lambda row: row.get("attempt"))]
         settings = redact_addresses(read_yaml(config)) if config.exists() else {}  # earlier releases stored some
-        return cls(folder, name, redact(_status(folder)), settings, events, rows, abandoned)
+        try:
+            guard = PPOGuardSettings(**{key: value for key in _THRESHOLDS if (value := settings.get(f"guard.{key}"))})
+        except ValueError:
+            raise InputError(f"{config} has a guard.* setting that is out of range. Correct it.") from None
+        return cls(folder, name, redact(_status(folder)), settings, guard, events, rows, abandoned)
 
     @property
     def step(self) -> int:
@@ -167,12 +171,6 @@ class Record:
         return {name for row in self.rows for name in row}
 
     @cached_property
-    def guard(self) -> PPOGuardSettings:
-        """The run's own thresholds."""
-        given = {key: value for key in _THRESHOLDS if (value := self.settings.get(f"guard.{key}"))}
-        return PPOGuardSettings(**given)
-
-    @cached_property
     def history(self) -> History:
         """The rows as the guard's rules read them."""
         return History(self.rows, in_hindsight=True)
@@ -180,7 +178,7 @@ class Record:
     @cached_property
     def evaluations(self) -> dict[int, Path]:
         """Their folders by step, the latest first, without the steps that were rolled back."""
-        if (self.folder / "summary.json").is_file():
+        if Summary.read(self.folder):
             return {0: self.folder}
         steps = {0, self.step, *(int(step) for step, _ in self.series("eval/responses"))}
         folders = {step: self.folder / "eval" / f"step_{step:06}" for step in sorted(steps, reverse=True)}
@@ -218,7 +216,7 @@ def find_runs(folder: Path, depth: int = _SWEEP_DEPTH) -> Iterator[list[Path]]:
     """Each run, evaluation or pipeline at or under that folder, as the folders of its stages."""
 
     def has_results(path: Path) -> bool:
-        return any((path / file).is_file() for file in RESULT_FILES)
+        return "state" in _status(path) or (path / "metrics.jsonl").is_file() or bool(Summary.read(path))
 
     if has_results(folder):
         yield [folder]
@@ -238,13 +236,24 @@ def _in_natural_order(path: Path) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)]
 
 
-def read_runs(folders: Iterable[Path]) -> list[list[Record]]:
-    """The stages of each. Names are relative to the deepest folder that holds them all."""
-    runs: dict[Path, list[Path]] = {}
+def read_runs(folders: Sequence[Path]) -> tuple[list[list[Record]], list[str]]:
+    """The stages of each, and why any could not be read. A sweep's runs keep their names as it grows."""
+    runs: dict[Path, tuple[Path, list[Path]]] = {}  # by the real folder, as a link may name one again
     for given in folders:
-        folder = given.resolve()
-        if not (found := list(find_runs(folder))):
+        if not (found := list(find_runs(given.resolve()))):
             raise InputError(f"{given} holds no run, pipeline or evaluation. Name a folder with metrics.jsonl in it.")
-        runs |= {stages[0].parent if len(stages) > 1 else stages[0]: stages for stages in found}
-    root = os.path.commonpath([path.parent for path in runs])
-    return [[Record.read(stage, str(stage.relative_to(root))) for stage in stages] for stages in runs.values()]
+        for stages in found:
+            home = stages[0].parent if len(stages) > 1 else stages[0]
+            if home.resolve() not in runs or home == home.resolve():
+                runs[home.resolve()] = home, stages
+    homes = {home for home, _ in runs.values()}
+    root = os.path.commonpath([path.parent if path in homes else path for path in map(Path.resolve, folders)])
+    records, errors = [], []
+    for _, stages in runs.values():
+        try:
+            records.append([Record.read(stage, str(stage.relative_to(root))) for stage in stages])
+        except InputError as error:
+            errors.append(str(error))
+    if not records:
+        raise InputError(errors[0])
+    return records, errors

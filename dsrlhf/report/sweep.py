@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dsrlhf.eval.summary import Z_95, mean_interval
 from dsrlhf.report.record import Record, series
@@ -20,15 +20,17 @@ _MEASURES = {
 }
 _LOWER_IS_BETTER = ("val/loss", VAL_TEACHER_KL)
 # The beginnings of the keys that decide what a figure means.
-_HELD_OUT = ("data.val_files", "data.max_val_rows", "env.")
+_DATA = ("data.", "env.")
 _TRAINING = ("data.train_files", "data.train_weights", "data.max_train_rows")
 _INDEPENDENT = "reward.validation."
 _TEACHER = "teacher.model"
 # The ends of those among them that change no score. Length penalties apply after it.
 _IMMATERIAL = (
-    *("workers", "concurrency", "retries", "timeout_seconds", "cache", "micro_batch_size", "lockstep", "agent_host"),
+    *("workers", "concurrency", "retries", "timeout_seconds", "cache", "lockstep", "agent_host"),
     *("max_failure_share", "missing_eos_penalty", "overlong_buffer", "overlong_penalty"),
+    *("batch_size", "batch_ramp_steps", "shuffle", "drop_last", "packing", "cache_dir", "fetch_images"),
 )
+_SAMPLING = ("rollout.val_", "rollout.temperature", "rollout.top_", "rollout.max_new_tokens", "rollout.stop")
 _NAMES = ("trainer.output_dir", "trainer.experiment_name")  # they differ in any sweep
 
 
@@ -57,15 +59,21 @@ class Ranking(NamedTuple):
     settings: dict[str, list[str]]  # those that differ, with a value for each standing
 
     @property
+    def samples_differently(self) -> bool:
+        return any(key.startswith(_SAMPLING) for key in self.settings)
+
+    @property
     def headline(self) -> str:
         best, *others = self.standings
         if not others:
             return f"No other run has the held-out data and the reward of {best.record.name}."
+        if tied := [one.record.name for one in others if one.value == best.value]:
+            return f"{best.record.name} ties with {', '.join(tied)} for the best {self.measure}."
         near = [one.record.name for one in others if best.is_clearly_apart(one) is False]
         claim = f"{best.record.name} has the best {self.measure}"
         if near:
             return f"{claim}, but is not clearly ahead of {', '.join(near)}."
-        return f"{claim}, and is clearly ahead." if best.is_clearly_apart(others[0]) else f"{claim}."
+        return f"{claim}, and is clearly ahead." if all(map(best.is_clearly_apart, others)) else f"{claim}."
 
 
 def _decided_by(record: Record, is_relevant: Callable[[str], bool]) -> frozenset[tuple[str, str]]:
@@ -78,7 +86,7 @@ def _decided_by(record: Record, is_relevant: Callable[[str], bool]) -> frozenset
 def _task(record: Record) -> frozenset[tuple[str, str]]:
     if record.evaluation and record.stage == "eval":
         return frozenset({("its prompts, sampling or scorer", record.evaluation.summary.identity)})
-    return _decided_by(record, lambda key: key.startswith((*_HELD_OUT, *_TRAINING, "reward.", _TEACHER)))
+    return _decided_by(record, lambda key: key.startswith((*_DATA, "reward.", _TEACHER)))
 
 
 def _grouped(records: Iterable[Record], key: Callable[[Record], Hashable]) -> list[list[Record]]:
@@ -108,7 +116,9 @@ def _measure(record: Record) -> str | None:
     if record.stage == "eval":
         figures = record.evaluation.summary.models[-1].figures if record.evaluation else {}
         return next((name for name in ("accuracy", "score") if name in figures), None)
-    return next((name for name in _MEASURES[record.stage] if _validations(record, name)), None)
+    name = next((name for name in _MEASURES[record.stage] if _validations(record, name)), None)
+    last = next((row[name] for row in reversed(record.rows) if name in row), 0) if name else 0
+    return name if math.isfinite(last) else None
 
 
 def _yardstick(record: Record) -> Hashable:
@@ -116,9 +126,10 @@ def _yardstick(record: Record) -> Hashable:
     name = _measure(record)
     if record.stage == "eval":
         return name, _task(record)
-    scorer = {INDEPENDENT: _INDEPENDENT, "val/score": "reward.", VAL_TEACHER_KL: _TEACHER}.get(name or "")
-    keys = (*_HELD_OUT, scorer) if scorer else _HELD_OUT
-    return record.stage, name, _decided_by(record, lambda key: key.startswith(keys))
+    scorers = {INDEPENDENT: (_INDEPENDENT,), "val/score": ("reward.",), VAL_TEACHER_KL: (_TEACHER,)}
+    reference = ("model.path", "ref.model.path") if record.stage in ("dpo", "kto") else ()  # their rewards are from it
+    keys = (*_DATA, *scorers.get(name or "", ()), *reference)
+    return record.stage, name, _decided_by(record, lambda key: key.startswith(keys) and not key.startswith(_TRAINING))
 
 
 def _standing(record: Record, name: str) -> Standing:
@@ -136,26 +147,33 @@ def _standing(record: Record, name: str) -> Standing:
     return Standing(record, int(step), value, interval)
 
 
-def rankings(records: Sequence[Record]) -> list[Ranking]:
-    """The largest first. A run with no validation yet is in none."""
+def rankings(pipelines: Sequence[Sequence[Record]]) -> list[Ranking]:
+    """Of their last stages, the largest first. A run whose last validation is missing or not finite is in none."""
+    settings = {stages[-1].folder: _with_earlier_stages(stages) for stages in pipelines}
     found = []
-    for group in _grouped(filter(_measure, records), _yardstick):
+    for group in _grouped(filter(_measure, (stages[-1] for stages in pipelines)), _yardstick):
         name, stage = str(_measure(group[0])), group[0].stage
         standings = [_standing(record, name) for record in group]
         standings.sort(key=lambda one: one.value, reverse=name not in _LOWER_IS_BETTER)
-        differing, _ = settings_of([one.record for one in standings])
+        differing, _ = settings_of([settings[one.record.folder] for one in standings])
         measure = name if stage == "eval" else f"held-out {_MEASURES[stage][name]}"
-        found.append(Ranking(measure, standings, {key: row for key, row in differing.items() if key not in _NAMES}))
+        columns = {key: row for key, row in differing.items() if not key.endswith(_NAMES)}
+        found.append(Ranking(measure, standings, columns))
     return sorted(found, key=lambda ranking: -len(ranking.standings))
 
 
-def settings_of(records: Sequence[Record]) -> tuple[dict[str, list[str]], dict[str, str]]:
+def _with_earlier_stages(stages: Sequence[Record]) -> dict[str, Any]:
+    earlier = {f"{record.stage}.{key}": value for record in stages[:-1] for key, value in record.settings.items()}
+    return earlier | stages[-1].settings
+
+
+def settings_of(runs: Sequence[dict[str, Any]]) -> tuple[dict[str, list[str]], dict[str, str]]:
     """Those that differ, with each run's value, and those that are shared."""
 
     def shown(value: object) -> str:
         return ", ".join(map(str, value)) if isinstance(value, list) else str(value or "")
 
-    keys = dict.fromkeys(key for record in records for key, value in record.settings.items() if value)
-    rows = {key: [shown(record.settings.get(key)) for record in records] for key in keys}
+    keys = dict.fromkeys(key for settings in runs for key, value in settings.items() if value)
+    rows = {key: [shown(settings.get(key)) for settings in runs] for key in keys}
     differing = {key: row for key, row in rows.items() if len(set(row)) > 1}
     return differing, {key: row[0] for key, row in rows.items() if key not in differing}

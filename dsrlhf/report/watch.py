@@ -9,8 +9,9 @@ from uuid import uuid4
 from dsrlhf.errors import DsrlhfError
 from dsrlhf.files import replace_text
 from dsrlhf.report.page import page_path, version_file, write_report
-from dsrlhf.report.record import RESULT_FILES, find_runs
+from dsrlhf.report.record import find_runs
 
+_WATCHED = ("status.json", "metrics.jsonl", "events.jsonl", "config.yaml", "summary.json")
 _PAUSE_SECONDS = 2
 _BUSY_SHARE = 0.2  # of the time, at most, as it may share its machine with the runs
 
@@ -47,7 +48,7 @@ def _publish(folders: Sequence[Path], page: Path) -> None:
 
 def _results(folders: Sequence[Path]) -> list[Path]:
     stages = [stage for folder in folders for run in find_runs(folder) for stage in run]
-    return [stage / name for stage in stages for name in (*RESULT_FILES, "events.jsonl")]
+    return [stage / name for stage in stages for name in _WATCHED]
 
 
 def _changed_at(files: Iterable[Path]) -> dict[Path, tuple[int, int]]:

@@ -211,9 +211,22 @@ class MLflow:
         return self._uri != _store_uri(own_store) and first.exists() and not first.samefile(folder)
 
     def _experiment(self) -> str:
+        """A deleted one keeps its name and takes no runs, so the next is NAME-2."""
         project = self._settings.trainer.project_name
-        if known := self._client.get_experiment_by_name(project):
+        name, number = project, 1
+        while (known := self._client.get_experiment_by_name(name)) and known.lifecycle_stage != "active":
+            number += 1
+            name = f"{project}-{number}"
+        if known:
             return str(known.experiment_id)
+        try:
+            return self._create_experiment(name)
+        except self._mlflow.MlflowException:
+            if known := self._client.get_experiment_by_name(name):  # a run that started at the same time has made it
+                return str(known.experiment_id)
+            raise
+
+    def _create_experiment(self, project: str) -> str:
         if not self._uri.startswith(_SQLITE):
             return str(self._client.create_experiment(project))
         from sqlalchemy import make_url

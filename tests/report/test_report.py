@@ -17,6 +17,7 @@ from tests.helpers.reports import NASTY, Page, ppo_rows, report, write_run
         (ppo_rows(5, 0.1), {}, "not clearly better or worse"),
         (ppo_rows(5, **{"reward/model": 1}), {}, "no independent reward has confirmed"),
         ([{"step": 1, "critic/score/mean": 1}, {"step": 2, "critic/score/mean": 9}], {}, "There is no validation"),
+        ([{"step": 1, "critic/score/mean": 1, "val/score": 1}], {}, "There is only one validation"),
         (ppo_rows(5), {"state": "running"}, "not finished. It reached step 5"),
         (ppo_rows(5), {"state": "paused", "reason": "Flat."}, "The guard paused the run at step 5"),
         ([], {"state": "failed", "reason": "No disk."}, "The run failed after step 0"),
@@ -122,7 +123,7 @@ def test_runs_are_overlaid_with_the_settings_that_differ(tmp_path):
         for n, name in enumerate("ab")
     ]
     page = report(*runs)
-    assert page.headlines == ["a/ppo has the best held-out reward, but is not clearly ahead of b/ppo."]
+    assert page.headlines == ["a/ppo ties with b/ppo for the best held-out reward."]
     assert all(colour in page.charts["Reward"] for colour in ("#0b6bcb", "#d9730d"))
     assert re.search(r"Settings that differ\s+a/ppo\s+b/ppo\s+trainer.seed\s+0\s+1\s+Settings", page.text)
 
@@ -157,3 +158,24 @@ def test_runs_on_other_rewards_are_ranked_together_only_by_an_independent_one(tm
     assert report(tmp_path).headlines == ["math has the best held-out independent reward, and is clearly ahead."]
     (tmp_path / "math/config.yaml").write_text("reward.rule: math\nreward.validation.rule: f1")
     assert all(headline.startswith("No other run") for headline in report(tmp_path).headlines)
+
+
+def test_odd_folders_in_a_sweep_change_no_ranking(tmp_path):
+    for name, gain in {"group/good": 0.9, "group/poor": 0.1, "broken": 2, "cut": 3, "odd": 4}.items():
+        rows = ppo_rows(3, gain)
+        rows[-1]["val/score"] = None if name == "broken" else gain
+        write_run(tmp_path / name, rows, config={"cut": "a: [", "odd": "guard.window: -1"}.get(name, ""))
+    (tmp_path / "latest").symlink_to("group/good")
+    (tmp_path / "summary.json").write_text('{"best": "good"}')
+    page = report(tmp_path)
+    assert page.headlines == ["group/good has the best held-out reward, and is clearly ahead."]
+    assert page.text.count("A run could not be read") == 2
+
+
+def test_evaluations_are_ranked_together_only_under_one_scorer(files, tmp_path):
+    for name, factor in {"a": 1, "b": 1, "c": 9}.items():
+        (tmp_path / "f.py").write_text(f"def f(responses): return [{factor} * len(text) for text in responses]")
+        options = ("--data", files.prompts, "--function", f"{tmp_path}/f.py:f", "--max-new-tokens", 2)
+        assert running.invoke("eval", files.policy, *options, "--out", tmp_path / name).exit_code == 0
+    tie, alone = report(tmp_path).headlines
+    assert tie == "a ties with b for the best score." and alone.endswith("reward of c.")

@@ -87,7 +87,7 @@ def root(files, tmp_path_factory):
         make_run(root / f"sweep/lr{number}", curves=curves, settings={"actor.optim.lr": (number + 1) / 1000})
     write_stopped_run(root / "sweep/stopped", {"actor.optim.lr": 0.1})
     make_run(root / "sweep/other/maths", settings={"reward.rule": "math"})
-    assert running.invoke("report", root / "sweep").exit_code == 0
+    assert "lr1 has the best" in running.invoke("report", root / "sweep").output
     return root
 
 
@@ -170,10 +170,10 @@ def test_a_sweep_opens_with_its_ranking_and_each_run_has_its_colour(visit):
     assert tab.all("h1")[0] == "lr1 has the best held-out reward, but is not clearly ahead of lr2."
     assert tab.is_in_view(".ranking h1")
     header, *rows = tab.all(".ranking:first-of-type tr", "[...element.cells].map((cell) => cell.textContent.trim())")
-    assert header[5:] == ["actor.optim.lr"]
+    assert header[6:] == ["actor.optim.lr"]
     assert [row[1] for row in rows] == ["lr1", "lr2", "lr4", "lr3", "lr5", "lr0", "lr6", "stopped"]
-    assert rows[2][2:6] == ["0.5 (0.461 to 0.539)", "-0.2, clear", "step 30, finished", "0.005"]
-    assert rows[-1][4] == "step 0, stopped"
+    assert rows[2][2:] == ["0.5 (0.461 to 0.539)", "-0.2, clear", "step 30", "finished at step 30", "0.005"]
+    assert rows[-1][4] == "step 0"
 
     colours = [style.split()[1][:7] for style in tab.all(".run .key", "element.getAttribute('style')")]
     together, apart = charts(tab, "Reward")

@@ -292,3 +292,8 @@ def test_runs_under_one_folder_share_a_store_unless_anyone_may_write_there(sft, 
     stores = {str(file.relative_to(tmp_path)): runs_in(f"sqlite:///{file}")[1] for file in tmp_path.rglob("mlflow.db")}
     names = {store: sorted(run.info.run_name for run in runs) for store, runs in stores.items()}
     assert names == {"sweep/mlflow.db": ["a", "b"], "public/c/mlflow.db": ["c"]}
+
+    client, (run, _) = runs_in(f"sqlite:///{tmp_path}/sweep/mlflow.db")
+    client.delete_experiment(run.info.experiment_id)
+    running.run("sft", sft | {"trainer.logger": "mlflow", "trainer.output_dir": tmp_path / "sweep/d"})
+    assert len(client.search_runs([client.get_experiment_by_name("dsrlhf-2").experiment_id])) == 1

@@ -153,6 +153,7 @@ def open_source(source: Source, reading: Reading, layouts: Layouts) -> tuple[lis
         raise InputError(
             f"{name} lacks the column {missing}. {has} That is no known layout of {choices.kind} data. Name the "
             f"columns for `dsrlhf data prepare`: {_FLAGS[choices.kind]}. A table without a header needs --columns A,B."
+            + (" In a run, data.prompt_key=COLUMN names the prompt's." if choices.kind == "prompt" else "")
         )
     return head, chain(first, records)
 

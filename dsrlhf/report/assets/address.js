@@ -7,16 +7,20 @@ class Address {
     this.typedInto = undefined;
   }
 
-  async open() {
+  // `states` are by run, for the viewers that the address does not name.
+  async open(states) {
     const [named, state] = this.read();
     const openOne = async (viewer) => {
       await viewer.open();
-      await (viewer === named ? this.goTo(viewer, state) : viewer.show({}));
+      await (viewer === named ? this.goTo(viewer, state) : viewer.show(states.get(viewer.manifest.run) ?? {}));
     };
     // The named one comes last, as those above it move it when they fill.
     const others = this.viewers.filter((viewer) => viewer !== named);
     await Promise.all(others.map((viewer) => viewer.whileBusy(() => openOne(viewer))));
     await named?.whileBusy(() => openOne(named));
+    if (!named && location.hash.includes("run=")) {
+      document.querySelector("header").after(element("div", "verdict", "The run that this address names is not here."));
+    }
     window.onpopstate = () => this.restore();
   }
 

@@ -5,7 +5,9 @@ const QUIET_MS = 3000; // since the reader's last key or click
 
 const sections = [...document.querySelectorAll("details")]; // the viewers have none yet
 
-function keepCurrent({ version, versionUrl }) {
+const nameOf = (section) => `${section.closest("[data-run]")?.dataset.run} ${section.className}`;
+
+function keepCurrent({ version, versionUrl }, viewers) {
   let usedAt = -Infinity;
   window.onkeydown = window.onpointerdown = () => (usedAt = performance.now());
   setInterval(async () => {
@@ -14,7 +16,9 @@ function keepCurrent({ version, versionUrl }) {
     // Once the file has gone, the watch has left its last page. A copy that was sent elsewhere looks for that only once.
     if (latest === version || isInUse || (latest === null && history.state?.version === version)) return;
     const anchor = document.querySelector(".viewer details[open]");
-    const place = { top: anchor?.getBoundingClientRect().top, scrollY, open: sections.map((section) => section.open) };
+    const open = sections.filter((section) => section.open).map(nameOf);
+    const states = viewers.filter((viewer) => viewer.rows).map((viewer) => [viewer.manifest.run, viewer.state]);
+    const place = { top: anchor?.getBoundingClientRect().top, scrollY, open, states };
     history.replaceState({ version, place }, "");
     location.reload();
   }, POLL_MS);
@@ -22,14 +26,15 @@ function keepCurrent({ version, versionUrl }) {
 
 async function start() {
   const { place, version } = history.state ?? {};
-  sections.forEach((section, at) => (section.open = Boolean(place?.open[at])));
-  await new Address([...document.querySelectorAll(".viewer")]).open();
+  for (const section of sections) section.open ||= Boolean(place?.open.includes(nameOf(section)));
+  const address = new Address([...document.querySelectorAll(".viewer")]);
+  await address.open(new Map(place?.states));
   if (place) {
     const anchor = place.top !== undefined && document.querySelector(".viewer details[open]");
     scrollTo(0, anchor ? scrollY + anchor.getBoundingClientRect().top - place.top : place.scrollY);
     history.replaceState({ version }, "");
   }
-  if (document.body.dataset.version) keepCurrent(document.body.dataset);
+  if (document.body.dataset.version) keepCurrent(document.body.dataset, address.viewers);
 }
 
 history.scrollRestoration = location.hash.includes("run=") || history.state?.place ? "manual" : "auto";
