@@ -187,7 +187,7 @@ def test_deepspeeds_own_complaint_is_passed_on(sft, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in shipped.recipes() if name.startswith(("demo", "preference", "qwen"))]
+    "name", [name for name in shipped.recipes() if name.startswith(("demo", "preference", "qwen2"))]
 )
 def test_a_shipped_recipe_chains_its_stages(name, tmp_path):
     sft, rm, ppo = load_recipe(

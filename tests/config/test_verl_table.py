@@ -114,6 +114,7 @@ CONTEXTS = {
         },
         {"reward_model.reward_manager": "dapo", "trainer.resume_mode": "resume_path", "trainer.resume_from_path": "p"},
         {f"{MULTI_TURN}.enable": True, f"{MULTI_TURN}.tool_config_path": "t.yaml"},
+        {f"{A}actor.megatron.router_replay.mode": "R3"},
         DISTILLED,
         DISTILLED | {f"{DISTILLATION_LOSS}.use_task_rewards": False, f"{DISTILLATION_LOSS}.clip_ratio_low": None},
     ],

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 import dsrlhf
 from dsrlhf.report import viewer
+from dsrlhf.report.record import Record
 from dsrlhf.rl import critic
 from dsrlhf.sampling.generator import Generator
 from dsrlhf.train import ppo as ppo_stage
@@ -180,7 +181,7 @@ def test_rewards_validation_eval_and_the_report(team, files, reward_function, ou
     running.run("ppo", settings)
     assert {row["reward/function"] for row in running.responses(out, "validation")} == {4}
     assert (out / "report.html").exists()
-    for shown in next(viewer._read_columns(next(out.glob("rollouts/*"))))["episode"]:
+    for shown in next(viewer._read_columns(viewer._step_files(Record.read(out, "run"))[0]))["episode"]:
         assert [turn.role for turn in shown[4:]] == ["another conversation", "user", "assistant"] * 2
 
     found = evaluating.evaluate(tmp_path / "eval", out, "--max-new-tokens", LIMIT)

@@ -51,5 +51,6 @@ def _engine(verl: CommandValues, ranks: int) -> Flat:
         "engine.param_offload": "all" if verl.is_on("engine.param_offload") or offloads_both else None,
         "engine.optimizer_offload": "all" if verl.is_on("engine.optimizer_offload") or offloads_both else None,
         "engine.sequence_parallel_size": sharing,
+        "engine.expert_parallel_size": common.group_size(verl, ranks, "engine.expert_parallel_size"),
     }
     return without_unset(settings) | common.precision(verl, "engine.dtype")

@@ -620,6 +620,7 @@ SFT: Table = {
     "engine.dtype": Mapped("engine.dtype", "bfloat16"),
     **dict.fromkeys(("engine.param_offload", "engine.offload_policy"), Mapped("engine.param_offload", False)),
     "engine.optimizer_offload": Mapped("engine.optimizer_offload", False),
+    "engine.expert_parallel_size": Mapped("engine.expert_parallel_size", 1),
     "model.fsdp_config.cpu_offload": Mapped("engine.param_offload", False),
     **dict.fromkeys(
         ("engine.ulysses_sequence_parallel_size", "ulysses_sequence_parallel_size"),
