@@ -59,6 +59,8 @@ CASES = {
     "teacher": ("ppo", lambda folder: {"reward.model": "null", "teacher.model": folder / "teacher"}),
 }
 RUNS = [(name, ranks) for ranks in (1, 2) for name, case in CASES.items() if ranks == 2 or "split" not in name]
+EXTRA = [(name, 2) for name in ("rm-full", "dpo-full", "orpo", "kto-full", "grpo-as-trl", "ppo-new-token")]
+RUNS = [run for run in RUNS if running.ALL_CASES or run not in EXTRA]
 
 
 def settings_of(name, files, folder):
@@ -87,7 +89,7 @@ def run(files, tmp_path_factory):
 
     def of(name, ranks):
         running.require_gpus(ranks)
-        together = [name] if ranks == 1 else CASES
+        together = [name] if ranks == 1 else [each for each, count in RUNS if count == 2]
         if (name, ranks) not in logs:
             logs.update({(each, ranks): "the launch failed" for each in together})
             log = run_jobs(ranks, [job_of(each, ranks) for each in together], folder)

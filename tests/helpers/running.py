@@ -24,7 +24,10 @@ from tests.helpers import forked, many_runs
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+# Further combinations of what other cases cover one by one. With them, CI would take over an hour.
+ALL_CASES = bool(os.environ.get("ALL_CASES"))
 
+extra = pytest.mark.skipif(not ALL_CASES, reason="only with ALL_CASES=1")
 two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
 
 

@@ -109,7 +109,7 @@ def test_a_layout_that_cannot_work_is_named():
     assert "does not divide the model's 28 attention heads" in found["obstacles"][0]
 
 
-@pytest.mark.parametrize("zero", ["zero0", "zero3"])
+@pytest.mark.parametrize("zero", [pytest.param("zero0", marks=running.extra), "zero3"])
 @pytest.mark.slow
 def test_plans_are_near_the_tensors_that_runs_hold(zero, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "vocab_size": 4000}

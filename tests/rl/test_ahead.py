@@ -106,7 +106,7 @@ def weights_and_texts(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("staleness", [1, 4])
+@pytest.mark.parametrize("staleness", [pytest.param(1, marks=running.extra), 4])
 def test_other_delays_and_a_kill_give_the_same_weights(staleness, ahead, out, tmp_path):
     settings = ahead | {"rollout.max_staleness": staleness, "trainer.max_steps": 7, "trainer.save_freq": 1}
     running.run("ppo", settings | agents.game_settings(tmp_path))

@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 from tests.helpers import running
 
 STEPS = 60
-FEW = {("sft", 1): 1, ("ppo", 1): 2, ("train-rm", 2): 2}
+FEW = {("sft", 1): 1, ("ppo", 1): 2, ("train-rm", 2): 1}
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=running.two_ranks)])

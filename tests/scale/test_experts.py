@@ -16,9 +16,10 @@ OFFLOAD = {"engine.param_offload": "all", "engine.optimizer_offload": "all"}
 ULYSSES = {"engine.sequence_parallel_size": 2}
 ROUTER_COEF = 0.5
 FULL = [(family, ranks) for family in mixtures.FAMILIES for ranks in (2, 4)]
+LORA = [(family, ranks) for family, ranks in FULL if running.ALL_CASES or ranks == 2]
 # There is no plain version of these, so they are held to one rank: command, family, LoRA rank, ranks and settings.
 OTHERS = {
-    **{f"lora-{family}-{ranks}": ("sft", family, 4, ranks, {}) for family, ranks in FULL},
+    **{f"lora-{family}-{ranks}": ("sft", family, 4, ranks, {}) for family, ranks in LORA},
     "ppo-lora": ("ppo", "deepseek_v3", 4, 4, {}),
     "ppo-full": ("ppo", "qwen3_moe", 0, 2, {}),
     "ppo-offload": ("ppo", "mixtral", 4, 2, OFFLOAD),

@@ -65,6 +65,10 @@ BROKEN = {
     (2, "stale-rank"): (FULL, ["stale_weights", "", [1]], "stale"),
     (2, "stale-tp-shard"): (FULL | TP2, ["stale_weights", "", [1]], "stale"),
 }
+EXTRA = {(1, name) for name in ("lora-awake", "untied-full", "qwen3-moe-full", "new-tokens", "partial")}
+EXTRA |= {(1, "stale-adapter-bf16"), (2, "tp2-ulysses-offload"), (2, "tp2-truncated"), (2, "stale-rank")}
+if not running.ALL_CASES:
+    HEALTHY, BROKEN = ({key: case for key, case in cases.items() if key not in EXTRA} for cases in (HEALTHY, BROKEN))
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +138,7 @@ def test_each_sample_has_its_own_draws_and_ends_as_it_should(runs):
     assert {row["finish_reason"] for row in rows} == {"stop", "length"}
 
 
-@pytest.mark.parametrize(("ranks", "name"), [(1, "truncated"), (2, "tp2-truncated")])
+@pytest.mark.parametrize(("ranks", "name"), [key for key in HEALTHY if key[1].endswith("truncated")])
 def test_top_k_top_p_and_stop_strings(ranks, name, runs):
     truncating.assert_acted(runs(ranks, name)[0], gap=1e-3)
 

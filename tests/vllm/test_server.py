@@ -106,7 +106,7 @@ def test_two_ranks_with_lora_and_then_in_full(served, tmp_path):
 def test_full_weights_and_what_they_leave_on_the_server(served, out):
     with patch.object(Client, "ask", autospec=True, side_effect=Client.ask) as ask:
         assert "Each sync sends all weights" in running.run("ppo", served | FULL)
-    routes = [call.args[1] for call in ask.call_args_list]
+    routes = [call.args[1] for call in ask.call_args_list if call.args[1] != "/update_weight_version"]
     around = {tuple(routes[at - 1 : at + 2]) for at, route in enumerate(routes) if route == "/collective_rpc"}
     assert around == {("/pause?clear_cache=true", "/collective_rpc", "/resume")}
     assert_follows_large_updates(out)

@@ -10,7 +10,7 @@ from dsrlhf.envs.agents.agent_env import Agents
 from dsrlhf.errors import InputError, Unavailable
 from dsrlhf.rl.outage import Outages
 from dsrlhf.rl.scoring import sample_of
-from tests.helpers import agents, own_agents
+from tests.helpers import agents, own_agents, running
 from tests.helpers.own_agents import player, write
 from tests.helpers.tiny import assistant, user
 
@@ -44,7 +44,7 @@ async def agent(base_url, api_key, number, folder, count):
 
 
 @own_agents.needs_libraries
-@pytest.mark.parametrize("count", [8, pytest.param(512, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [8, pytest.param(512 if running.ALL_CASES else 128, marks=pytest.mark.slow)])
 def test_episodes_at_once_are_never_crossed(count, tmp_path):
     """Each waits until all have begun, and keeps its address in a global."""
     (tmp_path / "begun").mkdir()
