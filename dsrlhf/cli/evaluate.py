@@ -59,20 +59,15 @@ def report(folders: tuple[Path, ...], out: Path | None, watches: bool) -> None:
     Over 15 MB of compressed responses go to a folder beside the page, such as report_rollouts/.
     """
     from dsrlhf.report.page import write_report
-    from dsrlhf.report.record import read_runs
-    from dsrlhf.report.sweep import rankings
     from dsrlhf.report.watch import watch
 
     paths = [folder.expanduser() for folder in folders]
     out = out.expanduser() if out else None
+    say = opt.console().say
     if watches:
-        watch(paths, out, opt.console().say)
-        return
-    page = write_report(paths, out)
-    for ranking in rankings(read_runs(paths)[0]):
-        if len(ranking.standings) > 1:
-            opt.console().say(ranking.headline)
-    opt.console().say(f"Report: {page}")
+        watch(paths, out, say)
+    else:
+        say(f"Report: {write_report(paths, out, say=say)}")
 
 
 @click.command(short_help="Try a model, or two side by side, in the terminal.")

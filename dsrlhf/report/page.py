@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from functools import cache
 from itertools import chain
@@ -70,8 +70,13 @@ def version_file(page: Path) -> Path:
     return page.with_name(f"{page.stem}.dsrlhf-watch.css")
 
 
-def write_report(folders: Sequence[Path], out: Path | None = None, version: str | None = None) -> Path:
-    """A page with a `version` reloads itself once `version_file` has another."""
+def write_report(
+    folders: Sequence[Path],
+    out: Path | None = None,
+    version: str | None = None,
+    say: Callable[[str], None] = lambda _: None,
+) -> Path:
+    """A page with a `version` reloads itself once `version_file` has another. `say` is told which runs are best."""
     out = page_path(folders, out)
     pipelines, unread = read_runs(folders)
     records = list(chain(*pipelines))
@@ -107,6 +112,9 @@ def write_report(folders: Sequence[Path], out: Path | None = None, version: str 
     )
     replace_text(out, page)
     blocks.remove_stale_files()
+    for ranking in ranked:
+        if len(ranking.standings) > 1:
+            say(ranking.headline)
     return out
 
 

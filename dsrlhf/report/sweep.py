@@ -35,7 +35,7 @@ _NAMES = ("trainer.output_dir", "trainer.experiment_name")  # they differ in any
 
 
 class Standing(NamedTuple):
-    """Of the weights that a run has now, at their last validation."""
+    """At a run's last validation that was not rolled back."""
 
     record: Record
     step: int
