@@ -17,6 +17,7 @@ from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.envs.user_env import UserEnvs
 from dsrlhf.eval.answers import Answer, Match, Reply, Scorers, Task
 from dsrlhf.eval.asking import frozen_engine, loaded_generator, replies_to
+from dsrlhf.eval.offline import scorer_identity
 from dsrlhf.eval.scoring import compare, score_answers
 from dsrlhf.eval.summary import Summary, summarise, write_results
 from dsrlhf.files import remove_folder, writing
@@ -63,8 +64,8 @@ class Evaluation:
 
     def _identity(self, reply_limit: int) -> str:
         """Of how the models are measured. A report ranks evaluations together only if they agree in it."""
-        settings, parts = self.settings, self.settings.parts()
-        scoring = [*(part.options.model_dump_json() for part in parts), self.reward_fns.fingerprints(parts)]
+        settings = self.settings
+        scoring = scorer_identity(settings.parts(), self.reward_fns, self.trust_remote_code)
         rollout = settings.rollout
         sampling = [reply_limit, settings.eval.n, settings.eval.temperature, rollout.top_k, rollout.top_p, rollout.stop]
         return result_name(self.task.identity, scoring, sampling, settings.env.model_dump_json())

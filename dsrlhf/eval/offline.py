@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dsrlhf.config.reward import ScoringSettings
+from dsrlhf.config.reward import Part, ScoringSettings
 from dsrlhf.data.conversations import parse_conversation
 from dsrlhf.data.fingerprint import forget_work, lasting_part
 from dsrlhf.data.image_rows import ImageRules, places_images, stray_columns, with_images
@@ -107,17 +107,7 @@ class OfflineReward:
         return samples if any(part.ranks for part in self.parts) else SAMPLES_AT_ONCE
 
     def identity(self) -> list[Any]:
-        """What decides a response's score, as far as it can be compared."""
-        from dsrlhf.models.saved import SavedModel
-
-        local = [part.value for part in self.parts if part.loads_weights]
-        return [
-            [(part.key, part.weight, part.options.model_dump(exclude=_HOW_IT_RUNS)) for part in self.parts],
-            [part.options.timeout_seconds for part in self.parts if part.kind == "rule"],  # slower code fails
-            [SavedModel.of_any_kind(name, self.trust_remote_code).fingerprint for name in local],
-            list(map(lasting_part, self.reward_fns.fingerprints(self.parts).values())),
-            [prompt.identity for prompt in self.reward_fns.judge_prompts.values()],
-        ]
+        return scorer_identity(self.parts, self.reward_fns, self.trust_remote_code)
 
     def engine(self, kind: Any, source: "ModelSource") -> "Engine[Any]":
         from dsrlhf.eval.asking import frozen_engine
@@ -336,3 +326,17 @@ def _sample(cells: Cells, columns: dict[str, Any], with_images: Callable[[Values
     if any(_SURROGATE.search(turn["content"]) for turn in prompt.messages + turns):
         raise InputError("it has broken Unicode, half of a surrogate pair")
     return Sample(prompt, turns[-1]["content"], columns, turns)
+
+
+def scorer_identity(parts: Sequence[Part], reward_fns: RewardFunctions, trust_remote_code: bool) -> list[Any]:
+    """What decides a response's score, as far as it can be compared."""
+    from dsrlhf.models.saved import SavedModel
+
+    local = [part.value for part in parts if part.loads_weights]
+    return [
+        [(part.key, part.weight, part.options.model_dump(exclude=_HOW_IT_RUNS)) for part in parts],
+        [part.options.timeout_seconds for part in parts if part.kind == "rule"],  # slower code fails
+        [SavedModel.of_any_kind(name, trust_remote_code).fingerprint for name in local],
+        list(map(lasting_part, reward_fns.fingerprints(parts).values())),
+        [prompt.identity for prompt in reward_fns.judge_prompts.values()],
+    ]
