@@ -98,6 +98,7 @@ def _store_for(folder: Path) -> Path:
     if (folder / _STORE).exists() or folder == Path.cwd().resolve():
         return folder / _STORE
     is_private = around.stat().st_uid == os.getuid() and not around.stat().st_mode & stat.S_ISVTX  # unlike /tmp
+    is_private &= not around.stat().st_mode & ~folder.stat().st_mode & 0o055  # the store gets responses too
     is_taken = any((around / name).exists() for name in (_STORE, _ARTIFACTS)) and not (around / _SHARED).exists()
     return (around if is_private and os.access(around, os.W_OK) and not is_taken else folder) / _STORE
 

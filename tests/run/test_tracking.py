@@ -19,7 +19,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from dsrlhf.engine.flops import peak_flops
-from dsrlhf.run import tracking
+from dsrlhf.run import trackers, tracking
 from dsrlhf.run.trackers import MLflow, clean_name
 from tests.helpers import faults, plain, running, tiny
 
@@ -297,3 +297,11 @@ def test_runs_under_one_folder_share_a_store_unless_anyone_may_write_there(sft, 
     client.delete_experiment(run.info.experiment_id)
     running.run("sft", sft | {"trainer.logger": "mlflow", "trainer.output_dir": tmp_path / "sweep/d"})
     assert len(client.search_runs([client.get_experiment_by_name("dsrlhf-2").experiment_id])) == 1
+
+
+def test_a_run_that_is_closed_to_others_keeps_its_store_to_itself(out):
+    out.mkdir()
+    out.parent.chmod(0o755)
+    for mode, home in ((0o755, out.parent), (0o700, out)):
+        out.chmod(mode)
+        assert trackers._store_for(out) == home.resolve() / "mlflow.db"
