@@ -96,12 +96,14 @@ def quietly(*command: object, **environment: str) -> None:
         sys.exit(done.stdout[-3000:] + done.stderr[-3000:])
 
 
-def metrics_of(command: str, settings: Mapping[str, Any], wrappers: Sequence[str] = ()) -> list[dict[str, float]]:
+def metrics_of(
+    command: str, settings: Mapping[str, Any], wrappers: Sequence[str] = (), **environment: str
+) -> list[dict[str, float]]:
     """Each step's, from a run whose folder is not kept unless the settings name one. `wrappers` are scripts here."""
     with TemporaryDirectory() as scratch:
         given = {"trainer.output_dir": scratch, **settings}
         program = [str(Path(__file__).with_name(script)) for script in wrappers] or ["-m", "dsrlhf"]
-        quietly(*program, command, *(f"{key}={value}" for key, value in given.items()))
+        quietly(*program, command, *(f"{key}={value}" for key, value in given.items()), **environment)
         return [
             json.loads(line) for line in Path(given["trainer.output_dir"], "metrics.jsonl").read_text().splitlines()
         ]
@@ -110,3 +112,9 @@ def metrics_of(command: str, settings: Mapping[str, Any], wrappers: Sequence[str
 def peak_gib(row: Mapping[str, float]) -> float:
     """Allocated on the GPU or, without one, resident."""
     return row.get("perf/max_memory_allocated_gb", row["perf/max_host_memory_gb"])
+
+
+def profile_of(row: Mapping[str, float]) -> str:
+    """Of a step that profiled.py has timed."""
+    shares = sorted(((share, key) for key, share in row.items() if key.startswith("profile/")), reverse=True)
+    return ", ".join(f"{key.removeprefix('profile/')} {share:.0%}" for share, key in shares)

@@ -23,7 +23,7 @@ import torch
 from datasets import Dataset
 from floor import Passes, Work, floor_flops, tower_flops
 from gpu_checks import MISSED
-from harness import SHAPES, random_rows, row_of, train_reward_model, write_pretrained, write_random_model
+from harness import SHAPES, profile_of, random_rows, row_of, train_reward_model, write_pretrained, write_random_model
 from peer_job import HERE, WORKLOADS, Job, Result
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from workloads import LONG_PROMPT, TAIL_EVERY, TAIL_FACTOR
@@ -187,9 +187,7 @@ def main() -> str | None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--checkpointing", action="store_true", help="on both sides")
     parser.add_argument("--micro-batch", type=int, nargs="+", help="TRL's; the fastest of several counts")
-    parser.add_argument(
-        "--profile", action="store_true", help="say where a CPU's time goes in dsrlhf, and compare nothing"
-    )
+    parser.add_argument("--profile", action="store_true", help="say where the time goes in dsrlhf, and compare nothing")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for dsrlhf")
     options, met = parser.parse_args(), True
     if options.shape:  # those are models of text
@@ -217,7 +215,7 @@ def main() -> str | None:
             ]
             if options.profile:
                 step = replace(jobs[0], steps=2).by_dsrlhf(more, profile=True).last_step or {}
-                print(f"{case.label}:", *(f"{key[8:]} {step[key]:.0%};" for key in step if key.startswith("profile/")))
+                print(f"{case.label}: {profile_of(step)}")
                 continue
             for _ in range(options.rounds):
                 ours, theirs = jobs[0].by_dsrlhf(more), {job: job.by_trl() for job in jobs}

@@ -1,34 +1,65 @@
-"""`python -m dsrlhf` with PyTorch's profiler on step 2, whose metrics then have the share of each kind of operation."""
+"""`python -m dsrlhf` with PyTorch's profiler on one step, whose metrics then have the share of each kind of operation.
 
+That is step 2, or $PROFILED_STEP.
+"""
+
+import os
+import re
 import time
 from collections import defaultdict
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.profiler import DeviceType, ProfilerActivity
 
 from dsrlhf.cli.main import main
 from dsrlhf.run.run import Run
 
-_end_step, _profiler, _started = Run.end_step, torch.profiler.profile(), list[float]()
+STEP, ON_GPU = int(os.environ.get("PROFILED_STEP", 2)), torch.cuda.is_available() and bool(torch.version.cuda)
+# The first pattern that a name matches gives its kind.
+_KERNELS = {
+    "flash|sdpa": "attention",
+    "nvjet|gemm|splitK": "matrix products",
+    "triton": "fused kernels",
+    "": "other kernels",
+}
+_OPERATIONS = {
+    r"aten::(mm|addmm_?|bmm)$": "matrix products",
+    "attention": "attention",
+    "aten::": "other operations",
+    "": "Python",
+}
+
+_end_step, _started = Run.end_step, list[float]()
+_profiler: Any = torch.profiler.profile(activities=[ProfilerActivity.CUDA if ON_GPU else ProfilerActivity.CPU])
 
 
-def kind_of(operation: str) -> str:
-    if operation in ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm"):
-        return "matrix products"
-    return "attention" if "attention" in operation else "other operations" if "aten::" in operation else "Python"
+def seconds_by_name() -> dict[str, float]:
+    if not ON_GPU:
+        return {event.key: event.self_cpu_time_total / 1e6 for event in _profiler.key_averages()}
+    seconds = defaultdict[str, float](float)
+    for event in _profiler.profiler.kineto_results.events():  # `key_averages` would take minutes
+        if event.device_type() == DeviceType.CUDA:
+            seconds[event.name()] += event.duration_ns() / 1e9
+    return seconds
+
+
+def shares_of(total: float) -> dict[str, float]:
+    kinds, shares = _KERNELS if ON_GPU else _OPERATIONS, defaultdict[str, float](float)
+    for name, seconds in seconds_by_name().items():
+        shares[next(kind for pattern, kind in kinds.items() if re.search(pattern, name))] += seconds / total
+    shares["waiting for the host" if ON_GPU else "Python"] += 1 - sum(shares.values())
+    return shares
 
 
 def end_step(run: Run, step: int, *more: Any) -> None:
-    if step == 2:
-        total, seconds = time.monotonic() - _started[0], defaultdict[str, float](float)
+    if step == STEP:
+        total = time.monotonic() - _started[0]
         _profiler.stop()
-        for event in _profiler.key_averages():
-            seconds[kind_of(event.key)] += event.self_cpu_time_total / 1e6
-        seconds["Python"] += total - sum(seconds.values())
-        run.record({f"profile/{kind}": amount / total for kind, amount in seconds.items()})
+        run.record({f"profile/{kind}": share for kind, share in shares_of(total).items()})
     _end_step(run, step, *more)
-    if step == 1:
+    if step == STEP - 1:
         _profiler.start()
         _started.append(time.monotonic())
 

@@ -120,6 +120,7 @@ class EngineSetup:
             "bf16": config.get("bf16", {}) | {"enabled": self.dtype == torch.bfloat16},
         }
         config.setdefault("zero_force_ds_cpu_optimizer", False)  # DeepSpeed's own optimizers need a compiler
+        config.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the device in each micro-batch
         zero = config["zero_optimization"]
         if optim is None:
             # Stages 1 and 2 shard only what training adds.

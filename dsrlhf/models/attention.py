@@ -24,6 +24,8 @@ from dsrlhf.models.sequence_parallel import SequenceGroup
 PACKED = "dsrlhf_packed"
 # Up to about this length, torch's CPU attention is faster in fp32 than in bf16: its backward pass by up to six times.
 _FP32_LENGTH = 256
+# From this length on, cuDNN's kernel repays the 0.1 s in which it plans a shape. On Hopper it is 1.7 times as fast.
+_CUDNN_LENGTH = 4096
 _MASK_ELEMENTS = 2**24  # in one call. torch copies a mask to floats, and keeps that for the backward pass
 # Tensors that models pass to their attention function, and that do not change its result.
 _IGNORED = ("position_ids", "cache_position", "logits_to_keep", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
@@ -78,7 +80,8 @@ def packed_attention(
     """Returns [1, tokens, heads, head size]."""
     if query.ndim != 4 or len(query) != 1 or key.shape[2] != query.shape[2]:
         raise Unsupported("its attention is not from each token to the same tokens")
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    # An index in place of `squeeze` would cost two copies in the backward pass.
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     return attend(module, query, key, value, attention_mask, packed_batch.segments, **options)[None], None
 
 
@@ -213,7 +216,7 @@ def flash_by_layer(model: torch.nn.Module) -> dict[torch.nn.Module, str | None]:
 
 
 def avoid_cudnn_attention() -> None:
-    """On an H100 torch prefers cuDNN's attention, which takes about 0.4 s to plan each new shape.
+    """On an H100 torch prefers cuDNN's attention, which takes 0.1 s or more to plan each new shape.
 
     Nearly every micro-batch and decoded token has a new one. The switch holds for the whole process.
     """
@@ -231,7 +234,13 @@ def flash_attention(
 ) -> Tensor:
     starts = segments.query_starts, segments.key_starts
     longest = max(segments.query_lengths), max(segments.key_lengths)
-    return flash_kernel(query, key, value, starts, longest, scale, window, both_ways=both_ways)
+    if window is None and not both_ways and _suits_cudnn(query, segments):
+        keys, values = (states.split(segments.key_lengths) for states in (key, value))
+        sequences = zip(query.split(segments.query_lengths), keys, values, strict=True)
+        outputs = [_cudnn_attention(*states, scale) for states in sequences]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    sees = -1 if window is None else window - 1, longest[0] if both_ways else 0
+    return flash_kernel(query, key, value, starts, longest, scale, sees)
 
 
 def flash_kernel(
@@ -241,28 +250,57 @@ def flash_kernel(
     starts: tuple[Tensor, Tensor],
     longest: tuple[int, int],
     scale: float,
-    window: int | None,
+    sees: tuple[int, int] = (-1, -1),
     key_lengths: Tensor | None = None,
-    both_ways: bool = False,
 ) -> Tensor:
     """One CUDA kernel, which puts a sequence's last query at its last key. Tensors are [tokens, heads, head size].
 
-    `starts` and `longest` are the queries' and the keys'. `key_lengths` is for sequences with room between them.
-    torch's public `varlen_attn` calls this operator, but before 2.13 passes it neither grouped keys nor those lengths.
+    `starts` and `longest` are the queries' and the keys'. A query `sees` so many keys before and after its own, or with
+    -1 all. `key_lengths` is for sequences with room between them. torch's public `varlen_attn` calls this operator, but
+    before 2.13 passes it neither grouped keys nor those lengths.
     """
     output: Tensor = torch.ops.aten._flash_attention_forward(
         *(states.contiguous() for states in (query, key, value)),
         *starts,
         *longest,
         dropout_p=0.0,
-        is_causal=window is None and not both_ways,
+        is_causal=sees == (-1, 0),
         return_debug_mask=False,
         scale=scale,
-        window_size_left=-1 if window is None else window - 1,
-        window_size_right=longest[0] if both_ways else 0,
+        window_size_left=sees[0],
+        window_size_right=sees[1],
         seqused_k=key_lengths,
     )[0]
     return output
+
+
+def _suits_cudnn(query: Tensor, segments: Segments) -> bool:
+    """It computes a borrowed prefix again, so that must be short."""
+    lengths = zip(segments.query_lengths, segments.key_lengths, strict=True)
+    return (
+        all(queries >= max(_CUDNN_LENGTH, 0.875 * keys) for queries, keys in lengths)
+        and query.shape[-1] in (64, 128)
+        and torch.cuda.get_device_capability(query.device) == (9, 0)
+        and not torch.version.hip
+    )
+
+
+def _cudnn_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Of one sequence, [tokens, heads, head size]. Blank tokens at its end leave 16 shapes to each doubling of length.
+
+    The public function obeys a switch that all threads share, so this calls its operator.
+    """
+    length = len(key)
+    blanks = -length % 2 ** max(length.bit_length() - 5, 0)
+    padded = [pad(states, (0, 0, 0, 0, length - len(states), blanks)) for states in (query, key, value)]
+    output: Tensor = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        *(states.contiguous()[None].transpose(1, 2) for states in padded),
+        attn_bias=None,
+        compute_log_sumexp=True,
+        is_causal=True,
+        scale=scale,
+    )[0]
+    return output.squeeze(0).transpose(0, 1)[length - len(query) : length]
 
 
 def _attend_with_sinks(

@@ -36,9 +36,10 @@ _TOKENS = {"cuda": 2048}  # of a comparison. A kernel is tuned for the size of i
 class Compiled:
     """A function that leaves its arguments as they are. Should compiling fail, it warns and runs as it is."""
 
-    def __init__(self, function: Callable[..., Any], dynamic: bool) -> None:
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        """`options` are torch.compile's."""
         self._function = function
-        self._dynamic = dynamic
+        self._options = options
         self._compiled: Callable[..., Any] | None = None
         self.failure = ""
 
@@ -49,7 +50,7 @@ class Compiled:
         if torch.compiler.config.recompile_limit < _RECOMPILE_LIMIT:
             torch.compiler.config.recompile_limit = _RECOMPILE_LIMIT
         if self._compiled is None:
-            self._compiled = torch.compile(self._function, dynamic=self._dynamic)
+            self._compiled = torch.compile(self._function, **self._options)
         try:
             return self._compiled(*args)
         except Exception as error:  # Triton needs a C compiler and Python's headers, which many images lack
@@ -84,7 +85,8 @@ def is_worth_fusing(tensor: Tensor) -> bool:
 
 def fused_on_gpus(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The first argument decides whether it is compiled."""
-    compiled = Compiled(function, dynamic=True)
+    # Its first call, a start-up check's, has so few rows that Inductor would split each one for good, and warn of that.
+    compiled = Compiled(function, dynamic=True, options={"split_reductions": False})
 
     @wraps(function)
     def call(first: Tensor, *more: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """The ways in which the built-in sampler runs a model for one more token."""
 
 import inspect
+import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -44,7 +45,8 @@ class CudaGraph:
         """Libraries set themselves up for the stream. A step that waits for the GPU raises here, not in a capture."""
         self._stream.wait_stream(torch.cuda.current_stream())
         mode = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         try:
             with torch.cuda.stream(self._stream):
                 self._step()

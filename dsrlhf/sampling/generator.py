@@ -212,15 +212,19 @@ class GeneratorLoader:
         gigabytes = count_weights(engine.network.model.parameters()) * engine.setup.dtype.itemsize / 1e9
         choice, why_not = self._options.rollout.weight_sync, self._why_not_direct
         if choice != "files" and not why_not:
+            direct = DirectSync(engine, sampler)
             try:
                 sampler.join()
+                if choice == "auto":
+                    direct.send()  # NCCL connects only now, and refuses a server on one of the trainer's GPUs
             except ServerError as error:
                 if choice == "direct":
                     raise
+                sampler.close()
                 why_not = first_line(error).removesuffix(".")
             else:
                 say(f"At each step rank 0 broadcasts {gigabytes:.3g} GB to each server.")
-                return DirectSync(engine, sampler)
+                return direct
         reason = f" Not directly: {why_not}." if choice == "auto" else ""
         say(
             f"At each step rank 0 writes {gigabytes:.3g} GB to {folder / '.sampler'}, and each server reads it.{reason}"

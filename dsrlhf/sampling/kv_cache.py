@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from dsrlhf.data.prefixes import Ids, Segments
@@ -213,13 +214,16 @@ class NextToken:
 
 
 class FlashNextToken(NextToken):
-    """A CUDA kernel takes each row's length from the device. So even in a graph it reads only that row's tokens."""
+    """A CUDA kernel takes each row's length from the device. So even in a graph it reads only that row's tokens.
+
+    It is given just the keys that a token sees, and no mask. Only then does it read a key head once for all its query
+    heads, and divide a long row among its processors: up to nine times as fast.
+    """
 
     def __init__(self, cache: KVCache, positions: Tensor, span: int) -> None:
         super().__init__(cache, positions, span)
         self._query_starts = torch.arange(len(positions) + 1, dtype=torch.int32, device=positions.device)
-        self._key_starts = self._query_starts * cache.capacity
-        self._lengths = (positions + 1).int()
+        self._seen: dict[Window, tuple[Tensor, Tensor]] = {}  # each row's first place, and how many from there
 
     def _read(
         self,
@@ -233,9 +237,15 @@ class FlashNextToken(NextToken):
     ) -> Tensor:
         if reason := why_not_flash(query, values, cap, sinks):
             raise Unsupported(reason)
+        longest = min(window.size or self._span, self._span)
+        if window not in self._seen:
+            held = (self.positions + 1).int()
+            lengths = held.clamp(max=longest)
+            self._seen[window] = self._query_starts * self._cache.capacity + pad(held - lengths, (0, 1)), lengths
+        key_starts, lengths = self._seen[window]
         keys, values = keys.flatten(0, 1), values.flatten(0, 1)
-        starts = self._query_starts, self._key_starts
-        return flash_kernel(query, keys, values, starts, (1, self._span), scale, window.size, self._lengths)
+        starts = self._query_starts, key_starts
+        return flash_kernel(query, keys, values, starts, (1, longest), scale, key_lengths=lengths)
 
 
 def _cached_attention(

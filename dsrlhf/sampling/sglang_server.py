@@ -75,11 +75,11 @@ class SGLangServer:
             self._admin.ask("/continue_generation", {})
 
     def _end_abandoned_update(self) -> bool:
-        """A run that ended in the middle of a transfer has left that open. Returns whether that may be so."""
-        is_first, self._may_be_mid_transfer = self._may_be_mid_transfer, False
-        if is_first:
+        """A transfer that failed, in this run or an earlier one, is still open. Returns whether that may be so."""
+        may_be_open, self._may_be_mid_transfer = self._may_be_mid_transfer, False
+        if may_be_open:
             self._admin.ask("/end_weight_update", {}, unless='"success"', once=True)
-        return is_first
+        return may_be_open
 
     def join(self) -> Broadcaster:
         meeting = Meeting.with_server(self.client.url, self._workers)
@@ -92,6 +92,7 @@ class SGLangServer:
         self._admin.ask("/update_weight_version", {"new_version": version})
         self._admin.ask("/pause_generation", {})
         self._end_abandoned_update()
+        self._may_be_mid_transfer = True
         self._admin.ask("/begin_weight_update", {}, once=True)
 
     def receive(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
@@ -101,6 +102,7 @@ class SGLangServer:
     def end_update(self) -> None:
         self._admin.ask("/end_weight_update", {}, once=True)
         self._admin.ask("/continue_generation", {})
+        self._may_be_mid_transfer = False
 
     def leave(self) -> None:
         self._admin.tell("/destroy_weights_update_group", {"group_name": self._group_name})

@@ -1,11 +1,15 @@
 """Mixtures in bf16: divided experts, a replay of what a CUDA graph chose, and weights that are broadcast."""
 
+from unittest.mock import Mock
+
 import pytest
+import torch.distributed as dist
 
 from tests import simulated_gpu
 from tests.helpers import faults, layouts, mixtures, on_gpu, plain, running, sglang_mock, tiny
 
 SHORT = {"trainer.max_steps": 2, "trainer.logger": "console", "trainer.report": False}
+LARGE_UPDATES = {"model.lora_rank": 0, "actor.optim.lr": 0.003, "trainer.max_steps": 3}
 DIVIDED = {"engine.expert_parallel_size": 2}
 
 
@@ -47,7 +51,25 @@ def test_sglang_gets_its_weights_directly_by_default(ppo, files, out, monkeypatc
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", sglang_mock.ADMIN_KEY)
     with faults.no_weight_files(), sglang_mock.serving(files.policy) as server:
         where = {"rollout.name": "sglang", "rollout.url": server.url}
-        running.run("ppo", ppo | where | {"model.lora_rank": 0, "actor.optim.lr": 0.003, "trainer.max_steps": 3})
+        running.run("ppo", ppo | where | LARGE_UPDATES)
     assert [body["backend"] for route, body in server.requests if route == "/init_weights_update_group"] == ["nccl"]
+    last = running.metrics(out)[-1]
+    assert last["rollout/logprob_gap"] < 0.03 < last["kl/per_token"]
+
+
+def test_a_server_on_the_trainers_own_gpu_gets_its_weights_through_files(ppo, files, out, monkeypatch):
+    """NCCL lets the two join, and refuses the first broadcast."""
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", sglang_mock.ADMIN_KEY)
+    if simulated_gpu.IS_ON:
+        refusal = 400, {"success": False, "message": "Duplicate GPU detected"}
+        monkeypatch.setattr(sglang_mock.SGLang, "update_weights_from_distributed", lambda *_, **__: refusal)
+        monkeypatch.setattr(dist.ProcessGroupNCCL, "broadcast", Mock(side_effect=dist.DistBackendError()))
+    with sglang_mock.serving(files.policy) as server:
+        where = {"rollout.name": "sglang", "rollout.url": server.url}
+        output = running.run(
+            "ppo", ppo | where | {"model.lora_rank": 0, "actor.optim.lr": 0.003, "trainer.max_steps": 3}
+        )
+    assert "Not directly: " in output and "Duplicate GPU" in output
+    assert not (server.is_paused or server.groups)
     last = running.metrics(out)[-1]
     assert last["rollout/logprob_gap"] < 0.03 < last["kl/per_token"]

@@ -120,6 +120,7 @@ def test_sparse_attention_is_never_padded_on_the_left(tmp_path):
     architectures.check_ppo(model, tmp_path / "run", "bf16")
 
 
+@pytest.mark.skipif(architectures.IS_OLDER, reason="this transformers cannot run DeepSeek-V4 in bf16")
 def test_a_buffer_from_the_checkpoint_reaches_the_device_under_zero_3(tmp_path):
     model = architectures.save("deepseek_v4", tmp_path / "model")
     running.run("sft", architectures.sft_settings(model, tmp_path / "run") | {"engine.dtype": "auto"})

@@ -6,18 +6,21 @@ import os
 import sys
 import threading
 import weakref
+from unittest.mock import patch
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from dsrlhf.data.sequence import PackedBatch, Sequence
-from dsrlhf.models import fused_layers
+from dsrlhf.models import attention, fused_layers
 from dsrlhf.models.attention import Window, packed_attention
 from dsrlhf.models.fused_layers import KERNELS
 from dsrlhf.models.log_probs import HeadQuery, chunked_log_probs
 from dsrlhf.sampling import continuous_batch, kv_cache
 from dsrlhf.sampling.builtin import DecodeMode
 from dsrlhf.sampling.sampler import Request
+from tests import simulated_gpu
 from tests.helpers import on_gpu, plain, running, sampling, tiny
 
 
@@ -35,6 +38,61 @@ def test_flash_attention_matches_the_cpu_path(window):
         output, _ = packed_attention(torch.nn.Module(), *inputs, Window(window), packed_batch=batch, scaling=0.1)
         results.append([t.float().cpu() for t in (output, *torch.autograd.grad(output, inputs, upstream.to(output)))])
     torch.testing.assert_close(*results, rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("lengths", [[70], [4096], [4500, 5003]], ids=str)
+def test_long_sequences_attend_as_in_plain_pytorch(lengths, head_size, monkeypatch):
+    """Where there are two, they open with the same ninth of the first."""
+    if simulated_gpu.IS_ON:
+        lengths = [length // 16 for length in lengths]
+        monkeypatch.setattr(attention, "_CUDNN_LENGTH", 4096 // 16)
+    torch.manual_seed(0)
+    shared = lengths[0] // 9
+    rows = [[0] * shared + [row + 1] * (length - shared) for row, length in enumerate(lengths)]
+    batch = PackedBatch.pack([Sequence.of(row) for row in rows], range(len(rows)), torch.device("cuda"))
+    tokens = sum(lengths) - shared * (len(rows) - 1)
+    states = [torch.randn(1, heads, tokens, head_size, device="cuda").bfloat16() for heads in (6, 2, 2)]
+
+    def ours(*inputs):
+        return packed_attention(torch.nn.Module(), *inputs, Window(None), packed_batch=batch, scaling=0.2)[0]
+
+    def in_fp32(*inputs):
+        first, second = list(range(lengths[0])), [*range(shared), *range(lengths[0], tokens)]
+        outputs = [
+            sdpa(*(each[:, :, places].float() for each in inputs), is_causal=True, scale=0.2, enable_gqa=True)
+            for places in (first, second)
+        ]
+        return torch.cat([outputs[0], outputs[1][:, :, shared:]], dim=2).transpose(1, 2)
+
+    inputs, upstream = [each.requires_grad_() for each in states], torch.randn(1, tokens, 6, head_size, device="cuda")
+    with patch.object(attention, "_cudnn_attention", wraps=attention._cudnn_attention) as cudnn:
+        results = [
+            (out, *torch.autograd.grad(out, inputs, upstream.to(out))) for out in (ours(*inputs), in_fp32(*inputs))
+        ]
+    assert cudnn.called == (lengths[0] > 70 and torch.cuda.get_device_capability() == (9, 0))
+    for found, wanted in zip(*results, strict=True):
+        assert (found.float() - wanted.float()).norm() < 0.01 * wanted.float().norm()
+
+
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize(("rows", "key_heads"), [(3, 2), (200, 2), (3, 6)])
+def test_a_decoded_token_attends_as_in_plain_pytorch(rows, key_heads, window):
+    """With few rows, the kernel divides each among its processors."""
+    torch.manual_seed(0)
+    cache, capacity = kv_cache.KVCache(), 1500 if rows < 100 else 400
+    cache.reserve(rows, capacity, rows)
+    keys, values = torch.randn(2, rows, capacity, key_heads, 64, device="cuda").bfloat16()
+    for row in range(rows):
+        cache.fill(row, capacity, [(keys[row], values[row])])
+    positions = torch.linspace(0, capacity - 1, rows, device="cuda").long()
+    query = torch.randn(rows, 6, 1, 64, device="cuda").bfloat16()
+    new = (states[range(rows), positions][:, :, None] for states in (keys, values))
+    found = kv_cache.FlashNextToken(cache, positions, capacity).attend(query, *new, Window(window))
+    ages = positions[:, None, None, None] - torch.arange(capacity, device="cuda")
+    visible = (ages >= 0) & (ages < (window or capacity))
+    wanted = sdpa(query.float(), keys.transpose(1, 2).float(), values.transpose(1, 2).float(), visible, enable_gqa=True)
+    torch.testing.assert_close(found.float(), wanted.transpose(1, 2), rtol=0.02, atol=0.01)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "mistral", "gemma2"])
@@ -88,7 +146,7 @@ def test_a_graphs_cache_is_freed_as_generation_ends(files, monkeypatch):
         gc.enable()
 
 
-@pytest.mark.filterwarnings("error:Some operations run unfused")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(("temperature", "with_entropy", "cap"), [(1, False, None), (0.7, True, None), (1, True, 3.0)])
 def test_compiled_log_probs_match_the_cpu_path(temperature, with_entropy, cap):
     torch.manual_seed(0)

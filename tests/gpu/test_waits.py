@@ -23,7 +23,7 @@ def more_waits(ranks, command, few, many, folder):
 @pytest.mark.parametrize(
     ("ranks", "command", "changes", "most"),
     [
-        (1, "sft", {}, 0),
+        (1, "sft", {"trainer.max_steps": 4}, 0),  # DeepSpeed's timer would wait from step 3 on
         (1, "sft", {"model.add_tokens": "[<new>]", "model.quantization": "nf4"}, 0),
         (1, "train-rm", {"teacher.weight": 0.5}, 0),
         (1, "dpo", {}, 0),

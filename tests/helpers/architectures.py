@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
@@ -16,6 +18,7 @@ TOLERANCES = {
     "fp32": {"loss": 1e-4, "gradient": 1e-4, "update": 1e-3, "sampler": 1e-4},
     "bf16": {"loss": 0.01, "gradient": 0.1, "update": 0.4, "sampler": 0.1},
 }
+IS_OLDER = Version(transformers.__version__) < Version("5.27")  # than the release that the tiny configs are for
 _EMBEDDING = (tiny_architectures.VOCABULARY, 64)
 _COMMON = {"engine.dtype": "fp32", "trainer.logger": "console", "trainer.report": False}
 
@@ -28,7 +31,10 @@ def add_tokenizer(model):
 
 
 def save(model_type, folder):
-    assert tiny_architectures.save_tiny(model_type, folder) is None
+    reason = tiny_architectures.save_tiny(model_type, folder)
+    if reason and IS_OLDER:
+        pytest.skip(f"transformers {transformers.__version__} lacks this form of {model_type}")
+    assert reason is None
     add_tokenizer(folder)
     return folder
 

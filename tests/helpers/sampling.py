@@ -22,7 +22,7 @@ def make_sampler(
     path, budget=4096, mode=DecodeMode.PACKED, device="cpu", dtype=torch.float32, replays=False, **settings
 ):
     setup = SimpleNamespace(
-        world=SimpleNamespace(device=torch.device(device)), dtype=dtype, tokens_per_micro_batch=budget
+        world=SimpleNamespace(device=torch.empty(0, device=device).device), dtype=dtype, tokens_per_micro_batch=budget
     )
     policy = Policy(ModelSource("model.path", path), dtype)
     policy.use(ForwardPath.PACKED if mode.packs else ForwardPath.PADDED)

@@ -134,7 +134,10 @@ class SGLang:
         device = "cuda" if torch.cuda.is_available() else "cpu"
         for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
             weight = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
-            self.groups[group_name].broadcast([weight]).wait()
+            try:
+                self.groups[group_name].broadcast([weight]).wait()
+            except dist.DistBackendError as error:
+                return 400, {"success": False, "message": f"Failed to update parameter online: {error}"}
             self.received[name] = weight.cpu().float()
         return 200, {"success": True}
 

@@ -127,7 +127,7 @@ def test_plans_are_near_the_tensors_that_runs_hold(zero, tmp_path):
 def test_doctor(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     output = running.run("doctor", {"rollout.name": "builtin"})
-    assert f"torch {torch.__version__}" in output
+    assert f"torch {torch.__version__.partition('+')[0]}" in output
     assert "Weight sync: ok" in output
     assert f"Sandbox for code: {'ok' if shutil.which('bwrap') else 'unavailable'}" in output
     with faults.stale_weights():

@@ -27,7 +27,7 @@ def served(ppo, server, monkeypatch):
 @pytest.mark.parametrize("changes", [{}, FULL, {"rollout.merge_lora": True}], ids=["adapter", "full", "merged"])
 @pytest.mark.sweep(1)
 def test_the_server_follows_large_updates(changes, served, server, out):
-    running.run("ppo", served | changes)
+    running.run("ppo", served | changes | {"rollout.weight_sync": "files"} if changes else served)
     rows, routes = running.metrics(out), [route for route, _ in server.requests]
     assert rows[-1]["kl/per_token"] > 0.05
     assert max(row["rollout/logprob_gap"] for row in rows) < 1e-4

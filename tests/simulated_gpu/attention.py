@@ -1,4 +1,4 @@
-"""The attention kernels that only a GPU has: flash attention, with its refusals, and cuDNN's, which is only counted."""
+"""The attention kernels that only a GPU has: flash attention and cuDNN's, with their refusals."""
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -52,6 +52,8 @@ def attend(query, key, value, query_starts, key_starts, max_q, max_k, is_causal,
 
 def flash_forward(query, key, value, query_starts, key_starts, max_q, max_k, dropout, is_causal, debug, **options):
     calls["flash"] += 1
+    has_mask = is_causal or options.get("window_size_left", -1) >= 0 or options.get("window_size_right", -1) >= 0
+    require(options.get("seqused_k") is None or not has_mask, "with a mask, decoding is up to nine times as slow")
     output = attend(query, key, value, query_starts, key_starts, max_q, max_k, is_causal, options)
     log_sum_exp, random_state = torch.zeros(query.shape[1], len(query)), torch.zeros(2, dtype=torch.uint64)
     return output, log_sum_exp, random_state, torch.zeros(0), torch.zeros(0)
@@ -79,9 +81,18 @@ def noting_cudnn(query, *args, **kwargs):
     return scaled_dot_product_attention(query, *args, **kwargs)
 
 
+def cudnn_forward(query, key, value, mask, compute_log_sumexp, dropout=0.0, is_causal=False, debug=False, scale=None):
+    calls["cuDNN's operator"] += 1
+    require(query.dtype in (torch.float16, torch.bfloat16), "cuDNN attention takes only fp16 and bf16")
+    require(query.shape[2] == key.shape[2], "its causal mask starts at the first key, and not at the last")
+    output = scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
+    return output, None, None, None, 0, 0, None, None, None
+
+
 def install():
     """Before the device, which gives each of the CPU's kernels a counterpart."""
     _kernels.impl("_flash_attention_forward", flash_forward, "CPU")
     _kernels.impl("_flash_attention_backward", flash_backward, "CPU")
+    _kernels.impl("_scaled_dot_product_cudnn_attention", cudnn_forward, "AutogradCUDA")
     torch.backends.cuda.is_flash_attention_available = lambda: True
     torch.nn.functional.scaled_dot_product_attention = noting_cudnn

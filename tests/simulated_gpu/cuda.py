@@ -27,6 +27,7 @@ PROPERTIES = SimpleNamespace(
     gcnArchName="",
 )
 
+HAS_WARNED = []  # as torch does once in a process
 _kernels = torch.library.Library("aten", "IMPL")
 native = ctypes.CDLL(os.environ["SIMULATED_GPU_LIBRARY"])
 native.get_allocated.restype = native.get_peak.restype = native.end_capture.restype = ctypes.c_int64
@@ -129,8 +130,14 @@ def device_functions():
     }
 
 
+def set_sync_debug_mode(mode):
+    if not HAS_WARNED:
+        HAS_WARNED.append(True)
+        warnings.warn("Synchronization debug mode is a prototype feature", stacklevel=2)
+    native.set_sync_debug_mode({"default": 0, "warn": 1, "error": 2}.get(mode, mode))
+
+
 def stream_functions():
-    modes = {"default": 0, "warn": 1, "error": 2}
     return {
         "Stream": Stream,
         "Event": Event,
@@ -140,7 +147,7 @@ def stream_functions():
         "default_stream": lambda device=None: Stream(),
         "synchronize": synchronize,
         "get_sync_debug_mode": lambda: native.get_sync_debug_mode(),
-        "set_sync_debug_mode": lambda mode: native.set_sync_debug_mode(modes.get(mode, mode)),
+        "set_sync_debug_mode": set_sync_debug_mode,
         "CUDAGraph": CUDAGraph,
         "graph": graph,
         "is_current_stream_capturing": lambda: bool(native.is_capturing()),
@@ -182,7 +189,7 @@ def random_functions():
     }
 
 
-def run_eagerly(traced, inputs):
+def run_eagerly(traced, inputs, options=None):
     """torch.compile's backend. Dynamo's tracing, guards and limits are real, and no kernel is generated."""
 
     def run(*args):

@@ -49,14 +49,14 @@ def pass_for_an_h100():
 def compiling(function, compile=torch.compile, **options):
     """In torch.compile's place. The function then runs eagerly."""
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, options=None):
         kernels.clear()
         # These settings are per thread, and a backward pass has its own.
         with (
             config.patch(compile_threads=1, fx_graph_cache=False, use_static_cuda_launcher=False),
             torch._functorch.config.patch(enable_autograd_cache=False),
         ):
-            compile_fx(copy.deepcopy(graph), inputs)
+            compile_fx(copy.deepcopy(graph), inputs, config_patches=options)
         for kernel in kernels:
             assert kernel.asm["cubin"].startswith(b"\x7fELF")
             targets[function.__name__].append(re.search(r"\.target (\w+)", kernel.asm["ptx"])[1])
