@@ -190,14 +190,12 @@ class Engine(Generic[N]):
 
     def _why_not(self, test: Callable[[], object]) -> str | None:
         """Collective. Why a start-up check fails, on the first rank where it does."""
-
-        def work() -> None:
-            test()
-
+        reasons: list[str | None] = []
         with torch.no_grad():
-            reason = why_not(partial(self._ds, work))
+            # If an error left DeepSpeed's forward call, ZeRO-3 would count every later use of a weight as part of it.
+            self._ds(lambda: reasons.append(why_not(test)))
         self.release()
-        return next(filter(None, self.world.gather(reason)), None)
+        return next(filter(None, self.world.gather(reasons[0])), None)
 
     def start_replay(self) -> str | None:
         """Collective. Sequences then take the experts of their `routing`. Returns why they cannot."""

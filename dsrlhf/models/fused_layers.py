@@ -84,13 +84,19 @@ def is_worth_fusing(tensor: Tensor) -> bool:
 
 
 def fused_on_gpus(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The first argument decides whether it is compiled."""
-    # Its first call, a start-up check's, has so few rows that Inductor would split each one for good, and warn of that.
+    """The first argument, [rows, vocabulary], decides whether it is compiled.
+
+    Inductor takes a softmax in one pass only over rows that it does not split, and whose width it knows. Otherwise it
+    warns. It would split them for good if the first call had few.
+    """
     compiled = Compiled(function, dynamic=True, options={"split_reductions": False})
 
     @wraps(function)
     def call(first: Tensor, *more: Any) -> Tensor:
-        result: Tensor = compiled(first, *more) if is_worth_fusing(first) else function(first, *more)
+        if not is_worth_fusing(first):
+            return function(first, *more)
+        torch._dynamo.mark_static(first, 1)
+        result: Tensor = compiled(first, *more)
         return result
 
     return call

@@ -66,10 +66,8 @@ def test_a_server_on_the_trainers_own_gpu_gets_its_weights_through_files(ppo, fi
         monkeypatch.setattr(dist.ProcessGroupNCCL, "broadcast", Mock(side_effect=dist.DistBackendError()))
     with sglang_mock.serving(files.policy) as server:
         where = {"rollout.name": "sglang", "rollout.url": server.url}
-        output = running.run(
-            "ppo", ppo | where | {"model.lora_rank": 0, "actor.optim.lr": 0.003, "trainer.max_steps": 3}
-        )
+        output = running.run("ppo", ppo | where | LARGE_UPDATES)
     assert "Not directly: " in output and "Duplicate GPU" in output
     assert not (server.is_paused or server.groups)
-    last = running.metrics(out)[-1]
-    assert last["rollout/logprob_gap"] < 0.03 < last["kl/per_token"]
+    assert [route for route, _ in server.requests].count("/update_weights_from_disk") == 3
+    assert running.metrics(out)[-1]["rollout/logprob_gap"] < 0.03

@@ -116,12 +116,15 @@ def test_a_fused_run_matches_plain_pytorch(command, layout, files, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Some operations run unfused")
-def test_a_missing_compiler_is_said_and_the_run_goes_on(sft):
+@pytest.mark.parametrize("command", ["sft", "ppo"])
+def test_a_missing_compiler_is_said_and_the_run_goes_on(command, sft, ppo):
+    """Under ZeRO-3, where it is the last start-up check that fails."""
+
     def missing(*_):
         raise RuntimeError("no C compiler")
 
     with compiling.by(missing):
-        output = running.run("sft", sft | FUSED)
+        output = running.run(command, {"sft": sft, "ppo": ppo}[command] | FUSED | {"model.lora_rank": 0})
     assert "packed sequences. No fused layers: torch.compile failed (RuntimeError: no C compiler)." in output
 
 
