@@ -86,7 +86,7 @@ def held_out_score(study: Study, folder: Path) -> float:
     return fmean(study.task.true_score(prompts, replies(model, tokenizer, prompts, study.new_tokens)))
 
 
-def learns_as_much(study: Study, folder: Path) -> bool:
+def learns_as_much(study: Study, folder: Path, dtype: str) -> bool:
     fine_tune(study.task, folder)
     print(f"{study.task.__name__}: {held_out_score(study, folder / 'sft/final'):.3f} after SFT")
     baseline: list[float] = []
@@ -95,7 +95,7 @@ def learns_as_much(study: Study, folder: Path) -> bool:
         scores, actions, lags, kls = [], [], [], []
         for seed in range(SEEDS):
             out = folder / f"run-{number}-{seed}"
-            run("ppo", out, grpo_settings(study, folder) | changes | {"trainer.seed": seed})
+            run("ppo", out, grpo_settings(study, folder) | changes | {"trainer.seed": seed, "engine.dtype": dtype})
             scores.append(held_out_score(study, out / "final"))
             journal = Journal(out)
             actions += [event.rule for event in journal.events() if event.action != "warn"]
@@ -116,10 +116,11 @@ def learns_as_much(study: Study, folder: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
-    results = []
-    for name in parser.parse_args().studies:
+    parser.add_argument("--dtype", choices=("fp32", "bf16"), default="fp32", help="of the GRPO runs")
+    options, results = parser.parse_args(), []
+    for name in options.studies:
         with TemporaryDirectory() as scratch:
-            results.append(learns_as_much(STUDIES[name], Path(scratch)))
+            results.append(learns_as_much(STUDIES[name], Path(scratch), options.dtype))
     return 0 if all(results) else 1
 
 

@@ -64,8 +64,8 @@ PARTS = {
     "algorithms": tests("tests/train/test_variants.py"),
     "layouts": tests("tests/scale/test_layouts.py"),
     "nodes": tests("tests/scale/test_nodes.py"),
-    "0.5b-supervised": beside_trl("--shape 0.5b --cases sft train-rm"),
-    "0.5b-rl": beside_trl("--shape 0.5b --cases ppo grpo"),
+    "0.5b-supervised": beside_trl("--shape 0.5b --cases sft train-rm --micro-batch 64 --steps 4"),
+    "0.5b-rl": beside_trl("--shape 0.5b --cases ppo grpo --micro-batch 64 --steps 4"),
     "0.5b-workloads": beside_trl("--shape 0.5b --cases long-prompt equal-groups episodes long-tail"),
 }
 

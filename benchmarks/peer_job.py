@@ -1,6 +1,7 @@
 """One piece of training, as dsrlhf and as TRL do it."""
 
 import json
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
@@ -106,5 +107,6 @@ class Job:
 
     def by_trl(self) -> Result:
         package = HERE.parent / ".peers" / f"trl-{self.trl_version}"
-        quietly(HERE / "peer_trl.py", json.dumps(asdict(self)), PYTHONPATH=str(package), HF_HUB_DISABLE_TELEMETRY="1")
+        paths = os.pathsep.join(filter(None, [str(package), os.environ.get("PYTHONPATH")]))
+        quietly(HERE / "peer_trl.py", json.dumps(asdict(self)), PYTHONPATH=paths, HF_HUB_DISABLE_TELEMETRY="1")
         return Result(**json.loads(Path(self.folder, "trl.json").read_text()))

@@ -5,7 +5,7 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,12 +21,18 @@ from dsrlhf.sampling.kv_cache import KeptRow, KeptRows, KVCache, NextToken, Pref
 from dsrlhf.sampling.sampler import Request
 
 
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """One for all graphs, as cuBLAS keeps a workspace of 32 MiB for each stream that it has ever run on."""
+    return torch.cuda.Stream(device)
+
+
 class CudaGraph:
     """Each call takes the step once. It must work in place, on tensors and shapes that never change."""
 
     def __init__(self, step: Callable[[], None]) -> None:
         self._step = step
-        self._stream = torch.cuda.Stream()
+        self._stream = _capture_stream(torch.cuda.current_device())
         self._graph = torch.cuda.CUDAGraph()
         self._calls = 0
 

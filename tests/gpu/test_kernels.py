@@ -146,6 +146,15 @@ def test_a_graphs_cache_is_freed_as_generation_ends(files, monkeypatch):
         gc.enable()
 
 
+def test_further_graphs_take_no_further_memory(files):
+    sampler = sampling.make_sampler(files.policy, mode=DecodeMode.GRAPHED, device="cuda", max_new_tokens=8)
+    held = set()
+    for _ in range(5):
+        sampler.generate([Request(sampling.PROMPTS[1], (index,), 1.0) for index in range(4)])
+        held.add(torch.cuda.memory_allocated())
+    assert len(held) == 1
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(("temperature", "with_entropy", "cap"), [(1, False, None), (0.7, True, None), (1, True, 3.0)])
 def test_compiled_log_probs_match_the_cpu_path(temperature, with_entropy, cap):
