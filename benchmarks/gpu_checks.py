@@ -51,7 +51,7 @@ PARTS = {
     "7b-generation-vllm": target("vllm", "vllm"),
     "7b-long-row": target("long-row"),
     "7b-ppo": beside_trl(
-        "--shape 7b --cases ppo --micro-batch 4 --set engine.max_tokens_per_rank=2560 rollout.name=builtin"
+        "--shape 7b --cases ppo --micro-batch 4 --steps 3 --set engine.max_tokens_per_rank=2560 rollout.name=builtin"
     ),
     "stages": tests("tests/gpu/test_stages.py tests/gpu/test_users_code.py tests/gpu/test_eval_commands.py"),
     "waits": tests("tests/gpu/test_waits.py tests/gpu/test_launch.py tests/gpu/test_rounding.py"),

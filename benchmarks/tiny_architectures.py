@@ -268,6 +268,9 @@ def build_and_check(model_type: str, folder: Path) -> str | None:
         return f"too large: {outline.num_parameters():,} parameters"
     torch.manual_seed(0)
     built = loader.from_config(config, dtype=torch.float32).eval()
+    for name, weight in built.named_parameters():
+        if "router" in name and weight.ndim == 2 and not weight.any():  # a CPU and a GPU break its ties differently
+            torch.nn.init.normal_(weight, std=0.1)
     built.save_pretrained(folder)
     loaded, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if report["missing_keys"]:

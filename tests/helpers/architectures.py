@@ -89,7 +89,7 @@ def ppo_settings(model, out):
     """With LoRA and a critic."""
     prompts = tiny.write(Path(model) / "prompts.parquet", [{"prompt": prompt} for prompt in tiny.PROMPTS])
     reward = Path(model) / "reward.py"
-    reward.write_text("def reward(prompts, responses): return [sum(map(ord, text)) % 7 for text in responses]")
+    reward.write_text("def reward(responses): return [sum(map(ord, text)) % 101 / 16 for text in responses]")
     return _COMMON | {
         "model.path": str(model),
         "model.lora_rank": 4,

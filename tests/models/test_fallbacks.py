@@ -11,6 +11,11 @@ from transformers.models.llama import modeling_llama
 
 from dsrlhf.data.importing import sources
 from dsrlhf.models import attention, fused_layers, policy, source
+from dsrlhf.models.fallback import why_not
+from dsrlhf.models.network import ForwardPath
+from dsrlhf.models.path_check import _WHOLE, _PathCheck
+from dsrlhf.models.scorer import Scorer
+from dsrlhf.models.source import ModelSource
 from dsrlhf.sampling import kv_cache
 from dsrlhf.sampling.decoders import PackedDecoder
 from tests.helpers import compiling, faults, running, tiny
@@ -105,3 +110,19 @@ def test_weights_that_are_not_finite_are_called_that(sft, tmp_path):
 def test_a_fault_of_ours_is_not_blamed_on_a_file_system(sft, files):
     with patch.object(sources, "data_files_among", None), pytest.raises(TypeError):
         running.run("sft", sft | {"data.train_files": f"file://{files.policy}"})
+
+
+def test_a_score_that_is_near_zero_may_round_like_any_other(files):
+    """An H100 sums one token's score otherwise than a whole sequence's."""
+    cpu, dtype = torch.device("cpu"), torch.bfloat16
+    scorer = Scorer.trained(ModelSource("reward.model", files.reward), dtype)
+    scorer.use(ForwardPath.OWN)
+    check, head = _PathCheck(scorer, cpu, dtype), scorer.head
+    with torch.no_grad():
+        last = check._own_forward(_WHOLE)[1][-1].float()
+        head.weight -= (head.weight.float() @ last) * last / last.square().sum()
+        check.record_own_forward()
+        with head.register_forward_hook(lambda _, inputs, scores: scores + 1e-3 * (inputs[0].ndim == 2)):
+            assert why_not(check.head_agrees) is None
+        with head.register_forward_hook(lambda _, inputs, scores: scores + 0.03 * (inputs[0].ndim == 2)):
+            assert "differ by" in why_not(check.head_agrees)
