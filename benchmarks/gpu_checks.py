@@ -65,7 +65,8 @@ PARTS = {
     "layouts": tests("tests/scale/test_layouts.py"),
     "nodes": tests("tests/scale/test_nodes.py"),
     "0.5b-supervised": beside_trl("--shape 0.5b --cases sft train-rm --micro-batch 64 --steps 4"),
-    "0.5b-rl": beside_trl("--shape 0.5b --cases ppo grpo --micro-batch 64 --steps 4"),
+    "0.5b-ppo": beside_trl("--shape 0.5b --cases ppo --micro-batch 32 --steps 4"),
+    "0.5b-grpo": beside_trl("--shape 0.5b --cases grpo --micro-batch 64 --steps 4"),
     "0.5b-workloads": beside_trl("--shape 0.5b --cases long-prompt equal-groups episodes long-tail"),
 }
 
