@@ -95,7 +95,6 @@ class Expected:
     values: Tensor
     noisy: Tensor | None  # the same under `last_bits_changed`. None in fp32
     are_log_probs: bool = False
-    least_size: float = 0.0  # a sum that happens to be near 0 has the rounding of one of the usual size
 
     @classmethod
     def of(
@@ -128,7 +127,7 @@ class Expected:
         # that reaches only one part still shows.
         error = max(part.median().item() for part in errors.split(list(parts) or len(errors)))
         noise = _row_norms(self.noisy.float() - values).quantile(0.75).item()
-        return error, _TIMES_THE_NOISE * noise + _LAST_BIT * max(sizes.median().item(), self.least_size)
+        return error, _TIMES_THE_NOISE * noise + _LAST_BIT * sizes.median().item()
 
 
 def _row_norms(values: Tensor) -> Tensor:

@@ -328,17 +328,10 @@ class _PathCheck:
         head = self.network.head
         if head is None or self.own_hidden is None:
             raise Unsupported("its head is not one linear layer over its hidden states")
-        sizes: list[float] = []
-
-        def in_fp32(_module: Any, _inputs: Any, logits: Tensor) -> Tensor:
-            sizes.append(logits.abs().mean().item())
-            return logits.float()
-
-        with head.register_forward_hook(in_fp32):
+        with head.register_forward_hook(lambda _module, _inputs, logits: logits.float()):
             own, hidden = self._own_forward(_WHOLE)
         assert hidden is not None
-        noisy = None if self.dtype == torch.float32 else own
-        expected = Expected(own, noisy, self.is_policy, least_size=0 if self.is_policy else max(sizes))
+        expected = Expected(own, None if self.dtype == torch.float32 else own, self.is_policy)
         expected.require(
             self.network.outputs_from(hidden, self.batch(_WHOLE)), "its outputs and its last linear layer's"
         )

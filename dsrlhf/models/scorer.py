@@ -239,7 +239,8 @@ def _compute_in_fp32(layer: nn.Linear) -> None:
 
 
 def _linear_in_fp32(layer: nn.Linear, hidden: Tensor) -> Tensor:
-    scores = hidden.float() @ layer.weight.float().T
+    # States that are fp32 in a bf16 model are rounded as on the faster paths, or the start-up check would differ.
+    scores = hidden.to(layer.weight.dtype).float() @ layer.weight.float().T
     return scores if layer.bias is None else scores + layer.bias
 
 

@@ -10,11 +10,10 @@ from transformers import Cache
 from transformers.models.llama import modeling_llama
 
 from dsrlhf.data.importing import sources
+from dsrlhf.data.sequence import PackedBatch, Sequence
 from dsrlhf.models import attention, fused_layers, policy, source
-from dsrlhf.models.fallback import why_not
 from dsrlhf.models.network import ForwardPath
-from dsrlhf.models.path_check import _WHOLE, _PathCheck
-from dsrlhf.models.scorer import Scorer
+from dsrlhf.models.scorer import NewCritic
 from dsrlhf.models.source import ModelSource
 from dsrlhf.sampling import kv_cache
 from dsrlhf.sampling.decoders import PackedDecoder
@@ -112,17 +111,12 @@ def test_a_fault_of_ours_is_not_blamed_on_a_file_system(sft, files):
         running.run("sft", sft | {"data.train_files": f"file://{files.policy}"})
 
 
-def test_a_score_that_is_near_zero_may_round_like_any_other(files):
-    """An H100 sums one token's score otherwise than a whole sequence's."""
-    cpu, dtype = torch.device("cpu"), torch.bfloat16
-    scorer = Scorer.trained(ModelSource("reward.model", files.reward), dtype)
-    scorer.use(ForwardPath.OWN)
-    check, head = _PathCheck(scorer, cpu, dtype), scorer.head
-    with torch.no_grad():
-        last = check._own_forward(_WHOLE)[1][-1].float()
-        head.weight -= (head.weight.float() @ last) * last / last.square().sum()
-        check.record_own_forward()
-        with head.register_forward_hook(lambda _, inputs, scores: scores + 1e-3 * (inputs[0].ndim == 2)):
-            assert why_not(check.head_agrees) is None
-        with head.register_forward_hook(lambda _, inputs, scores: scores + 0.03 * (inputs[0].ndim == 2)):
-            assert "differ by" in why_not(check.head_agrees)
+def test_a_critic_scores_fp32_states_alike_on_every_path(tmp_path):
+    """A difference of rounding could refuse it, as the check allows a score near 0 next to none."""
+    critic = NewCritic(ModelSource("model.path", tiny.save_model(tmp_path / "mamba", "mamba")), torch.bfloat16, seed=0)
+    batch = PackedBatch.pack([Sequence.of(list(range(5, 25)))], [0], torch.device("cpu"))
+    scores = []
+    for path in (ForwardPath.OWN, ForwardPath.PADDED):
+        critic.use(path)
+        scores.append(critic.scores(batch).item())
+    assert scores[0] == pytest.approx(scores[1], abs=1e-6)
