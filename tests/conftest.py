@@ -39,6 +39,7 @@ def pytest_configure():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
+    leave_out_the_rest_of_long_sweeps(items)
     mark_the_rest_of_sweeps_as_slow(items)
     yield  # -m and -k select here
     put_long_files_first(items)
@@ -51,12 +52,23 @@ def put_long_files_first(items):
     items.sort(key=lambda item: (item.path not in slow, -sizes[item.path], item.path))
 
 
-def mark_the_rest_of_sweeps_as_slow(items):
-    sweeps = defaultdict(list)
+def cases_marked(name, items):
+    """Each test's, with the marker's count."""
+    tests = defaultdict(list)
     for item in items:
-        if marker := item.get_closest_marker("sweep"):
-            sweeps[item.function, marker.args[0]].append(item)
-    for (_, count), cases in sweeps.items():
+        if marker := item.get_closest_marker(name):
+            tests[item.function, marker.args[0]].append(item)
+    return [(cases, count) for (_, count), cases in tests.items()]
+
+
+def leave_out_the_rest_of_long_sweeps(items):
+    for cases, count in [] if os.environ.get("ALL_CASES") else cases_marked("at_most", items):
+        for case in random.Random(0).sample(cases, max(len(cases) - count, 0)):
+            items.remove(case)
+
+
+def mark_the_rest_of_sweeps_as_slow(items):
+    for cases, count in cases_marked("sweep", items):
         alone = [case for case in cases if ranks_of(case) == 1]
         quick = random.Random(0).sample(alone, min(count, len(alone)))
         for case in cases:

@@ -178,6 +178,7 @@ def test_a_base_model_is_understood_in_the_form_that_sft_taught_it(tools):
 @pytest.mark.sweep(8)
 @pytest.mark.parametrize("ranks", [1])
 @pytest.mark.parametrize("name", [file.stem for file in real.real_templates()])
+@pytest.mark.at_most(48)
 def test_under_any_template_the_model_reads_each_result(name, ranks, tools, game):
     chat = chat_of(name)
     opening = ReplyWriter(chat.template, Conversation([tiny.user("x")], tools.tools)).opens_thinking

@@ -60,6 +60,7 @@ CASES = {
 }
 RUNS = [(name, ranks) for ranks in (1, 2) for name, case in CASES.items() if ranks == 2 or "split" not in name]
 EXTRA = [(name, 2) for name in ("rm-full", "dpo-full", "orpo", "kto-full", "grpo-as-trl", "ppo-new-token")]
+EXTRA += [(name, 2) for name in ("sft-4bit", "sft-split", "sft-offload", "kto", "ppo-stale-full")]
 RUNS = [run for run in RUNS if running.ALL_CASES or run not in EXTRA]
 
 

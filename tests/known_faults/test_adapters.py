@@ -200,6 +200,7 @@ def test_every_field_of_pefts_config_is_tried():
 
 @pytest.mark.sweep(1)
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.at_most(36)
 def test_the_export_and_a_run_start_as_peft_and_peft_loads_what_they_write(case, bases, sft, files, out, tmp_path):
     base, wanted = make(case, bases, adapter := tmp_path / "a")
     if word := CASES[case].get("refused"):

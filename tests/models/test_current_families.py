@@ -57,6 +57,7 @@ def test_it_trains_packed_samples_and_exports_whole(family, saved, tmp_path):
 @pytest.mark.slow
 @running.two_ranks
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.at_most(4)
 def test_the_same_under_zero_3_on_two_ranks(family, saved, tmp_path):
     model, sharded = saved(family), layouts.sharded(tmp_path)
     sft = running.arguments("sft", architectures.sft_settings(model, tmp_path / "sft") | sharded)

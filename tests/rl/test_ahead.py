@@ -122,6 +122,7 @@ def test_other_delays_and_a_kill_give_the_same_weights(staleness, ahead, out, tm
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rank", [4, 0])
+@pytest.mark.at_most(1)
 def test_a_server_that_dies_gives_a_saved_run_that_resumes_exactly(rank, ahead, server, out, tmp_path):
     """The mock answers a prompt from the weights that first met it, until its cache is flushed."""
     settings = ahead | server.settings | {"rollout.max_staleness": 1, "rollout.retries": 0, "model.lora_rank": rank}
@@ -200,7 +201,7 @@ def test_the_guard_lowers_the_staleness_when_the_weights_degrade(ahead, out):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=running.extra)])
 def test_every_kind_of_reward_scores_as_it_does_on_demand(ranks, ahead, files, tmp_path):
     """In the first step, where both have the same episodes. With a critic, and with dynamic sampling."""
     rows = [{"prompt": prompt, "ground_truth": "x+1"} for prompt in tiny.PROMPTS]

@@ -147,6 +147,7 @@ PLACES = [
 @pytest.mark.sweep(8)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.at_most(18)
 def test_each_kind_in_each_place_gives_what_its_export_gives(place, kind, runs, expected, files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     method, path = KINDS[kind]

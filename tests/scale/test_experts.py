@@ -29,6 +29,7 @@ OTHERS = {
     "kto": ("kto", "qwen3_moe", 4, 2, {}),
     "fused-in-the-checkpoint": ("sft", "gpt_oss", 4, 2, {}),
 }
+OTHERS = {name: case for name, case in OTHERS.items() if running.ALL_CASES or name not in ("ppo-offload", "kto")}
 
 
 @pytest.fixture(scope="module")

@@ -45,6 +45,10 @@ CASES = {
 EXPERT_RUNS = [
     (c, family, lora) for c, lora in (("ppo", 4), ("ppo", 0), ("train-rm", 4)) for family in ("qwen3_moe", "mixtral")
 ]
+EXTRA = "sft-ulysses-lora train-rm-ulysses-lora train-rm-ulysses-2x2 mixtral-zero2 mixtral-ulysses"
+if not running.ALL_CASES:
+    CASES = {name: case for name, case in CASES.items() if name not in EXTRA.split()}
+    EXPERT_RUNS = [run for run in EXPERT_RUNS if run[1] == "qwen3_moe"]
 
 
 @pytest.fixture(scope="module")

@@ -114,7 +114,7 @@ def test_nodes_must_share_the_run_folder_and_the_inputs(sft, files, hostfile, tm
     assert "finds other contents at data.train_files" in output
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", [pytest.param(1, marks=running.extra), 2])
 @pytest.mark.slow
 def test_the_settings_start_the_launcher(nodes, files, hostfile, tmp_path, monkeypatch):
     layout = {"trainer.n_gpus_per_node": 2}

@@ -22,6 +22,7 @@ CASES = [
     ("ppo", Layout(2, 0, 100, False, "sharded"), ULYSSES),
     *((name, Layout(ranks, 4, 100, False), {}) for name in ("grpo", "rloo", "gspo") for ranks in (1, 2)),
 ]
+CASES = [case for case in CASES if running.ALL_CASES or case[1].ranks == 1 or case[0] in ("ppo", "grpo")]
 
 
 def job(name, layout, more, files, folder):

@@ -184,6 +184,7 @@ def test_sft_reads_the_named_columns(files, out, tmp_path, older):
 
 @pytest.mark.slow
 @running.two_ranks
+@running.extra
 def test_it_launches_its_ranks_or_agrees_with_the_launcher(script, out):
     two = [*script, *GRPO.split(), "trainer.n_gpus_per_node=2"]
     exit_code, output = running.launch(running.BIN / "dsrlhf", "verl", "ppo", *two)

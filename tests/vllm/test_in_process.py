@@ -67,6 +67,7 @@ BROKEN = {
 }
 EXTRA = {(1, name) for name in ("lora-awake", "untied-full", "qwen3-moe-full", "new-tokens", "partial")}
 EXTRA |= {(1, "stale-adapter-bf16"), (2, "tp2-ulysses-offload"), (2, "tp2-truncated"), (2, "stale-rank")}
+EXTRA |= {(1, "episodes"), (1, "speculation"), (2, "tp2-episodes"), (2, "tp2-full")}
 if not running.ALL_CASES:
     HEALTHY, BROKEN = ({key: case for key, case in cases.items() if key not in EXTRA} for cases in (HEALTHY, BROKEN))
 
@@ -122,11 +123,10 @@ def test_a_broken_sync_stops_the_run_before_it_trains(ranks, name, runs):
 
 
 @pytest.mark.parametrize(
-    ("one", "other"),
-    [("lora", "lora"), ("full", "full"), ("lora", "tp2-lora"), ("full", "tp2-full"), ("episodes", "tp2-episodes")],
+    "name", [name for name in ("lora", "full", "tp2-lora", "tp2-full", "tp2-episodes") if (2, name) in HEALTHY]
 )
-def test_the_layout_does_not_change_the_responses(one, other, runs):
-    alone, together = (running.responses(runs(*key)[0]) for key in ((1, one), (2, other)))
+def test_the_layout_does_not_change_the_responses(name, runs):
+    alone, together = (running.responses(runs(*key)[0]) for key in ((1, name.removeprefix("tp2-")), (2, name)))
     assert [row["response"] for row in together] == [row["response"] for row in alone]
 
 
