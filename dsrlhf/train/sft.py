@@ -6,8 +6,9 @@ from dsrlhf.data.examples import sft_example
 from dsrlhf.data.sequence import PackedBatch
 from dsrlhf.engine.engine import LossOutput
 from dsrlhf.engine.export import export
+from dsrlhf.errors import InputError
 from dsrlhf.run.console import SUPERVISED, Column, Headline
-from dsrlhf.train.data import VAL
+from dsrlhf.train.data import TRAIN, VAL
 from dsrlhf.train.evaluating import evaluator_for
 from dsrlhf.train.stage import Stage
 from dsrlhf.train.supervised import fit, load_examples
@@ -20,6 +21,9 @@ def train(settings: SFTSettings, stage: Stage) -> None:
     if not chat.stops.template_ends_turns and settings.data.convention == "native":
         stage.run.console.say("The chat template has no end-of-turn token. EOS is added after each reply.")
     train_set, val_examples = load_examples(stage, sft_example, settings.data.overlong)
+    for key, examples in ((TRAIN, train_set), (VAL, val_examples)):
+        if examples and not examples.targets:
+            raise InputError(f"{key}: no token is trained, as a row's first never is. Mend the labels or masks.")
     val_sources = stage.data.sources(VAL, val_examples)
     val_set = [tokens for example in val_examples for tokens in example]
     engine = stage.models.policy(train_set.targets, settings.optim)

@@ -307,6 +307,13 @@ def test_what_cannot_act_is_refused(rows, settings, message, sft, tmp_path):
     assert message in running.refusal("sft", sft | TRL | {"data.train_files": data} | settings)
 
 
+@pytest.mark.parametrize("key", ["data.train_files", "data.val_files"])
+def test_labels_on_first_tokens_alone_are_refused(key, sft, tmp_path):
+    rows = {"data.train_files": LABELLED, key: [{"input_ids": [9, 10, n], "labels": [9, -100, -100]} for n in (11, 12)]}
+    files = {name: jsonl(tmp_path / f"{name}.jsonl", own) for name, own in rows.items()}
+    assert f"{key}: no token is trained" in running.refusal("sft", sft | TRL | files)
+
+
 @pytest.mark.parametrize(
     ("columns", "loss_on", "trained"),
     [
