@@ -50,6 +50,10 @@ class ServerError(DsrlhfError):
     """A sampler's or a teacher's server gave no answer that can be used. A run saves its step, and fails."""
 
 
+class ServerRefusal(ServerError):
+    """It has answered, with an error, and so is not still at work on the request."""
+
+
 class JudgeUnavailable(ServerError):
     """A judge gave no answer, refused, or cannot be understood."""
 

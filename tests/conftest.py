@@ -2,6 +2,7 @@ import gc
 import os
 import random
 import runpy
+import signal
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -32,6 +33,8 @@ def pytest_configure():
     runpy.run_path(str(STARTUP / "sitecustomize.py"))
     paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(STARTUP)]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
+    # A shell starts background jobs with Ctrl-C ignored, which the programs that tests interrupt would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Ranks inherit this scheduling policy. On busy cores, it halves the cost of a collective in gloo.
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -4,9 +4,11 @@ Stock attention would build a mask for the whole row and take time quadratic in 
 queries only for the tokens that it adds, and reads the prefix's keys and values where they lie.
 """
 
+import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -17,6 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from dsrlhf.data.prefixes import Segments, rows_at
 from dsrlhf.data.sequence import PackedBatch
+from dsrlhf.errors import described, is_out_of_memory
 from dsrlhf.models.checkpointing import recomputing
 from dsrlhf.models.fallback import Unsupported
 from dsrlhf.models.sequence_parallel import SequenceGroup
@@ -280,9 +283,25 @@ def _suits_cudnn(query: Tensor, segments: Segments) -> bool:
     return (
         all(queries >= max(_CUDNN_LENGTH, 0.875 * keys) for queries, keys in lengths)
         and query.shape[-1] in (64, 128)
-        and torch.cuda.get_device_capability(query.device) == (9, 0)
-        and not torch.version.hip
+        and _has_cudnn(query.device, query.shape[-1])
     )
+
+
+@cache
+def _has_cudnn(device: torch.device, size: int) -> bool:
+    """It compiles its kernels as it runs, with a library that some installations lack."""
+    is_hopper = torch.cuda.get_device_capability(device) == (9, 0) and not torch.version.hip
+    if not is_hopper or os.environ.get("DSRLHF_CUDNN_ATTENTION") == "0":
+        return False
+    query, key = (torch.zeros(_CUDNN_LENGTH, heads, size, dtype=torch.bfloat16, device=device) for heads in (6, 2))
+    try:
+        _cudnn_attention(query, key, key, scale=1.0)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        warnings.warn(f"Long sequences take flash attention, as cuDNN's failed: {described(error)}", stacklevel=1)
+        return False
+    return True
 
 
 def _cudnn_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

@@ -21,9 +21,16 @@ from dsrlhf.sampling.kv_cache import KeptRow, KeptRows, KVCache, NextToken, Pref
 from dsrlhf.sampling.sampler import Request
 
 
+def _capture_stream() -> torch.cuda.Stream:
+    """cuBLAS has a workspace of 32 MiB for each stream. torch 2.11 keeps them all, so its graphs share one stream.
+
+    torch 2.13 frees a stream's workspace with any graph that was captured on it, so there they must not.
+    """
+    return _shared_stream(torch.cuda.current_device()) if torch.__version__ < "2.12" else torch.cuda.Stream()
+
+
 @cache
-def _capture_stream(device: int) -> torch.cuda.Stream:
-    """One for all graphs, as cuBLAS keeps a workspace of 32 MiB for each stream that it has ever run on."""
+def _shared_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
@@ -32,7 +39,7 @@ class CudaGraph:
 
     def __init__(self, step: Callable[[], None]) -> None:
         self._step = step
-        self._stream = _capture_stream(torch.cuda.current_device())
+        self._stream = _capture_stream()
         self._graph = torch.cuda.CUDAGraph()
         self._calls = 0
 

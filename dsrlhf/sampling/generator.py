@@ -13,7 +13,7 @@ from dsrlhf.config.rollout import SERVERS, RolloutSettings
 from dsrlhf.engine.engine import Engine
 from dsrlhf.engine.setup import EngineSetup
 from dsrlhf.engine.world import World
-from dsrlhf.errors import InputError, ServerError, first_line
+from dsrlhf.errors import InputError, ServerError, ServerRefusal, first_line
 from dsrlhf.memory.shape import is_mixture, shape_of
 from dsrlhf.models.network import count_weights
 from dsrlhf.models.policy import Policy
@@ -213,14 +213,16 @@ class GeneratorLoader:
         choice, why_not = self._options.rollout.weight_sync, self._why_not_direct
         if choice != "files" and not why_not:
             direct = DirectSync(engine, sampler)
+            has_joined = False
             try:
                 sampler.join()
+                has_joined = True
                 if choice == "auto":
                     direct.send()  # NCCL connects only now, and refuses a server on one of the trainer's GPUs
             except ServerError as error:
-                if choice == "direct":
+                # A server that has not answered may still be waiting for the broadcast, and would load no file.
+                if choice == "direct" or (has_joined and not isinstance(error, ServerRefusal)):
                     raise
-                sampler.close()
                 why_not = first_line(error).removesuffix(".")
             else:
                 say(f"At each step rank 0 broadcasts {gigabytes:.3g} GB to each server.")

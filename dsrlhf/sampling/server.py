@@ -16,7 +16,7 @@ from torch import Tensor
 from dsrlhf.config.rollout import API_KEY, RolloutSettings
 from dsrlhf.connections import CONNECT_SECONDS, Connections
 from dsrlhf.engine.world import World
-from dsrlhf.errors import ServerError, first_line
+from dsrlhf.errors import ServerError, ServerRefusal, first_line
 from dsrlhf.models.routing import RoutingForm
 from dsrlhf.redaction import redact
 from dsrlhf.sampling.broadcast import Broadcaster, BroadcastFailed
@@ -82,7 +82,8 @@ class Client:
         put_key = f"Put its key in {self._key_variable}."
         fixes = {401: put_key, 403: f"{put_key} It must run as: {self._how_to_start}"}
         said = " ".join(redact(reply.text).split())
-        raise self.error(f"answered {route} with status {reply.status}: {said[:400]}", fixes.get(reply.status))
+        problem = f"answered {route} with status {reply.status}: {said[:400]}"
+        raise self.error(problem, fixes.get(reply.status), ServerRefusal)
 
     def tell(self, route: str, body: dict[str, Any]) -> None:
         """Once and briefly, for tidying up: a failure does not matter."""
@@ -102,9 +103,9 @@ class Client:
         problem = "holds the weights of an earlier run, and this run sends only an adapter."
         return self.error(problem, "Restart it, and the same command resumes.")
 
-    def error(self, problem: str, fix: str | None = None) -> ServerError:
+    def error(self, problem: str, fix: str | None = None, kind: type[ServerError] = ServerError) -> ServerError:
         fix = fix or f"It must run as: {self._how_to_start}"
-        return ServerError(f"The server at {self._section}.url={self.url} {problem}\n{fix}")
+        return kind(f"The server at {self._section}.url={self.url} {problem}\n{fix}")
 
 
 class Server(Protocol):

@@ -6,7 +6,8 @@ import os
 import sys
 import threading
 import weakref
-from unittest.mock import patch
+from functools import cache
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -73,6 +74,22 @@ def test_long_sequences_attend_as_in_plain_pytorch(lengths, head_size, monkeypat
     assert cudnn.called == (lengths[0] > 70 and torch.cuda.get_device_capability() == (9, 0))
     for found, wanted in zip(*results, strict=True):
         assert (found.float() - wanted.float()).norm() < 0.01 * wanted.float().norm()
+
+
+@on_gpu.simulated_only
+@pytest.mark.parametrize("is_switched_off", [False, True])
+def test_long_rows_train_without_cudnn_where_it_fails(is_switched_off, sft, out, monkeypatch, recwarn):
+    """Inside a recomputed block, which must save the same tensors both times."""
+    broken = Mock(side_effect=RuntimeError("No execution plans support the graph"))
+    monkeypatch.setattr(attention, "_CUDNN_LENGTH", 4)
+    monkeypatch.setattr(attention, "_cudnn_attention", broken)
+    monkeypatch.setattr(attention, "_has_cudnn", cache(attention._has_cudnn.__wrapped__))
+    monkeypatch.setenv("DSRLHF_CUDNN_ATTENTION", "0" if is_switched_off else "")
+    model = tiny.save_model(out.parent / "wide", hidden_size=256, head_dim=64)
+    running.run("sft", sft | {"model.path": model, "model.gradient_checkpointing": True, "engine.micro_batch_size": 1})
+    assert broken.call_count == sum("cuDNN's failed" in str(each.message) for each in recwarn) == (not is_switched_off)
+    wanted = plain.sft(model, tiny.CHATS, steps=1).log[0]["train/loss"]
+    assert running.metrics(out)[0]["train/loss"] == pytest.approx(wanted, rel=0.02)
 
 
 @pytest.mark.parametrize("window", [None, 300])
@@ -193,8 +210,8 @@ def test_each_compiled_function_becomes_an_h100_binary(tmp_path, monkeypatch):
     triton = next(running.ROOT.glob(".peers/triton-*"), None)
     assert triton, "`make test-simulated` installs Triton"
     monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}{os.pathsep}{triton}")
-    for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-        monkeypatch.setenv(cache, str(tmp_path / cache))
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
     exit_code, output = running.launch(sys.executable, "-m", "tests.simulated_gpu.h100_binaries", tmp_path / "found")
     assert exit_code == 0, output[-6000:]
     binaries = json.loads((tmp_path / "found").read_text())

@@ -84,3 +84,11 @@ def test_where_the_two_cannot_meet_auto_goes_through_files(direct, monkeypatch):
     settings = direct | FULL | {"trainer.max_steps": 1}
     assert "no IPv4 address leads to it" in running.refusal("ppo", settings, exit_code=1)
     assert "Not directly: The server" in running.run("ppo", settings | {"rollout.weight_sync": "auto"})
+
+
+def test_a_first_transfer_that_gets_no_answer_is_not_followed_by_files(direct, server, monkeypatch):
+    monkeypatch.setattr(GeneratorLoader, "_check_offers", lambda *_: None)
+    server.blocks_to_live = 1
+    settings = direct | FULL | {"rollout.weight_sync": "auto", "rollout.retries": 0}
+    with faults.no_weight_files():
+        assert "did not answer" in running.refusal("ppo", settings, exit_code=1)
