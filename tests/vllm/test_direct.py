@@ -14,6 +14,7 @@ from tests.helpers import faults, layouts, running
 from tests.vllm.serving import DTYPE, GAP, KEY, ON_GPU, serving
 
 pytestmark = pytest.mark.skipif(0 < torch.cuda.device_count() < 3, reason="the server needs a GPU of its own")
+DIRECT = {"rollout.weight_sync": "direct"}  # so that every transfer is a step's, and none a trial
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def test_from_divided_experts_by_default_and_with_no_file(served, out, tmp_path)
 
 
 def test_a_trainer_that_ends_in_mid_transfer_leaves_it_paused_and_then_resumes(served, url, out):
-    settings = served | {"model.lora_rank": 0, "actor.optim.lr": 0.0005, "rollout.max_staleness": 1}
+    settings = served | DIRECT | {"model.lora_rank": 0, "actor.optim.lr": 0.0005, "rollout.max_staleness": 1}
     original, ends = VLLMServer.end_update, []
 
     def end_update(server):
@@ -76,5 +77,5 @@ def test_a_server_that_is_killed_in_mid_transfer_leaves_a_saved_run(served, url,
     port = url.rpartition(":")[2]
     (server,) = (child for child in psutil.Process().children() if port in child.cmdline())
     with faults.gloo_for_nccl(), after_blocks(9, lambda: os.killpg(server.pid, signal.SIGKILL)):
-        assert "did not answer /update_weights" in running.refusal("ppo", served, exit_code=1)
+        assert "did not answer /update_weights" in running.refusal("ppo", served | DIRECT, exit_code=1)
     assert running.checkpoints(out)[-1] == 1
