@@ -235,13 +235,13 @@ def flash_attention(
     window: int | None,
     both_ways: bool = False,
 ) -> Tensor:
-    starts = segments.query_starts, segments.key_starts
-    longest = max(segments.query_lengths), max(segments.key_lengths)
     if window is None and not both_ways and _suits_cudnn(query, segments):
         keys, values = (states.split(segments.key_lengths) for states in (key, value))
         sequences = zip(query.split(segments.query_lengths), keys, values, strict=True)
         outputs = [_cudnn_attention(*states, scale) for states in sequences]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    starts = segments.query_starts, segments.key_starts
+    longest = max(segments.query_lengths), max(segments.key_lengths)
     sees = -1 if window is None else window - 1, longest[0] if both_ways else 0
     return flash_kernel(query, key, value, starts, longest, scale, sees)
 

@@ -9,6 +9,7 @@ from dsrlhf.engine.engine import Engine
 from tests.helpers import faults, running, sglang_mock, tiny, truncating
 
 FULL = {"model.lora_rank": 0, "actor.optim.lr": 0.003}
+FILES = {"rollout.weight_sync": "files"}  # a GPU would first try to send them directly
 
 
 @pytest.fixture
@@ -24,10 +25,12 @@ def served(ppo, server, monkeypatch):
     return ppo | where | {"trainer.max_steps": 3, "actor.optim.lr": 0.03, "rollout.temperature": 0.7, "rollout.n": 3}
 
 
-@pytest.mark.parametrize("changes", [{}, FULL, {"rollout.merge_lora": True}], ids=["adapter", "full", "merged"])
+@pytest.mark.parametrize(
+    "changes", [{}, FULL | FILES, {"rollout.merge_lora": True} | FILES], ids=["adapter", "full", "merged"]
+)
 @pytest.mark.sweep(1)
 def test_the_server_follows_large_updates(changes, served, server, out):
-    running.run("ppo", served | changes | {"rollout.weight_sync": "files"} if changes else served)
+    running.run("ppo", served | changes)
     rows, routes = running.metrics(out), [route for route, _ in server.requests]
     assert rows[-1]["kl/per_token"] > 0.05
     assert max(row["rollout/logprob_gap"] for row in rows) < 1e-4

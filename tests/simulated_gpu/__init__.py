@@ -5,6 +5,5 @@ from collections import Counter
 
 IS_ON = "SIMULATED_GPUS" in os.environ
 
-# What this process has run on the device: "flash", "compiled", "graph replay", "collective", and "cuDNN attention" as
-# torch's own choice or "cuDNN's operator" as ours.
+# What this process has run on the device: "flash", "compiled", "graph replay", "cuDNN attention" and "collective".
 calls = Counter()

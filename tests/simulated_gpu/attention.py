@@ -82,7 +82,6 @@ def noting_cudnn(query, *args, **kwargs):
 
 
 def cudnn_forward(query, key, value, mask, compute_log_sumexp, dropout=0.0, is_causal=False, debug=False, scale=None):
-    calls["cuDNN's operator"] += 1
     require(query.dtype in (torch.float16, torch.bfloat16), "cuDNN attention takes only fp16 and bf16")
     require(query.shape[2] == key.shape[2], "its causal mask starts at the first key, and not at the last")
     output = scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
