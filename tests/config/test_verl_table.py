@@ -142,16 +142,18 @@ def test_every_mapped_key_changes_the_run_or_stops_it_and_never_in_silence(comma
             return [not default, default]
         return [3, True, "other"] if default is None else ["other"] if isinstance(default, str | list) else [3]
 
-    usual = [outcome(context)[0] for context in CONTEXTS[command]]
-    assert all(isinstance(words, list) for words in usual), usual
+    usual = [(context, outcome(context)[0]) for context in CONTEXTS[command]]
+    assert all(isinstance(words, list) for _, words in usual), usual
     native = fields(STAGES[command], given=["data.chat_template_kwargs.enable_thinking", "data.chat_template_kwargs.*"])
     for name, rule in TABLES[command].items():
         if isinstance(rule, Mapped):
             assert rule.native in native, name
             key = name.replace("*", "thinking")
-            tries = (
-                outcome(context | {key: value})[0] != words
-                for context, words in zip(CONTEXTS[command], usual, strict=True)
+            changed = (
+                (context, words)
+                for context, words in usual
                 for value in other_values(key, rule.default)
+                if outcome(context | {key: value})[0] != words
             )
-            assert any(tries), key
+            assert (found := next(changed, None)), key
+            usual.sort(key=lambda other: other != found)  # the next key is mostly read under the same context
