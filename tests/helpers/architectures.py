@@ -108,5 +108,7 @@ def check_ppo(model, out, dtype="fp32"):
     first, second = running.metrics(out)
     gap = max(first["rollout/logprob_gap"], second["rollout/logprob_gap"])
     assert gap < TOLERANCES[dtype]["sampler"], f"sampler: {gap:.1e}"
-    assert abs(first["kl/per_token"]) < 1e-6 < abs(second["kl/per_token"]), "KL from the reference"
+    # The reference chooses its own experts, so it starts as far off as the trainer would be without replay.
+    at_start = TOLERANCES[dtype]["sampler"] if first.get("rollout/routing_mismatch") else 1e-6
+    assert abs(first["kl/per_token"]) < at_start and abs(second["kl/per_token"]) > 1e-6, "KL from the reference"
     check_same_kind(model, out / "final")
