@@ -26,7 +26,7 @@ LEAST_SPEEDUP = 1.6
 STEPS = 8
 SERVER = (
     "--logprobs-mode processed_logprobs --enable-lora --max-lora-rank 8 --enforce-eager --host 127.0.0.1 "
-    f"--dtype float32 --max-model-len 512 --kv-cache-memory-bytes {2**30}"
+    f"--dtype float32 --max-model-len 512 --kv-cache-memory-bytes {2**30} --no-enable-chunked-prefill"
 )
 
 
