@@ -155,5 +155,6 @@ def test_every_mapped_key_changes_the_run_or_stops_it_and_never_in_silence(comma
                 for value in other_values(key, rule.default)
                 if outcome(context | {key: value})[0] != words
             )
-            assert (found := next(changed, None)), key
+            found = next(changed, None)
+            assert found, key
             usual.sort(key=lambda other: other != found)  # the next key is mostly read under the same context
