@@ -6,9 +6,10 @@ It exits with 1 if dsrlhf gains under nine tenths of what TRL does.
 import random
 import sys
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from tempfile import TemporaryDirectory
 
+from critic_learning import mean_and_error
 from harness import row_of, train_reward_model, write_random_model
 from peer_job import Job
 
@@ -37,14 +38,14 @@ def main() -> int:
     behind = False
     with TemporaryDirectory() as scratch:
         write_inputs(Path(scratch))
-        for case, group in (("grpo", 8), ("ppo", 1)):
+        for case, group in (("ppo", 1), ("grpo", 8)):
             jobs = [Job(case, scratch, "fp32", STEPS, 32, WORDS, group, lr=3e-3, seed=seed) for seed in range(SEEDS)]
             ours = [job.by_dsrlhf({"guard.enabled": False, "trainer.logger": "console"}).values for job in jobs]
             theirs, gains = [job.by_trl().values for job in jobs], []
             start = fmean(curve[0] for curve in ours + theirs)  # both begin with the same model
             for who, curves in (("dsrlhf", ours), ("TRL", theirs)):
                 ends = [fmean(curve[-LAST:]) for curve in curves]
-                end = f"{fmean(ends):.2f} ± {stdev(ends) / SEEDS**0.5:.2f}"
+                end = mean_and_error(ends)
                 print(f"{case}, {who}: {start:.2f} to {end} ({min(ends):.2f} to {max(ends):.2f} by seed)", flush=True)
                 gains.append(fmean(ends) - start)
             behind |= gains[0] < 0.9 * gains[1]
