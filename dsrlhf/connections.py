@@ -3,8 +3,10 @@
 import os
 import socket
 import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from multiprocessing.pool import ThreadPool
+from typing import Any, TypeVar
 
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
@@ -15,6 +17,9 @@ CONNECT_SECONDS = 10
 _LONGEST_PAUSE = 30
 _LONGEST_WAIT = 10**6  # seconds; a socket takes little more
 _PASSING = (408, 429, 500, 502, 503, 504, 529)
+
+Asked = TypeVar("Asked")
+Answer = TypeVar("Answer")
 
 
 class _Retry(urllib3.Retry):
@@ -86,3 +91,21 @@ class Connections(urllib3.PoolManager):
             ),
         )
         self.pool_classes_by_scheme = {"http": _TimedHTTPPool, "https": _SecurePool}
+
+
+def ask_each(ask: Callable[[Asked], Answer], requests: Sequence[Asked], at_once: int) -> list[Answer]:
+    """The answers, in order. No request starts after a failure, which raises without waiting for the others."""
+    errors: list[Exception] = []
+
+    def answer(index: int) -> tuple[int, Answer]:
+        if errors:
+            raise errors[0]
+        try:
+            return index, ask(requests[index])
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    with ThreadPool(max(1, min(at_once, len(requests)))) as threads:  # daemons, so a signal does not wait either
+        done = dict(threads.imap_unordered(answer, range(len(requests))))
+    return [done[index] for index in range(len(requests))]

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dsrlhf.config.ppo import TEACHER_KEY, PolicyTeacherSettings
+from dsrlhf.connections import ask_each
 from dsrlhf.data.image_tokens import has_images
 from dsrlhf.data.sequence import Sequence
 from dsrlhf.engine.frozen_base import FrozenBase
@@ -92,8 +92,7 @@ class ServedTeacher:
 
         def ask_for_share() -> None:
             mine = [sequences[index] for index in world.share(len(sequences))]
-            with ThreadPool(_REQUESTS_AT_ONCE) as threads:
-                rows.extend(threads.imap(self._ask, mine))
+            rows.extend(ask_each(self._ask, mine, _REQUESTS_AT_ONCE))
 
         world.on_each(ask_for_share)
         return torch.cat(world.gather_rows(rows, torch.float32))

@@ -14,7 +14,7 @@ import urllib3
 from torch import Tensor
 
 from dsrlhf.config.rollout import API_KEY, RolloutSettings
-from dsrlhf.connections import CONNECT_SECONDS, Connections
+from dsrlhf.connections import CONNECT_SECONDS, Connections, ask_each
 from dsrlhf.engine.world import World
 from dsrlhf.errors import ServerError, ServerRefusal, first_line
 from dsrlhf.models.routing import RoutingForm
@@ -232,17 +232,14 @@ class ServerSampler(Sampler):
         self._world.on_each(load)
 
     def generate(self, requests: list[Request]) -> list[Completion]:
-        def complete(job: tuple[int, tuple[Request, Server]]) -> tuple[int, Completion]:
-            index, (request, server) = job
+        def complete(job: tuple[Request, Server]) -> Completion:
+            request, server = job
             with server.client.parsing_response():
-                return index, self._checked(server, request, server.complete(request, self._adapter))
+                return self._checked(server, request, server.complete(request, self._adapter))
 
         servers = islice(cycle(self._servers), self._world.rank, None)
-        # This pool's threads are daemons, so neither an error nor a signal waits for the requests under way.
-        at_once = self._settings.sequences_at_once(self._settings.name)
-        with ThreadPool(max(1, min(at_once, len(requests)))) as threads:
-            done = dict(threads.imap_unordered(complete, enumerate(zip(requests, servers, strict=False))))
-        return [done[index] for index in range(len(requests))]
+        jobs = list(zip(requests, servers, strict=False))
+        return ask_each(complete, jobs, self._settings.sequences_at_once(self._settings.name))
 
     def _checked(self, server: Server, request: Request, completion: Completion) -> Completion:
         ids = completion.ids

@@ -117,7 +117,7 @@ def test_lasting_trouble_ends_the_run_and_it_then_resumes(trouble, message, serv
     assert message in found
     assert server.url in found
     assert "\x1b" not in found
-    assert len(server.troubles) > 90, "the tries should be few"
+    assert 100 - len(server.troubles) == (1 if trouble == 401 else 2), "no request should follow the one that failed"
     server.troubles.clear()
     assert "Resuming from" in running.run("ppo", served)
     assert running.status(out)["state"] == "finished"
