@@ -42,7 +42,8 @@ for builtin in source . ulimit kill exit; do eval "$builtin() { :; }"; done
 """
 # What the scripts' usage lines and checks ask of their caller.
 ENVIRONMENT = {"LORA_ADAPTER_PATH": "adapter", "FSDPTURBO_ROOT": ".", "DEVICE": "gpu", "PYTHONPATH": ""}
-ENVIRONMENT |= {"RAY_DATA_HOME": "verl", "SLURM_JOB_NUM_NODES": "1"}
+ENVIRONMENT |= {"RAY_DATA_HOME": "verl", "SLURM_JOB_NUM_NODES": "1", "SLURM_GPUS_PER_NODE": "8"}
+ENVIRONMENT |= {"ARNOLD_WORKER_NUM": "1", "ARNOLD_WORKER_GPU": "8"}
 SFT_ARGUMENTS = ["8", "saved"]
 
 

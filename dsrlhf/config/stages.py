@@ -112,7 +112,7 @@ class StageSettings(Section):
             why = ""
             if role in roles:
                 why = " It does not train."
-            elif role == "reference" and "actor" in roles:
+            elif role == "reference" and "actor" in roles and self.model.lora_rank:
                 why = " Under LoRA the reference is the actor without its adapter."
             raise ValueError(f"engine.{key} cannot apply to {role}.{why} Choose among {', '.join(allowed)} and all.")
 

@@ -228,7 +228,7 @@ def _engine(verl: CommandValues, settings: Flat, ranks: int, has_lora: bool) -> 
     if has_critic(verl):
         weights["critic"] = ["critic.fsdp.param_offload", "critic.model.fsdp_config.param_offload"]
         optimizers["critic"] = ["critic.fsdp.optimizer_offload", "critic.model.fsdp_config.optimizer_offload"]
-    if not has_lora:
+    if not has_lora and ("ref.model.path" in settings or not _learns_from_teacher_alone(verl)):
         weights["reference"] = [f"{A}ref.fsdp_config.param_offload"]
     if "reward.model" in settings:
         weights["reward"] = ["reward_model.model.fsdp_config.param_offload"]
