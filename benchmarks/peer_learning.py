@@ -3,6 +3,7 @@
 It exits with 1 if dsrlhf gains under nine tenths of what TRL does.
 """
 
+import argparse
 import random
 import sys
 from pathlib import Path
@@ -15,7 +16,8 @@ from peer_job import Job
 
 from dsrlhf.data.tables import write_table
 
-STEPS, LAST, WORDS, SEEDS = 60, 10, 8, 10
+STEPS, LAST, WORDS = 60, 10, 8
+GROUPS = {"ppo": 1, "grpo": 8}
 
 
 def write_inputs(folder: Path) -> None:
@@ -35,11 +37,15 @@ def write_inputs(folder: Path) -> None:
 
 
 def main() -> int:
-    behind = False
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--seeds", type=int, default=10)
+    options = parser.parse_args()
+    behind, seeds = False, range(options.seeds)
     with TemporaryDirectory() as scratch:
         write_inputs(Path(scratch))
-        for case, group in (("ppo", 1), ("grpo", 8)):
-            jobs = [Job(case, scratch, "fp32", STEPS, 32, WORDS, group, lr=3e-3, seed=seed) for seed in range(SEEDS)]
+        for case in options.cases:
+            jobs = [Job(case, scratch, "fp32", STEPS, 32, WORDS, GROUPS[case], lr=3e-3, seed=seed) for seed in seeds]
             ours = [job.by_dsrlhf({"guard.enabled": False, "trainer.logger": "console"}).values for job in jobs]
             theirs, gains = [job.by_trl().values for job in jobs], []
             start = fmean(curve[0] for curve in ours + theirs)  # both begin with the same model
