@@ -23,7 +23,7 @@ from harness import metrics_of, random_rows, write_random_model
 from dsrlhf.data.tables import write_table
 
 LEAST_SPEEDUP = 1.6
-STEPS = 8
+STEPS, TRIAL_STEPS = 8, 6
 SERVER = (
     "--logprobs-mode processed_logprobs --enable-lora --max-lora-rank 8 --enforce-eager --host 127.0.0.1 "
     f"--dtype float32 --max-model-len 512 --kv-cache-memory-bytes {2**30} --no-enable-chunked-prefill"
@@ -61,8 +61,7 @@ def serving(vllm: Path, model: Path, core: int) -> Iterator[str]:
 
 def means(settings: dict[str, Any]) -> dict[str, float]:
     """Without the first two steps, which fill the pipeline, and the last, which has nothing to overlap with."""
-    rows = metrics_of("ppo", settings)
-    steady = rows[2:-1] or rows[-1:]
+    steady = metrics_of("ppo", settings)[2:-1]
     return {
         name.removeprefix("timing_s/"): fmean(row[name] for row in steady) for name in steady[-1] if "timing" in name
     }
@@ -100,7 +99,7 @@ def main() -> int:
                 settings |= {"env.factory": game, "env.max_turns": 3, "rollout.max_new_tokens": 16}
             else:
                 settings |= {"reward.rule": "length_penalty", "rollout.max_new_tokens": 256}
-            trial = means(settings | {"actor.ppo_epochs": 2, "trainer.max_steps": 2})
+            trial = means(settings | {"actor.ppo_epochs": 2, "trainer.max_steps": TRIAL_STEPS})
             passes = trial["old_log_prob"] + trial["ref"]
             epochs = max(round((trial["gen"] - passes) / (trial["update_actor"] / 2)), 1)
             settings |= {"actor.ppo_epochs": epochs, "trainer.max_steps": STEPS}
