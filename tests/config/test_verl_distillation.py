@@ -38,6 +38,11 @@ def test_alone_the_actors_own_loss_is_dropped_and_its_keys_are_listed():
         assert key in notice
 
 
+def test_a_reference_that_is_not_loaded_is_not_blamed_on_lora():
+    refusal = dry_run(*words(f"{ALONE} engine.param_offload=reference")).stderr
+    assert "cannot apply to reference. Choose among actor, teacher and all" in refusal
+
+
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
